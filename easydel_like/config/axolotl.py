@@ -1,0 +1,204 @@
+"""The YAML door: axolotl's spellings, translated into the run configuration's keys."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from easydel_core.errors import UserError
+from easydel_like.config import axolotl_keys as known
+from easydel_like.config.dataset import DatasetSpec
+from easydel_like.config.schema import AdapterKeys, RunConfig
+from easydel_like.console import log
+
+Keys = dict[str, Any]
+SPELLINGS = [*known.RENAMED, *known.NO_EFFECT]
+SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Keys:
+    """Each key is honoured, noted as having no effect, or refused; unknown ones are left for the schema to refuse."""
+    merged = _renamed(keys) | _renamed(overrides)
+    # A key with an empty value is unset.
+    result = {key: value for key, value in merged.items() if not _is_empty(value) or not _is_known(key)}
+    idle: list[str] = []
+    for flatten in (_fsdp, _optimizer, _schedule, _plugins):
+        flatten(result, idle)
+    _drop_foreign(result, idle)
+    for key, convert in CONVERSIONS.items():
+        if key in result:
+            result[key] = convert(key, result[key])
+    idle += _overruled(result)
+    if idle:
+        note_no_effect(idle)
+    return result
+
+
+def note_no_effect(names: list[str]) -> None:
+    log.info("No effect here: %s.", ", ".join(names))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _is_known(key: str) -> bool:
+    return key in RunConfig.model_fields or key in known.NO_EFFECT or key in known.UNSUPPORTED or key in known.NESTED
+
+
+def _renamed(keys: Mapping[str, Any]) -> Keys:
+    result: Keys = {}
+    for given, value in keys.items():
+        key = known.RENAMED.get(given, str(given))
+        if _is_empty(result.get(key)):
+            result[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        elif not _is_empty(value) and value != result[key]:
+            names = " and ".join(name for name in keys if known.RENAMED.get(name, name) == key)
+            raise UserError(f"{names} mean the same but differ. Keep one.")
+    return result
+
+
+def _drop_foreign(keys: Keys, idle: list[str]) -> None:
+    for key in list(keys):
+        if key in known.NO_EFFECT:
+            idle.append(key)
+            del keys[key]
+        elif key in known.UNSUPPORTED and keys.pop(key):
+            raise UserError(f"{key} is not supported. {known.UNSUPPORTED[key] or 'Remove it.'}")
+
+
+def _block(keys: Keys, name: str) -> Keys:
+    block = keys.pop(name, {})
+    if not isinstance(block, Mapping):
+        raise UserError(f"{name} is {block!r}: expected keys and values.")
+    return {key: value for key, value in block.items() if not _is_empty(value)}
+
+
+def _fsdp(keys: Keys, idle: list[str]) -> None:
+    modes = keys.pop("fsdp", [])
+    modes = modes.split() if isinstance(modes, str) else modes if isinstance(modes, list) else []
+    block = {key.removeprefix("fsdp_"): (key, value) for key, value in _block(keys, "fsdp_config").items()}
+    if block.pop("offload_params", ("", False))[1] or "offload" in modes:
+        keys.setdefault("fsdp_offload_params", True)
+    if block.pop("activation_checkpointing", ("", False))[1]:
+        keys.setdefault("gradient_checkpointing", True)
+    for name, (spelled, _) in block.items():
+        if name not in known.FSDP_NO_EFFECT:
+            raise UserError(f"fsdp_config.{spelled} is not supported. Remove it; sharding_array sets the sharding.")
+    if modes:
+        idle.append("fsdp (sharding_array sets the sharding, which is full by default)")
+    idle += [f"fsdp_config.{spelled}" for spelled, _ in block.values()]
+
+
+def _optimizer(keys: Keys, idle: list[str]) -> None:
+    name = keys.get("optimizer")
+    if name is not None and not isinstance(name, str):
+        keys["optax_transform"] = keys.pop("optimizer")
+    elif name in known.OPTIMIZERS:
+        keys["optimizer"] = known.OPTIMIZERS[name]
+        if re.search("bit|paged", name):
+            idle.append(f"the paging or quantised state of {name} (it runs as plain {keys['optimizer']})")
+    for key, value in _block(keys, "optim_args").items():
+        if key != "momentum":
+            raise UserError(f"optim_args.{key} is not supported. From Python, pass an optax transform as optimizer.")
+        keys[key] = value
+
+
+def _schedule(keys: Keys, idle: list[str]) -> None:
+    name = keys.get("lr_scheduler")
+    if isinstance(name, str):
+        keys["lr_scheduler"] = known.SCHEDULERS.get(name, name)
+    for key, value in _block(keys, "lr_scheduler_kwargs").items():
+        if key not in known.SCHEDULER_ARGUMENTS:
+            raise UserError(f"lr_scheduler_kwargs.{key} is not supported. Use {', '.join(known.SCHEDULER_ARGUMENTS)}.")
+        keys[known.SCHEDULER_ARGUMENTS[key]] = value
+    warmup = keys.get("warmup_steps")
+    if isinstance(warmup, float) and 0 < warmup < 1 and "warmup_ratio" not in keys:
+        keys["warmup_ratio"] = keys.pop("warmup_steps")
+
+
+def _plugins(keys: Keys, idle: list[str]) -> None:
+    for plugin in _listed("plugins", keys.pop("plugins", [])):
+        if not str(plugin).endswith(known.KERNEL_PLUGINS):
+            raise UserError(f"The plugin {plugin} is not supported. Remove it.")
+        idle.append(f"{plugin} (the loss is always fused, and XLA fuses the rest)")
+
+
+def _overruled(keys: Keys) -> list[str]:
+    """Valid keys that another key's value leaves with nothing to do."""
+    optimizer = keys.get("optimizer", "adamw")
+    factors = [key for key in AdapterKeys.model_fields if re.match("lora_(?!model_dir)|peft_", key)]
+    rules = [
+        ("there is no adapter", "adapter" not in keys, factors),
+        ("lora_model_dir sets it", "lora_model_dir" in keys, factors),
+        ("max_steps is set", "max_steps" in keys, ["num_epochs"]),
+        (f"{optimizer} does not use it", optimizer != "adamw", ["adam_epsilon"]),
+        (f"{optimizer} does not use it", optimizer not in ("adamw", "lion"), ["adam_beta1", "adam_beta2"]),
+        (f"{optimizer} does not use it", optimizer != "sgd", ["momentum"]),
+        ("the optax transform sets it", "optax_transform" in keys, known.BUILT_IN_OPTIMIZER_KEYS),
+        ("only warmup_stable_decay uses it", keys.get("lr_scheduler") != "warmup_stable_decay", known.DECAY_KEYS),
+        ("the rate is constant", keys.get("lr_scheduler") == "constant", ["min_lr_ratio"]),
+        ("loraplus_lr_ratio is unset", "loraplus_lr_ratio" not in keys, ["loraplus_lr_embedding"]),
+        ("use_scan_mlp is off", not keys.get("use_scan_mlp"), ["scan_mlp_chunk_size"]),
+    ]
+    return [f"{key} ({why})" for why, applies, names in rules if applies for key in names if keys.get(key)]
+
+
+def _listed(key: str, value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _sources(key: str, value: Any) -> list[Any]:
+    """Accepts entries, paths and in-memory data; a list of dicts that name no source is itself the rows."""
+
+    def is_entry(item: Any) -> bool:
+        return isinstance(item, dict) and bool({"path", "data"} & item.keys())
+
+    def entry(item: Any) -> Any:
+        if isinstance(item, str | os.PathLike):
+            return {"path": os.fspath(item)}
+        if is_entry(item):
+            return {
+                name: os.fspath(field) if isinstance(field, os.PathLike) else field
+                for name, field in item.items()
+                if not _is_empty(field)
+            }
+        return item if isinstance(item, DatasetSpec) else {"data": item}
+
+    items = _listed(key, value)
+    if items and type(items[0]) is dict and not is_entry(items[0]):
+        if items[0].keys() <= DatasetSpec.model_fields.keys():
+            raise UserError(f"The first entry of {key} has no path. Add one.")
+        return [{"data": items}]
+    return [entry(item) for item in items]
+
+
+def _seconds(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", value.strip().lower())
+    if not match or (match[2] and match[2] not in SECONDS):
+        raise UserError(f"{key} is {value!r}: expected seconds, or a time such as '50min' or '23h'.")
+    return float(match[1]) * SECONDS.get(match[2], 1)
+
+
+def _spelled(spellings: Mapping[Any, Any]) -> Callable[[str, Any], Any]:
+    return lambda key, value: spellings.get(value, value) if isinstance(value, str | bool) else value
+
+
+def _axes(key: str, value: Any) -> Any:
+    return value.strip("()[] ").split(",") if isinstance(value, str) and "," in value else value
+
+
+CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
+    "datasets": _sources,
+    "test_datasets": _sources,
+    "save_interval": _seconds,
+    "training_time": _seconds,
+    "sharding_array": _axes,
+    "sample_prompts": _listed,
+    "attn_mechanism": _spelled(known.ATTENTION_MECHANISMS),
+    "gradient_checkpointing": _spelled(known.RECOMPUTATION_POLICIES),
+    "eval_strategy": _spelled({False: "no"}),  # YAML reads a bare `no` as false
+    "save_strategy": _spelled({False: "no"}),
+}

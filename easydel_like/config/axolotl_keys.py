@@ -1,0 +1,106 @@
+"""What we know of axolotl's vocabulary beyond the run configuration's own keys."""
+
+RENAMED = {
+    "max_seq_length": "sequence_len",
+    "model_config": "overrides_of_model_config",
+    "model_revision": "revision_of_model",
+    "cosine_min_lr_ratio": "min_lr_ratio",
+    "evaluation_strategy": "eval_strategy",
+    "shuffle_merged_datasets": "shuffle",
+    "batch_size": "global_batch_size",
+    "bfloat16": "bf16",
+}
+
+# Keys that hold a block of further settings.
+NESTED = frozenset({"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins"})
+
+# Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
+NO_EFFECT = frozenset(
+    """
+    strict debug local_rank device device_map model_type type_of_model tokenizer_type tokenizer_use_fast
+    base_model_config is_llama_derived_model is_mistral_derived_model is_qwen_derived_model tf32 flash_attention
+    xformers_attention sdp_attention flex_attention eager_attention attn_implementation flash_attn_cross_entropy
+    flash_attn_rms_norm flash_attn_fuse_qkv flash_attn_fuse_mlp gradient_checkpointing_kwargs activation_offloading
+    liger_rope liger_rms_norm liger_layer_norm liger_glu_activation liger_swiglu liger_cross_entropy
+    liger_fused_linear_cross_entropy cut_cross_entropy chunked_cross_entropy lora_mlp_kernel lora_qkv_kernel
+    lora_o_kernel lora_fan_in_fan_out lora_on_cpu torch_compile torch_compile_backend torch_compile_mode deepspeed
+    fsdp_version ddp ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers dataset_processes
+    dataset_num_proc dataset_keep_in_memory dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
+    sample_packing_group_size sample_packing_bin_size sample_packing_eff_est group_by_length remove_unused_columns
+    save_safetensors save_only_model save_first_step gpu_memory_limit max_memory low_cpu_mem_usage bnb_config_kwargs
+    hf_use_auth_token wandb_watch wandb_log_model wandb_run_id loss_watchdog_threshold loss_watchdog_patience
+    eval_table_max_new_tokens include_tokens_per_second gc_steps block_b
+    """.split()  # noqa: SIM905
+)
+
+FSDP_NO_EFFECT = frozenset(
+    """
+    limit_all_gathers sync_module_states use_orig_params cpu_ram_efficient_loading auto_wrap_policy version
+    transformer_layer_cls_to_wrap state_dict_type final_state_dict_type sharding_strategy backward_prefetch
+    forward_prefetch reshard_after_forward min_num_params cpu_offload_pin_memory
+    """.split()  # noqa: SIM905
+)
+
+# Refused when set to anything true, each with its remedy if it has one.
+UNSUPPORTED = dict.fromkeys(
+    """
+    neftune_noise_alpha relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers lisa_step_interval gptq qat
+    fp8 s2_attention peft loftq_config curriculum_sampling dataset_exact_deduplication dataset_shard_num
+    dataset_shard_idx auto_find_batch_size embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup lr_div_factor
+    cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides default_system_message
+    fix_untrained_tokens do_bench_eval do_causal_lm_eval eval_causal_lm_metrics processor_type dataloader_drop_last
+    lora_target_parameters peft_layer_replication peft_trainable_token_indices use_ray use_mlflow mlflow_tracking_uri
+    mlflow_experiment_name use_comet comet_project_name profiler_steps
+    """.split(),  # noqa: SIM905
+    "",
+) | {
+    **dict.fromkeys(("rl", "rl_beta", "trl", "reward_model", "dpo_beta", "orpo_alpha"), "Only SFT is."),
+    **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
+    **dict.fromkeys(("hub_model_id", "hub_strategy", "push_dataset_to_hub"), "Upload output_dir with `hf upload`."),
+    **dict.fromkeys(
+        ("sequence_parallel_degree", "context_parallel_size", "tensor_parallel_size", "dp_shard_size"),
+        "Set sharding_array: [dp, fsdp, tp, sp].",
+    ),
+    "float32": "Set bf16: false.",
+    "pretraining_dataset": "List it under datasets, with type: completion.",
+    "unfrozen_parameters": "Use an adapter with lora_modules_to_save.",
+    "rope_scaling": "Put it under overrides_of_model_config.",
+}
+
+KERNEL_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
+
+OPTIMIZERS = {
+    **dict.fromkeys(
+        """
+        adamw_torch adamw_torch_fused adamw_torch_xla adamw_hf adamw_apex_fused adamw_bnb_8bit adamw_8bit
+        adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit
+        """.split(),  # noqa: SIM905
+        "adamw",
+    ),
+    **dict.fromkeys(("lionw", "lion_pytorch", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"), "lion"),
+}
+BUILT_IN_OPTIMIZER_KEYS = ["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"]
+
+SCHEDULERS = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine", "wsd": "warmup_stable_decay"}
+SCHEDULER_ARGUMENTS = {
+    "num_decay_steps": "decay_steps",
+    "decay_type": "decay_type",
+    "min_lr_ratio": "min_lr_ratio",
+    "min_lr_rate": "min_lr_ratio",
+}
+DECAY_KEYS = ["decay_steps", "decay_type"]
+
+# EasyDeL's spellings, which the YAML door accepts too.
+ATTENTION_MECHANISMS = {
+    "normal": "vanilla",
+    "sharded_vanilla": "vanilla",
+    "cudnn": "flash",
+    "local_ring": "ring",
+    "wise_ring": "ring",
+}
+RECOMPUTATION_POLICIES = {
+    "nothing_saveable": True,
+    "everything_saveable": False,
+    "checkpoint_dots": False,
+    "checkpoint_dots_with_no_batch_dims": False,
+}

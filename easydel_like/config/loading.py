@@ -1,0 +1,57 @@
+"""A YAML file or a dict in, a checked `RunConfig` out."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from easydel_core.errors import UserError, did_you_mean
+from easydel_like.config import axolotl
+from easydel_like.config.dataset import DatasetSpec
+from easydel_like.config.schema import RunConfig, TaskSpec
+from easydel_like.config.yaml_file import read_yaml
+
+ConfigSource = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
+ENTRY_KEYS = {"datasets": DatasetSpec, "test_datasets": DatasetSpec, "eval_tasks": TaskSpec}
+
+
+def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunConfig:
+    """Reads axolotl's vocabulary from a YAML file or a dict; keyword arguments replace its keys."""
+    where = ""
+    if isinstance(source, RunConfig):
+        if not overrides:
+            return source
+        keys = {key: getattr(source, key) for key in source.model_fields_set}
+    elif source is None or isinstance(source, Mapping):
+        keys = dict(source or {})
+    else:
+        keys, where = read_yaml(source), f"{os.fspath(source)}: "
+    try:
+        return RunConfig(**axolotl.translate(keys, overrides))
+    except ValidationError as error:
+        raise UserError(where + "\n".join(_explain(error))) from None
+    except UserError as error:
+        raise UserError(where + str(error)) from None
+
+
+def _explain(error: ValidationError) -> list[str]:
+    """A line per key. A key with several allowed types fails once for each, so those are joined."""
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        location = problem["loc"]
+        entry = ENTRY_KEYS.get(str(location[0])) if len(location) > 1 else None
+        key = ".".join(map(str, location[: 3 if entry else 1]))
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        if problem["type"] == "extra_forbidden":
+            valid = entry.model_fields if entry else [*RunConfig.model_fields, *axolotl.SPELLINGS]
+            hint = did_you_mean(str(location[-1]), valid) or " docs/configuration.md lists the keys."
+            reasons[f"Unknown key {key!r}.{hint}"] = []
+        elif problem["type"] == "missing" and (len(location) == 1 or entry):
+            reasons[f"{key} is missing. Add it."] = []
+        elif not location:
+            reasons[reason] = []
+        else:
+            reason = "expected more items" if problem["type"] == "missing" else reason
+            reasons.setdefault(f"{key} is {problem['input']!r:.80}: ", []).append(reason)
+    return [start + "; or ".join(dict.fromkeys(ends)) for start, ends in reasons.items()]

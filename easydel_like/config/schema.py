@@ -1,0 +1,395 @@
+"""The one run configuration. Every door translates into it, and docs/configuration.md is generated from it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, model_validator
+from pydantic import NonNegativeFloat as NonNegative
+from pydantic import PositiveFloat as Positive
+
+from easydel_like.config.dataset import DatasetSpec
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Auto = Literal["auto"]
+Recomputation = Literal["save_attention", "save_projections", "save_gate"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ModelKeys(Section):
+    """Model"""
+
+    base_model: str
+    """A Hugging Face hub id or a folder."""
+    revision_of_model: str | None = None
+    """The hub branch, tag or commit."""
+    overrides_of_model_config: dict[str, Any] = {}
+    """Fields that replace those of the model's `config.json`."""
+    bf16: bool | Auto = "auto"
+    """Compute and hold frozen weights in bfloat16. `false` is float32 throughout; `auto` is `true` except on a CPU."""
+    param_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of trained weights and their moments. bfloat16 loses small updates."""
+    load_in_4bit: bool = False
+    """Hold the frozen base in 4 bits. Needs an adapter."""
+    load_in_8bit: bool = False
+    """Hold the frozen base in 8 bits. Needs an adapter."""
+
+
+class TokenizerKeys(Section):
+    """Tokenizer"""
+
+    tokenizer_config: str | None = None
+    """A hub id or folder to take the tokenizer from, instead of `base_model`."""
+    trust_remote_code: bool = False
+    """Allow the tokenizer's own Python code. A model's code is never run."""
+    special_tokens: dict[str, str | list[str]] = {}
+    """`pad_token`, `eos_token`, `bos_token`, `unk_token`, `additional_special_tokens`. New ones grow the embeddings."""
+    tokens: list[str] = []
+    """Plain tokens to add."""
+    chat_template: str | None = None
+    """A named template, or Jinja text. Unset, the tokenizer's own."""
+    chat_template_jinja: str | None = None
+    """A template as Jinja text, or the path of a file that holds one."""
+    eot_tokens: list[str] = []
+    """Tokens that end a turn. Unset, they are found from the template."""
+
+
+class DataKeys(Section):
+    """Data"""
+
+    datasets: list[DatasetSpec] = []
+    """Training data; entries are concatenated."""
+    test_datasets: list[DatasetSpec] = []
+    """Evaluation data."""
+    val_set_size: NonNegative = 0
+    """A share (below 1) or a count of the training examples to hold out for evaluation."""
+    dataset_prepared_path: str | None = None
+    """A folder that caches tokenised data between runs."""
+    sequence_len: Annotated[int, Field(ge=2)] = 512
+    """Tokens in a row."""
+    excess_length_strategy: Literal["drop", "truncate", "truncate_start", "raise"] = "drop"
+    """For an example longer than `sequence_len`. `truncate` keeps its start, `truncate_start` its end."""
+    sample_packing: bool = False
+    """Fill each row with several examples, which do not see each other."""
+    eval_sample_packing: bool | None = None
+    """The same for evaluation. Unset, it follows `sample_packing`."""
+    pad_to_sequence_len: bool = False
+    """Without packing, give each example a whole row. Otherwise an update's examples share the fewest, shortest rows."""
+    train_on_inputs: bool = False
+    """Supervise prompts too."""
+    ignore_token_zero: bool = False
+    """Leave label 0 out of the loss."""
+    shuffle: bool = True
+    """`false` keeps file order in every epoch."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    """For data order, new weights and dropout."""
+
+
+class BatchKeys(Section):
+    """Batch and duration"""
+
+    global_batch_size: Count | None = None
+    """Rows, after packing, in an update, whatever the mesh. Instead of `micro_batch_size`."""
+    micro_batch_size: Count | Auto | None = None
+    """Rows per data-parallel device in one pass; 1 if neither size is set. `auto` needs `global_batch_size`."""
+    gradient_accumulation_steps: Count | Auto = 1
+    """Passes in an update. It multiplies `micro_batch_size`, and splits `global_batch_size`."""
+    num_epochs: Positive = 1
+    """May be fractional."""
+    max_steps: Count | None = None
+    """Updates to make, instead of `num_epochs`."""
+
+
+class AdapterKeys(Section):
+    """Adapter"""
+
+    adapter: Literal["lora", "qlora"] | None = None
+    """Unset, every weight is trained. `qlora` is `lora` with `load_in_4bit`."""
+    lora_model_dir: str | None = None
+    """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
+    lora_r: Count | None = None
+    """The rank."""
+    lora_alpha: Positive | None = None
+    """The update is scaled by `lora_alpha / lora_r`."""
+    lora_dropout: Share = 0
+    """On the adapter's input."""
+    lora_target_modules: list[str] | str | None = None
+    """Module names or their endings; or one regular expression for the whole name."""
+    lora_target_linear: bool = False
+    """Every linear layer but the output head."""
+    lora_exclude_modules: list[str] | str | None = None
+    """Modules to leave out, written like `lora_target_modules`."""
+    lora_modules_to_save: list[str] = []
+    """Modules to train whole and save with the adapter."""
+    lora_rank_pattern: dict[str, Count] = {}
+    """A rank for the modules that match each key."""
+    lora_alpha_pattern: dict[str, Positive] = {}
+    """An alpha for the modules that match each key."""
+    peft_layers_to_transform: list[int] | int | None = None
+    """Adapt only these layers."""
+    peft_use_rslora: bool = False
+    """Scale by `lora_alpha / sqrt(lora_r)`."""
+    peft_use_dora: bool = False
+    """Also train each output's magnitude."""
+    peft_init_lora_weights: Literal[True, "gaussian"] = True
+    """How the A factor starts: uniform, or normal with deviation `1 / lora_r`."""
+    peft_ensure_weight_tying: bool = False
+    """Keep tied embeddings one tensor when `lora_modules_to_save` trains them."""
+    merge_lora: bool = False
+    """Also write the merged model to `merged/`."""
+    recipe: str | None = None
+    """An llm-compressor recipe, as a path or as text."""
+
+
+class OptimizerKeys(Section):
+    """Optimiser"""
+
+    optimizer: Literal["adamw", "lion", "adafactor", "sgd"] = "adamw"
+    """Axolotl's spellings, such as `adamw_torch`, work too. From Python it may be an optax transform."""
+    optax_transform: Any = Field(None, exclude=True)
+    """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to one."""
+    learning_rate: NonNegative = 2e-5
+    """The peak rate."""
+    lr_scheduler: Literal["constant", "linear", "cosine", "warmup_stable_decay"] = "cosine"
+    """What follows the warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The same as a share of the run."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """The final rate as a share of the peak. Also spelled `cosine_min_lr_ratio`."""
+    decay_steps: Count | None = None
+    """Updates in the last phase of `warmup_stable_decay`. Unset, a tenth of the run."""
+    decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    """The shape of that phase."""
+    weight_decay: NonNegative = 0
+    """Decoupled. Norms, biases and DoRA magnitudes get none."""
+    adam_beta1: Share = 0.9
+    """For AdamW and Lion."""
+    adam_beta2: Share | None = None
+    """Unset, 0.999 for AdamW and 0.99 for Lion."""
+    adam_epsilon: Positive = 1e-8
+    """For AdamW."""
+    momentum: Share = 0
+    """For SGD."""
+    max_grad_norm: NonNegative = 1.0
+    """The limit of the gradient's global norm; 0 turns clipping off."""
+    loraplus_lr_ratio: Positive | None = None
+    """LoRA+: the B factors' rate over the A factors'."""
+    loraplus_lr_embedding: Positive | None = None
+    """LoRA+: the rate of embedding adapters."""
+    selective_updates: bool = False
+    """Where an element's gradient is 0, leave it and its moments alone."""
+    record_update_metrics: bool = False
+    """Log each tensor's step norm and maximum, and Lion's cosine similarity."""
+    max_skipped_steps: Count = 5
+    """Stop after this many updates in a row with a non-finite gradient."""
+
+
+class LossKeys(Section):
+    """Loss"""
+
+    label_smoothing_factor: Share = 0
+    """The probability moved off the target."""
+    label_smoothing_style: Literal["pytorch", "t5x"] = "pytorch"
+    """`t5x` spreads it over the other classes only, and subtracts the smoothed target's entropy."""
+    z_loss: NonNegative = 0
+    """The coefficient of logsumexp²."""
+    router_aux_loss_coef: NonNegative | None = None
+    """Of the experts' load-balancing loss. Unset, the model's own if its config has `output_router_logits`."""
+
+
+class ExecutionKeys(Section):
+    """Mesh, kernels and memory"""
+
+    sharding_array: tuple[int, int, int, int] | Auto = (1, -1, 1, 1)
+    """Sizes of the mesh axes `(dp, fsdp, tp, sp)`; one may be -1."""
+    kernels: Literal["auto", "xla", "pallas"] = "auto"
+    """`auto` takes the best for the mesh's devices. `pallas` is interpreted where there is no TPU."""
+    attn_mechanism: Literal["auto", "vanilla", "flash", "splash", "ring"] = "auto"
+    """All give the same numbers."""
+    block_q: Count | None = None
+    """Queries in an attention block."""
+    block_k: Count | None = None
+    """Keys in an attention block."""
+    block_k_major: Count | None = None
+    """Keys that splash attention fetches at once."""
+    use_scan_mlp: bool = False
+    """Run the MLP over slices of the sequence, to save memory."""
+    scan_mlp_chunk_size: Count = 1024
+    """Positions in a slice, per device."""
+    gradient_checkpointing: bool | Recomputation | Auto = False
+    """What the backward pass recomputes: everything (`true`), no matmul (`false`), or a policy between them."""
+    fsdp_offload_params: bool = False
+    """Keep optimiser state in pinned host memory, on a TPU."""
+
+
+class EvaluationKeys(Section):
+    """Evaluation"""
+
+    eval_strategy: Literal["no", "steps", "epoch", "end"] | None = None
+    """Unset, it follows `eval_steps` or `evals_per_epoch`, or else is `epoch`. All but `no` also evaluate at the end."""
+    eval_steps: Positive | None = None
+    """Updates between evaluations; below 1, a share of the run."""
+    evals_per_epoch: Count | None = None
+    """Instead of `eval_steps`."""
+    eval_on_start: bool = False
+    """Evaluate before the first update too."""
+    eval_batch_size: Count | None = None
+    """Rows per data-parallel device. Unset, as in training."""
+    max_eval_steps: Count | None = None
+    """Evaluate on at most this many batches."""
+    eval_tasks: list["TaskSpec"] = []
+    """Multiple-choice tasks."""
+    metric_for_best_model: str = "eval_loss"
+    """The metric that early stopping and the best checkpoint follow."""
+    greater_is_better: bool | None = None
+    """Unset, true for accuracies."""
+    early_stopping_patience: Count | None = None
+    """Stop after this many evaluations without improvement."""
+    load_best_model_at_end: bool = False
+    """Keep the best checkpoint, and export it rather than the last."""
+    sample_prompts: list[str] = []
+    """Prompts to answer before and after training, for the report."""
+    eval_table_size: Annotated[int, Field(ge=0)] = 0
+    """Also answer this many prompts from the data."""
+    eval_max_new_tokens: Count = 64
+    """The length of those answers."""
+
+
+class TaskSpec(Section):
+    """One entry of `eval_tasks`."""
+
+    path: str
+    """A file, a folder or a hub id, as in `datasets`."""
+    label: str | None = None
+    """The task's name in the metrics. Unset, the file's."""
+    name: str | None = None
+    """A hub data set's subset."""
+    split: str | None = None
+    """The split to read."""
+    metric: Literal["acc", "len_norm"] = "acc"
+    """`len_norm` divides a choice's log-probability by its characters."""
+    field_context: str = "context"
+    """The column with the question, or with a list of one context per choice."""
+    field_choices: str = "choices"
+    """The column with the list of choices."""
+    field_answer: str = "answer"
+    """The column with the right choice's index."""
+
+
+class OutputKeys(Section):
+    """Output and checkpoints"""
+
+    output_dir: str = "./model-out"
+    """A folder, or a `gs://` path."""
+    overwrite_output_dir: bool = False
+    """Allow a fresh run to replace the results of an earlier one."""
+    export_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of an exported or merged model. `auto` is the checkpoint's own, or float32 with `bf16: false`."""
+    logging_steps: Count | None = None
+    """Updates between lines of `metrics.jsonl`. Unset, 0.5% of the run, from 1 to 10."""
+    save_strategy: Literal["no", "steps", "epoch", "end"] | None = None
+    """Unset, it follows `save_steps` or `saves_per_epoch`, or else is `epoch`. All but `no` also save at the end."""
+    save_steps: Positive | None = None
+    """Updates between checkpoints; below 1, a share of the run."""
+    saves_per_epoch: Count | None = None
+    """Instead of `save_steps`."""
+    save_interval: Positive | None = None
+    """Time between checkpoints: seconds, or text such as `30min`."""
+    save_total_limit: Annotated[int, Field(ge=0)] = 4
+    """Checkpoints to keep; 0 keeps all."""
+    resume_from_checkpoint: str | None = None
+    """The checkpoint folder to go on from."""
+    auto_resume_from_checkpoints: bool = False
+    """Go on from the newest sound checkpoint in `output_dir`, if there is one."""
+    training_time: Positive | None = None
+    """Save and stop after this long: seconds, or text such as `23h`."""
+    use_tensorboard: bool = False
+    """Log to TensorBoard, under `output_dir/runs`."""
+    use_wandb: bool | None = None
+    """Log to Weights & Biases. Unset, true if `wandb_project` is set."""
+    wandb_project: str | None = None
+    """The project."""
+    wandb_entity: str | None = None
+    """The team or user."""
+    wandb_name: str | None = None
+    """The run's name."""
+    wandb_mode: Literal["online", "offline", "disabled"] | None = None
+    """Unset, Weights & Biases decides."""
+
+
+SECTIONS = (
+    ModelKeys, TokenizerKeys, DataKeys, BatchKeys, AdapterKeys, OptimizerKeys, LossKeys, ExecutionKeys, EvaluationKeys,
+    OutputKeys,
+)  # fmt: skip
+RIVALS = (
+    ("load_in_4bit", "load_in_8bit"), ("test_datasets", "val_set_size"), ("warmup_steps", "warmup_ratio"),
+    ("eval_steps", "evals_per_epoch"), ("save_steps", "saves_per_epoch"),
+)  # fmt: skip
+
+
+class RunConfig(
+    OutputKeys, EvaluationKeys, ExecutionKeys, LossKeys, OptimizerKeys, AdapterKeys, BatchKeys, DataKeys, TokenizerKeys,
+    ModelKeys,
+):  # fmt: skip
+    """Everything that defines a run. Make one with `load_config`, which turns mistakes into clear errors."""
+
+    @property
+    def quantization_bits(self) -> int | None:
+        return 8 if self.load_in_8bit else 4 if self.load_in_4bit or self.adapter == "qlora" else None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    @field_serializer("optimizer")
+    def _name_custom_optimizer(self, name: str) -> str:
+        return name if self.optax_transform is None else "optax"
+
+    @model_validator(mode="after")
+    def _check_rivals(self) -> Self:
+        for first, second in RIVALS:
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"{first} and {second} are both set. Keep one.")
+        if self.micro_batch_size == "auto" or self.gradient_accumulation_steps == "auto":
+            if self.global_batch_size is None:
+                raise ValueError("An `auto` micro-batch must not change the maths. Set global_batch_size.")
+        elif self.micro_batch_size and self.global_batch_size:
+            raise ValueError("micro_batch_size and global_batch_size are both set. Keep one.")
+        if self.val_set_size >= 1 and self.val_set_size % 1:
+            raise ValueError("val_set_size is a share below 1, or a whole number of examples.")
+        for kind in ("eval", "save"):
+            strategy = getattr(self, f"{kind}_strategy")
+            paced = getattr(self, f"{kind}_steps") or getattr(self, f"{kind}s_per_epoch")
+            if strategy is not None and bool(paced) != (strategy == "steps"):
+                raise ValueError(
+                    f"{kind}_strategy is {strategy!r}, but {kind}_steps or {kind}s_per_epoch goes with 'steps', "
+                    "and only with it."
+                )
+        if self.save_strategy == "no" and (self.save_interval or self.load_best_model_at_end):
+            raise ValueError("save_interval and load_best_model_at_end need checkpoints. Remove save_strategy: 'no'.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapter(self) -> Self:
+        if self.adapter is None:
+            needing = ("load_in_4bit", "load_in_8bit", "lora_model_dir", "merge_lora", "loraplus_lr_ratio")
+            for key in filter(lambda key: getattr(self, key), needing):
+                raise ValueError(f"{key} needs an adapter. Set adapter: lora, or remove it.")
+        elif self.lora_model_dir is None:
+            if self.lora_r is None or self.lora_alpha is None:
+                raise ValueError("An adapter needs lora_r and lora_alpha (16 and 32 are usual), or lora_model_dir.")
+            if not self.lora_target_modules and not self.lora_target_linear:
+                raise ValueError("An adapter needs lora_target_modules, or lora_target_linear: true.")
+        if self.adapter == "qlora" and self.load_in_8bit:
+            raise ValueError("adapter: qlora means 4 bits. For load_in_8bit, set adapter: lora.")
+        return self
