@@ -1,9 +1,31 @@
 """One entry of `datasets` or `test_datasets`."""
 
+import codecs
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from easydel_core.errors import did_you_mean
+
+SHAPES = (
+    "chat_template", "sharegpt", "prompt_completion", "alpaca", "completion", "input_output", "pretokenized", "memmap",
+)  # fmt: skip
+MAPPING_KEYS = (
+    "field_instruction", "field_input", "field_output", "field_system", "system_prompt", "system_format", "format",
+    "no_input_format",
+)  # fmt: skip
+
+
+def _paths(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+
+
+Paths = Annotated[list[str], BeforeValidator(_paths)]
+Marker = Annotated[str, Field(min_length=1)] | Annotated[list[int], Field(min_length=1)]
+Ends = Literal["turn", "all", "last", "none"]
 
 
 class DatasetSpec(BaseModel):
@@ -12,10 +34,111 @@ class DatasetSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     path: str | None = None
-    """A file, a folder or a hub id."""
+    """A file, a pattern such as `data/*.jsonl`, a folder or a hub id."""
     data: Any = Field(None, exclude=True)
     """From Python, instead of `path`: a `datasets` object, a list of dicts or another iterable of them."""
+    name: str | None = None
+    """A hub data set's subset."""
+    split: str | None = None
+    """The split, or a slice such as `train[:10%]`. Unset, `train`; in `test_datasets`, `test` or `validation`."""
+    data_files: Paths | dict[str, Paths] | None = None
+    """Files or patterns within `path`, or a list of them for each split."""
+    revision: str | None = None
+    """A hub data set's branch, tag or commit."""
+    streaming: bool = False
+    """Read a hub data set as a stream, only as far as `max_steps` needs."""
+    ds_type: Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "text"] | None = None
+    """The files' format. Unset, their extension says."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """Between a table's cells. Unset, it is found from the header."""
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    """What makes a row of a `.txt` file."""
+
     type: str | dict[str, str] | None = None
-    """The rows' shape. Unset, it is recognised by the columns."""
+    """The rows' shape, or a mapping of columns to a prompt. Unset, it is recognised by the columns."""
     formatting_func: Callable[..., Any] | None = Field(None, exclude=True)
-    """From Python: turns a row into text, or into a row of a known shape."""
+    """From Python: turns a row into text, into a list of texts, or into a row of a known shape."""
+    train_on_inputs: bool | None = None
+    """Supervise this entry's prompts too. Unset, it follows the run's `train_on_inputs`."""
+    response_template: Marker | None = None
+    """Text or token ids; only what follows its last occurrence is supervised. Rows without it are dropped."""
+    instruction_template: Marker | None = None
+    """With it, each `response_template` starts a supervised stretch, and this ends it."""
+
+    field: str | None = None
+    """The column with plain text. Unset, `text`."""
+    append_eos: bool = True
+    """End text and completions with EOS, unless they end with it or with a chat's end-of-turn token."""
+    split_long_text: bool | None = None
+    """Cut long plain text into pieces, instead of `excess_length_strategy`. Unset, true for `type: completion`."""
+
+    field_messages: str | None = None
+    """The column with a chat. Unset, `messages`, `conversations` or `conversation`."""
+    field_tools: str = "tools"
+    """The column with tool schemas."""
+    field_system: str = "system"
+    """The column with a system prompt, for chats that have no system turn."""
+    message_property_mappings: dict[str, str] = {}
+    """The data's names for a message's keys, such as `{role: speaker, content: text}`."""
+    message_field_role: str | None = None
+    """The older spelling of `message_property_mappings.role`."""
+    message_field_content: str | None = None
+    """The older spelling of `message_property_mappings.content`."""
+    message_field_training: str | None = None
+    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight`."""
+    roles: dict[str, list[str]] = {}
+    """The data's names for each role, such as `{user: [customer]}`, beside the usual ones."""
+    roles_to_train: list[str] = ["assistant"]
+    """The roles whose turns are supervised."""
+    train_on_eos: Ends = "turn"
+    """Which end-of-turn tokens are supervised: those of trained turns, all, the last trained turn's, or none."""
+    train_on_eot: Ends | None = None
+    """The same for end-of-turn tokens other than EOS. Unset, it follows `train_on_eos`."""
+    drop_system_message: bool = False
+    """Leave out system turns."""
+    chat_template: str | None = None
+    """As the run's `chat_template`. A run has one template, since it exports one."""
+    chat_template_jinja: str | None = None
+    """As the run's `chat_template_jinja`."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the template, such as `enable_thinking`. A column of this name adds to them."""
+
+    memmap_dtype: Literal["uint8", "uint16", "uint32", "uint64"] | None = None
+    """Of the token ids in a file with no header. Unset, `uint16`."""
+    label_mask_paths: Paths = []
+    """For each token file, a file of one-byte booleans; false means no loss."""
+
+    @field_validator("type")
+    @classmethod
+    def _check_type(cls, value: str | dict[str, str] | None) -> str | dict[str, str] | None:
+        if isinstance(value, dict):
+            for key in value.keys() - set(MAPPING_KEYS):
+                hint = did_you_mean(key, MAPPING_KEYS) or f" Use {', '.join(MAPPING_KEYS)}."
+                raise ValueError(f"{key!r} is no key of a mapping.{hint}")
+        elif value is not None and value not in SHAPES:
+            raise ValueError(f"expected {', '.join(SHAPES)}, or a mapping of columns.{did_you_mean(value, SHAPES)}")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str | None) -> str | None:
+        try:
+            return value and codecs.lookup(value).name
+        except LookupError:
+            raise ValueError("expected an encoding that Python knows, such as cp1252") from None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if (self.path is None) == (self.data is None):
+            raise ValueError("An entry needs either path or data.")
+        if self.instruction_template and not self.response_template:
+            raise ValueError("instruction_template needs response_template.")
+        if self.response_template and self.train_on_inputs:
+            raise ValueError("response_template and train_on_inputs are both set. Keep one.")
+        return self
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` that differ from their defaults."""
+        return [key for key in keys if getattr(self, key) != DatasetSpec.model_fields[key].default]

@@ -1,0 +1,103 @@
+"""JSON rows, streamed: one to a line, spread over lines, or in an array, whatever the file is called."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from easydel_core.errors import UserError
+from easydel_like.config.text_file import TextReader
+from easydel_like.data.row import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Fields, Row, is_too_deep
+
+CHUNK = 1 << 20
+LONGEST_LITERAL = 16  # an error this near the end of what has been read may only be a cut word or escape
+# Joining files leaves their byte-order marks and end-of-file marks between rows.
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise UserError(f"the key {repeated!r} occurs twice. Keep one.")
+    return result
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+class _Cursor:
+    def __init__(self, reader: TextReader) -> None:
+        self._reader, self._text, self._at, self._line = reader, "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self._reader.path}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that matters; empty at the end."""
+        while True:
+            self.advance(BETWEEN_ROWS.match(self._text, self._at).end() - self._at)  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def advance(self, characters: int) -> None:
+        self._line += self._text.count("\n", self._at, self._at + characters)
+        self._at += characters
+
+    def row(self) -> Row:
+        if self._text[self._at] != "{":
+            found = self._text[self._at : self._at + 40].partition("\n")[0]
+            raise UserError(f'{self.where}: found {found!r}, where a row such as {{"text": "..."}} should start.')
+        value, end = self._decode()
+        if end - self._at > MAX_ROW_CHARACTERS:
+            raise UserError(f"{self.where}: the row {TOO_LARGE}")
+        if sum(self._text.count(bracket, self._at, end) for bracket in "[{") > MAX_DEPTH and is_too_deep(value):
+            raise UserError(f"{self.where}: the row {TOO_DEEP}")
+        row = Row(Fields(value), self.where)
+        self.advance(end - self._at)
+        return row
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - LONGEST_LITERAL
+                if cut and len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                    raise UserError(f"{self.where}: the row {TOO_LARGE}") from None
+                if not cut or not self._read_more():
+                    raise UserError(f"{self.where}: {self._explain(error)}") from None
+            except RecursionError:
+                raise UserError(f"{self.where}: the row {TOO_DEEP}") from None
+            except ValueError as error:
+                raise UserError(f"{self.where}: {error}") from None
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        line = self._line + self._text.count("\n", self._at, error.pos)
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        if problem == "Invalid control character":
+            problem = "a quote is left open, or a line break or tab is not escaped"
+        place = "" if line == self._line else f", on line {line}"
+        near = self._text[max(self._at, error.pos - 25) : error.pos + 15]
+        return f"the row is not valid JSON ({problem}{place}) near {near!r}. Mend or remove it."
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a large row is parsed only a few times."""
+        more = self._reader.read(max(CHUNK, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+def json_rows(reader: TextReader) -> Iterator[Row]:
+    cursor, in_array = _Cursor(reader), False
+    while character := cursor.peek():
+        if character == ("]" if in_array else "["):
+            in_array = not in_array
+            cursor.advance(1)
+        elif (row := cursor.row()).fields:
+            yield row
+    if in_array:
+        raise UserError(f"{cursor.where}: the file ends before its array is closed. Was it copied whole?")
