@@ -64,7 +64,7 @@ class TextReader:
             raise self._refusal(f"after line {self.line}") from None
         if (not text.isascii() or "\x00" in text) and (bad := NOT_TEXT.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
-            raise self._refusal(f"line {line}")
+            raise self._refusal(f"line {line}" + " (a NUL byte)" * (bad[0] == "\x00"))
         self.line += text.count("\n")
         return text
 

@@ -21,6 +21,7 @@ FLOAT = re.compile(
     r"[-+]?(?:(?:[0-9][0-9_]*\.[0-9_]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]{1,3}|\.(?:inf|Inf|INF))$"
     r"|\.(?:nan|NaN|NAN)$"
 )
+ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
 REPLACED = {TAG + name for name in ("int", "float", "timestamp", "value")}
 
 
@@ -77,6 +78,10 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
 def _children(node: yaml.Node) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [child for pair in node.value for child in pair]
@@ -103,6 +108,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
         return message + "."
     if isinstance(error, yaml.constructor.ConstructorError):
         return message + ". Use plain keys, text, numbers and lists."
+    if odd := re.search(f":{ODD_SPACE}", text):
+        return f"{source}, line {_line_at(text, odd.start())} has a non-breaking or wide space. Use ordinary spaces."
     if "\t" in content:
         return message + ". YAML needs spaces, not tabs."
     if "\\" in content:
@@ -115,15 +122,15 @@ def parse_yaml(text: str, source: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{source} is over the limit of {MAX_CHARACTERS:,} characters. Keep data in files of its own.")
     # YAML takes such a space as part of the key, which moves the key out of its block.
-    if odd := re.search(r"^ *[\u00a0\u2000-\u200b\u202f\u3000][^\n:]*:(?: |$)", text, re.MULTILINE):
-        line = text.count("\n", 0, odd.start()) + 1
+    if odd := re.search(rf"^ *{ODD_SPACE}[^\n:]*:(?: |$)", text, re.MULTILINE):
+        line = _line_at(text, odd.start())
         raise UserError(f"{source}, line {line} is indented with a non-breaking or wide space. Use ordinary spaces.")
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         raise UserError(_explain(error, text, source)) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = _line_at(text, error.position)
         raise UserError(
             f"{source}, line {line} holds the control character {error.character:#04x}. Remove it."
         ) from None

@@ -2,7 +2,7 @@
 
 from easydel_like.config import DatasetSpec
 from easydel_like.data.draft import Draft, Notes, Piece, Span
-from easydel_like.data.messages import Chat
+from easydel_like.data.messages import Chat, Message
 from easydel_like.data.rendering import Template, TemplateFault
 from easydel_like.data.row import Row
 from easydel_like.data.turns import TurnFinder
@@ -43,9 +43,13 @@ class ChatDrafter:
         return spans
 
     def _check_nothing_is_lost(self, chat: Chat, text: str, row: Row) -> None:
-        for message in chat.messages:
+        for message, trained in zip(chat.messages, chat.trained, strict=True):
             if "tool_calls" in message:
                 self._check_calls(chat, text, message)
+            elif trained and not message["content"]:
+                self._notes.setdefault(
+                    "empty", f"{row.where}: a turn is empty, which teaches the model to stop at once."
+                )
             elif message["role"] != "assistant" and not _is_written(message["content"], text):
                 role = message["role"]
                 self._notes.setdefault(role, f"{row.where}: the chat template leaves out or rewrites a {role} turn.")
@@ -54,7 +58,7 @@ class ChatDrafter:
                 "tools", f"{row.where}: the chat template does not write tools, so their schemas are not trained on."
             )
 
-    def _check_calls(self, chat: Chat, text: str, message: dict) -> None:
+    def _check_calls(self, chat: Chat, text: str, message: Message) -> None:
         """A call's name may occur anywhere, so the sign of a lost call is that the text is the same without it."""
         calls = message["tool_calls"]
         silent = {key: value for key, value in message.items() if key != "tool_calls"}

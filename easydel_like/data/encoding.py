@@ -13,6 +13,7 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.draft import Draft, Piece, Span
 from easydel_like.data.examples import Example
 from easydel_like.data.rendering import Template, TemplateFault, shared_length
+from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from easydel_like.data.tokenizer import Tokenizer, framing
 
 Marker = str | list[int]
@@ -54,11 +55,11 @@ class Encoder:
             by_text = len(draft.pieces) == 1 and all(isinstance(marker, str) for marker in self._markers)
             pieces = [(piece, *next(encoded)) for piece in draft.pieces]
             if self._markers and by_text:
-                piece, *tokens = pieces[0]
+                piece, ids, encoding = pieces[0]
                 if not (spans := _responses(piece.text, self._markers)):
                     yield None
                     continue
-                pieces = [(Piece(piece.text, spans), *tokens)]
+                pieces = [(Piece(piece.text, spans), ids, encoding)]
             example = Example(*draft.tokens) if draft.tokens else self._joined(draft, pieces)
             yield self._after_marker_ids(example) if self._markers and not by_text else example
 
@@ -66,6 +67,8 @@ class Encoder:
         """Each piece's ids, and its characters' offsets if the tokenizer gives them."""
         texts = [piece.text for draft in drafts for piece in draft.pieces]
         for draft in drafts:
+            if sum(len(piece.text) for piece in draft.pieces) > MAX_ROW_CHARACTERS:
+                raise UserError(f"{draft.where}: the text {TOO_LARGE}")
             if any(not piece.text.isascii() and re.search("[\ud800-\udfff]", piece.text) for piece in draft.pieces):
                 raise UserError(f"{draft.where}: the text holds half of a \\uD83D-style pair. Mend or remove the row.")
         if not texts:
@@ -82,7 +85,9 @@ class Encoder:
         ids: list[int] = []
         stretches = []
         for piece, own_ids, encoding in pieces:
-            stretches += [np.add(self._tokens_in(span, piece, own_ids, encoding), len(ids)) for span in piece.spans]
+            for span in piece.spans:
+                first, last = self._tokens_in(span, piece, own_ids, encoding)
+                stretches.append((len(ids) + first, len(ids) + last))
             ids += own_ids
         opening, closing = self._frame(ids, draft) if draft.framed and pieces else ([], [])
         supervised = np.zeros(len(opening) + len(ids) + len(closing), bool)

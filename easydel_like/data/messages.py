@@ -73,7 +73,7 @@ class ChatReader:
                 f"it has the keys {some_of(map(str, given), 8)}, and needs role and content. "
                 "Name them in message_property_mappings."
             )
-        if (role := self._roles.get(str(speaker)) or self._roles.get(folded(speaker))) is None:
+        if (role := self._roles.get(folded(str(speaker)))) is None:
             raise row.error(
                 f"the role {speaker!r} is not known. Use system, user, assistant or tool, or map it in the entry: "
                 f"roles: {{user: [{speaker}]}}."

@@ -27,7 +27,7 @@ from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 2_000_000
 TOKENISING_KEYS = {"sequence_len", "excess_length_strategy", "train_on_inputs", "ignore_token_zero", "eot_tokens"}
 ROW_KEYS = (*CHAT_KEYS, "field", "formatting_func", "response_template", "split_long_text", "train_on_inputs")
-# A stream of which this many rows in a row are dropped may never give another example.
+# A stream that has this many rows dropped on end may never give another example.
 MOST_FRUITLESS_ROWS = 100_000
 
 
@@ -157,7 +157,10 @@ class _Preparer:
                 write(examples)
                 bar.update(len(batch))
                 last_fruitful = counts.read if examples else last_fruitful
-                if is_full or (source.is_stream and counts.read - last_fruitful >= MOST_FRUITLESS_ROWS):
+                if is_full:
+                    break
+                if limit and counts.read - last_fruitful >= MOST_FRUITLESS_ROWS:
+                    notes["stream"] = f"{source.name} is read no further, since its latest rows were all dropped."
                     break
         return Report(counts, notes, sorted(encoder.terminator_ids()), drafter.unused_keys())
 

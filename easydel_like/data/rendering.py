@@ -13,7 +13,8 @@ from easydel_like.data.tokenizer import Tokenizer
 
 # Stands in for content. From a private-use plane, so that no template trims, escapes or recases it.
 HOLE = "\U000f0f0f"
-QUESTION, ANSWER = {"role": "user", "content": HOLE}, {"role": "assistant", "content": HOLE}
+QUESTION_HOLE = "\U000f0f0e"
+QUESTION, ANSWER = {"role": "user", "content": QUESTION_HOLE}, {"role": "assistant", "content": HOLE}
 
 
 class TemplateFault(Exception):
@@ -62,26 +63,33 @@ class Template:
         message = {"role": "assistant", "content": "", "tool_calls": [call]}
         for form in ((False, False), (True, False), (False, True), (True, True)):
             try:
-                text = self._apply([{"role": "user", "content": "?"}, _in_form(message, *form)], {})
+                text = self._probe([QUESTION, _in_form(message, *form)])
             except TemplateFault:
                 continue
             if HOLE in text and "{'key'" not in text and '\\"key' not in text:  # neither a repr nor escaped twice
                 return form
         return False, False
 
+    def _probe(self, messages: list[Message], invite: bool = False) -> str:
+        """Some templates refuse a system turn, and some need one."""
+        try:
+            return self._apply(messages, {}, invite)
+        except TemplateFault:
+            return self._apply([{"role": "system", "content": "."}, *messages], {}, invite)
+
     @cached_property
     def invitation(self) -> str:
         """What `add_generation_prompt` appends."""
-        plain, inviting = self.render([QUESTION], {}), self.render([QUESTION], {}, invite=True)
+        plain, inviting = self._probe([QUESTION]), self._probe([QUESTION], invite=True)
         return inviting[shared_length(plain, inviting) :]
 
     @cached_property
     def _gaps(self) -> tuple[str, str, str]:
         """What follows a question, an answer that is not the last, and the last answer."""
-        pieces = self.render([QUESTION, ANSWER, QUESTION, ANSWER], {}).split(HOLE)
-        if len(pieces) != 5:
-            raise TemplateFault("the chat template does not write each turn's content once, so turns cannot be found")
-        return pieces[1], pieces[2], pieces[4]
+        pieces = self._probe([QUESTION, ANSWER, QUESTION, ANSWER]).split(HOLE)
+        if len(pieces) != 3:
+            raise TemplateFault("the chat template does not write each answer once, so answers cannot be found")
+        return pieces[0].rpartition(QUESTION_HOLE)[2], pieces[1].partition(QUESTION_HOLE)[0], pieces[2]
 
     @cached_property
     def terminators(self) -> set[str]:
@@ -113,7 +121,8 @@ class Template:
     @property
     def header_length(self) -> int:
         """The most characters that lie between a question and a plain answer."""
-        return max(len(self._gaps[0]), len(self.render([QUESTION, ANSWER], {}).split(HOLE)[1]))
+        if_last = self._probe([QUESTION, ANSWER]).partition(HOLE)[0].rpartition(QUESTION_HOLE)[2]
+        return max(len(self._gaps[0]), len(if_last))
 
     def closing(self, if_last: str, following: str) -> str:
         """The start of `following` that belongs to the turn before it, given what follows that turn when it is last."""

@@ -3,16 +3,18 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError, did_you_mean, some_of
 
-MAX_ROW_CHARACTERS = 32_000_000
+MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it, or close what it leaves open."
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
 
+@lru_cache(maxsize=1024)
 def folded(name: Any) -> str:
     """A column's name without the differences that typing it again makes."""
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())

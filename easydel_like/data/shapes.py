@@ -123,9 +123,7 @@ class Drafter:
     def _answer(self, row: Row, column: str) -> str:
         self._keys_used.add("append_eos")
         if not (answer := row.text(column)):
-            self._notes.setdefault(
-                "empty", f"{row.where}: {column} is empty. Such rows teach the model to stop at once."
-            )
+            self._notes.setdefault("empty", f"{row.where}: {column} is empty, which teaches the model to stop at once.")
         return answer
 
     def _segments(self, row: Row) -> Draft:

@@ -30,8 +30,9 @@ class Source:
     holds_tokens: bool = False
 
 
-def read_rows(spec: DatasetSpec) -> Iterator[Row]:
-    return open_source(spec).rows()
+def read_rows(spec: DatasetSpec, *, evaluation: bool = False) -> Iterator[Row]:
+    """With no `split`, `evaluation` chooses the test or validation split instead of the training one."""
+    return open_source(spec, EVALUATION_SPLITS if evaluation else TRAINING_SPLITS).rows()
 
 
 def note_unused(keys: Sequence[str], source: str) -> None:

@@ -12,8 +12,8 @@ from easydel_like.config.text_file import TextReader
 from easydel_like.console import log
 from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, folded
 
-DELIMITERS = ",\t;|"
-HEAD_LINES = 50  # within which the header must be
+COMMA_FIRST, TAB_FIRST = ",\t;|", "\t,;|"
+HEAD_LINES, HEAD_WIDTH = 50, 100_000  # within which the header must be
 
 
 class Header(NamedTuple):
@@ -29,7 +29,9 @@ def table_rows(reader: TextReader, delimiter: str | None, columns: Collection[st
     head = list(itertools.islice(lines, HEAD_LINES))
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\n', head[0], re.IGNORECASE)):
         delimiter, head[0] = delimiter or declared[1], "\n"
-    header = _find_header(head, delimiter or DELIMITERS, {folded(name) for name in columns})
+    # A table of one column shows no delimiter, and gets the first of these.
+    delimiters = delimiter or (TAB_FIRST if ".tsv" in reader.path.name.lower() else COMMA_FIRST)
+    header = _find_header([line[:HEAD_WIDTH] for line in head], delimiters, {folded(name) for name in columns})
     if header is None:
         return
     names = [cell.strip() for cell in header.cells]
@@ -51,8 +53,8 @@ def table_rows(reader: TextReader, delimiter: str | None, columns: Collection[st
             continue
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
-                f"{where} has {len(cells)} cells, and the header has {len(names)}. Give it one for each column, and "
-                f"put text that holds {header.delimiter!r} or a line break in double quotes."
+                f"{where} does not fit the header: its cells number {len(cells)}, not {len(names)}. Put text that "
+                f"holds {header.delimiter!r} or a line break in double quotes, and remove lines that are not data."
             )
         if len(names) > 1 and [cell.strip("\ufeff ") for cell in cells[: len(names)]] == names:
             log.info("%s repeats the header, and is left out.", where)
@@ -98,12 +100,16 @@ def _find_header(head: list[str], delimiters: Iterable[str], columns: set[str]) 
         usual = max(widths, key=widths.__getitem__, default=len(header.cells))
         return width(header) > 1 and usual == len(header.cells)
 
-    # A title may be one known word, such as "Conversations", so a line with several cells comes first.
-    first_fit = next(filter(fits, candidates), None)
+    # A title may be a known word too, such as "Conversations", so a line with several cells outranks it.
     named = max(candidates, key=lambda header: (min(known(header), 2), known(header) and width(header) > 1))
-    if known(named) > 1 or (known(named) and (first_fit is None or named.index <= first_fit.index or fits(named))):
-        return named
-    return first_fit or max((header for header in candidates if header.index == candidates[0].index), key=width)
+    first_fit = next(filter(fits, candidates), None)
+    if first_fit is None or known(named) > 1:
+        return (
+            named if known(named) else max((top for top in candidates if top.index == candidates[0].index), key=width)
+        )
+    # One known word in the midst of full lines is more likely a cell of data than a column's name.
+    opens_block = named.index <= first_fit.index or not re.search(r"\w", head[named.index - 1])
+    return named if known(named) and opens_block else first_fit
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ class MissingTokenizer(UserError):
 
 def load_tokenizer(config: RunConfig, tokenizer: Tokenizer | None = None) -> Tokenizer:
     """Loads the run's tokenizer, or copies the given one. What it saves afterwards is what was trained with."""
-    with _without_advice():
+    with _without_advice(), _without_torch():
         tokenizer = _load(config) if tokenizer is None else copy.deepcopy(tokenizer)
     _add_tokens(tokenizer, config)
     if template := chosen_template(config, tokenizer.chat_template):
@@ -50,6 +51,22 @@ def _without_advice() -> Iterator[None]:
     finally:
         if not was_set:
             del os.environ[switch]
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """Honours `USE_TORCH=0`, as transformers 4 does, which saves seconds where torch is installed.
+
+    transformers looks for torch once, so it has no torch models for the rest of the process.
+    """
+    hide = os.environ.get("USE_TORCH") == "0" and not {"torch", "transformers"} & sys.modules.keys()
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules["torch"]
 
 
 def _load(config: RunConfig) -> Tokenizer:
