@@ -6,12 +6,13 @@ Usage: python benchmarks/data_scaling.py [ROWS ...] [--tokenizer NAME]
 import argparse
 import json
 import logging
-import multiprocessing
 import random
 import resource
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from easydel_like.config import load_config
@@ -65,10 +66,10 @@ def main() -> None:
     print("| Rows | Tokens | Prepare | CPU time | Peak memory | Pack | Lay out unpacked | Peak with both |")
     print("|---" * 8 + "|", flush=True)
     for rows in arguments.rows:
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
             path = Path(folder, "chats.jsonl")
             write_chats(path, rows)
-            print(pool.apply(measure, (path, arguments.tokenizer)), flush=True)
+            print(pool.submit(measure, path, arguments.tokenizer).result(), flush=True)
 
 
 if __name__ == "__main__":
