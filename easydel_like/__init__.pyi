@@ -1,1 +1,34 @@
+from .api import Trainer as Trainer
+from .api import evaluate as evaluate
+from .api import export as export
+from .api import generate as generate
+from .api import plan as plan
+from .api import train as train
 from .config import RunConfig as RunConfig
+from .config import load_config as load_config
+from .config import UserError as UserError
+from .models.architecture import Architecture as Architecture
+from .models.config import PretrainedConfig as PretrainedConfig
+from .models.config import register_family as register_family
+from .models.families import Gemma2Config as Gemma2Config
+from .models.families import Gemma3TextConfig as Gemma3TextConfig
+from .models.families import GemmaConfig as GemmaConfig
+from .models.families import GPT2Config as GPT2Config
+from .models.families import LlamaConfig as LlamaConfig
+from .models.families import MistralConfig as MistralConfig
+from .models.families import MixtralConfig as MixtralConfig
+from .models.families import Olmo2Config as Olmo2Config
+from .models.families import OlmoConfig as OlmoConfig
+from .models.families import Phi3Config as Phi3Config
+from .models.families import Qwen2Config as Qwen2Config
+from .models.families import Qwen3Config as Qwen3Config
+from .models.families import Qwen3MoeConfig as Qwen3MoeConfig
+from .models.model import LanguageModel as LanguageModel
+from .planning.plan import Plan as Plan
+from .reporting.callback import Callback as Callback
+from .reporting.callback import Run as Run
+from .training.hosts import start_runtime as start_runtime
+from .training.loop import TrainingDiverged as TrainingDiverged
+from .training.result import TrainResult as TrainResult
+
+__version__: str

@@ -1,0 +1,29 @@
+"""The `easydel-like` command. It imports the library only once a command runs, so that `--help` is quick."""
+
+import os
+import sys
+
+from easydel_core.errors import UserError
+from easydel_like.cli.commands import app
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="easydel-like")
+    except UserError as error:
+        _fail(error, 2)
+    except OSError as error:
+        _fail(error, 1)
+    except RuntimeError as error:
+        if type(error).__name__ != "TrainingDiverged":
+            raise
+        _fail(error, 1)
+
+
+def _fail(error: Exception, status: int) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    if hosts := sys.modules.get("easydel_like.training.hosts"):
+        hosts.leave(status)
+    sys.exit(status)

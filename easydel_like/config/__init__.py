@@ -1,7 +1,8 @@
 """The run configuration, and the YAML door into it."""
 
+from easydel_core.errors import UserError
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.loading import load_config
 from easydel_like.config.schema import RunConfig, TaskSpec
 
-__all__ = ["DatasetSpec", "RunConfig", "TaskSpec", "load_config"]
+__all__ = ["DatasetSpec", "RunConfig", "TaskSpec", "UserError", "load_config"]

@@ -1,0 +1,1 @@
+"""Where a run's figures go: the metrics file, loggers, the model card and the report."""

@@ -1,0 +1,3 @@
+from easydel_like.cli import main
+
+main()

@@ -1,0 +1,173 @@
+"""The commands. Each parses its arguments, calls the library and prints."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import easydel_like
+
+app = typer.Typer(
+    help="Fine-tune Hugging Face language models on TPUs. Any key of CONFIG can be overridden: --learning-rate 1e-4.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+command = app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+Config = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file with axolotl's keys; see docs/configuration.md.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+
+def _keys(context: typer.Context) -> dict[str, Any]:
+    from easydel_like.cli.overrides import parse_overrides
+
+    return parse_overrides(context.args)
+
+
+def _config(path: str, context: typer.Context) -> Any:
+    return easydel_like.load_config(path, **_keys(context))
+
+
+def _print(text: object) -> None:
+    """From the first host only."""
+    import jax
+
+    if jax.process_index() == 0:
+        print(text)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(easydel_like.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    if context.invoked_subcommand not in ("plan", "report") and "--help" not in sys.argv:
+        _import_transformers_without_torch()
+
+
+def _import_transformers_without_torch() -> None:
+    """transformers notes once whether torch is installed, and if so spends seconds on importing it for nothing."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import transformers  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
+@command
+def train(context: typer.Context, config: Config, as_json: Json = False) -> None:
+    """Train, and write an adapter or a model to output_dir.
+
+    Override any key after CONFIG: easydel-like train job.yaml --learning-rate 1e-4 --sharding-array 1,4,2,1
+    """
+    settings = _config(config, context)
+    result = easydel_like.train(settings)
+    if as_json:
+        _print(json.dumps({"output_dir": result.output_dir, "stopped_by": result.stopped_by} | result.metrics))
+
+
+@command
+def preprocess(
+    context: typer.Context,
+    config: Config,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N examples, supervised tokens marked.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each example's input_ids and labels.")] = False,
+) -> None:
+    """Tokenise and cache the data, and show what will be learnt."""
+    from easydel_like.cli.preprocess import show_data
+
+    show_data(_config(config, context), show, as_json)
+
+
+@command
+def plan(
+    context: typer.Context,
+    config: Config,
+    tpu: Annotated[str, typer.Option(metavar="SLICE", help="Such as v4-32, v5e-8, v5p-16 or v6e-8.")],
+    auto: Annotated[bool, typer.Option("--auto", help="Search for the fastest settings that fit.")] = False,
+    as_json: Json = False,
+    dump_hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the optimised module's text.")] = None,
+) -> None:
+    """Compile the step for a TPU slice, with no TPU, and say whether it fits.
+
+    It needs only the model's config.json. It exits with 1 if the job does not fit.
+    """
+    os.environ["JAX_PLATFORMS"] = "cpu"  # on a TPU machine, the chips stay free for a run
+    if dump_hlo and not dump_hlo.parent.is_dir():
+        raise easydel_like.UserError(f"--dump-hlo: there is no folder {dump_hlo.parent}. Create it.")
+    settings = _config(config, context)
+    result = easydel_like.plan(settings, tpu=tpu, auto=auto)
+    if dump_hlo and result.hlo:
+        dump_hlo.write_text(result.hlo)
+    print(json.dumps(result.to_dict()) if as_json else result)
+    raise typer.Exit(0 if result.fits else 1)
+
+
+@command
+def evaluate(context: typer.Context, config: Config, as_json: Json = False) -> None:
+    """Measure loss, perplexity, accuracy and multiple-choice tasks.
+
+    It measures base_model. For a result, add --lora-model-dir OUTPUT_DIR or --base-model OUTPUT_DIR.
+    """
+    settings = _config(config, context)
+    record = easydel_like.evaluate(settings)
+    _print(json.dumps(record) if as_json else "\n".join(f"{name:<28}{value:.6g}" for name, value in record.items()))
+
+
+@command
+def export(
+    context: typer.Context,
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint-N folder, or an adapter.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the base's.")] = None,
+) -> None:
+    """Write a checkpoint or an adapter as PEFT or Hugging Face files.
+
+    If the base model has moved, add --base-model PATH.
+    """
+    easydel_like.export(checkpoint, out, merge=merge, **_keys(context) | ({"export_dtype": dtype} if dtype else {}))
+
+
+@command
+def generate(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_OUTPUT_DIR", help="Also an adapter or a checkpoint.")],
+    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="May be repeated.")],
+    max_new_tokens: int = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    chat: Annotated[bool | None, typer.Option(help="Use the chat template. By default, if training did.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt, to try a result."""
+    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    answers = easydel_like.generate(model, prompt, chat=chat, seed=seed, **sampling, **_keys(context))
+    pairs = [{"prompt": text, "text": answer} for text, answer in zip(prompt, answers, strict=True)]
+    _print("\n".join(map(json.dumps, pairs)) if as_json else "\n\n".join(answers))
+
+
+@app.command()
+def report(
+    output_dirs: Annotated[list[str], typer.Argument(metavar="OUTPUT_DIR...")],
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="By default report.html in the first folder.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page of a run, or of several side by side."""
+    print(easydel_like.report(*output_dirs, output=output), file=sys.stdout)

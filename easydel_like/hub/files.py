@@ -1,0 +1,91 @@
+"""The files of a model or an adapter, in a folder, a bucket or on the hub."""
+
+import json
+import os
+import re
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from easydel_core.errors import UserError
+from easydel_like.models.config import PretrainedConfig, config_from_dict
+
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+class ModelFiles:
+    """Fetches a remote file when it is first asked for."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name, self.revision = os.path.expanduser(name), revision
+        self.is_hub = "://" not in self.name and not os.path.exists(self.name)
+        self._found: dict[str, Path | None] = {}
+        if os.path.isfile(self.name):
+            raise UserError(f"{self.name} is a file. Give the folder that holds it.")
+        if self.is_hub and not HUB_ID.fullmatch(self.name):
+            raise UserError(f"There is no folder {self.name}, and it is no hub id. Check the path.")
+
+    @property
+    def location(self) -> str:
+        """A name that holds from any working directory."""
+        return os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
+
+    def find(self, filename: str) -> Path | None:
+        if filename not in self._found:
+            self._found[filename] = self._download(filename) if self.is_hub else self._local(filename)
+        return self._found[filename]
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise UserError(f"{self.name} has no {filename}. Check the path, and that the download is complete.")
+        return path
+
+    def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
+        path = self.find(filename) if optional else self.require(filename)
+        try:
+            content = {} if path is None else json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid JSON: {error}. Restore the file.") from None
+        if not isinstance(content, dict):
+            raise UserError(f"{path} must hold a JSON object. Restore the file.")
+        return content
+
+    def model_config(self, overrides: dict[str, Any] | None = None) -> PretrainedConfig:
+        if self.find("config.json") is None and self.find("adapter_config.json"):
+            raise UserError(f"{self.name} is an adapter. Give it as lora_model_dir, and its base as base_model.")
+        return config_from_dict(self.json("config.json")).replace(**overrides or {})
+
+    @cached_property
+    def _downloads(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory()
+
+    def _local(self, filename: str) -> Path | None:
+        path = epath.Path(self.name) / filename
+        if not path.exists():
+            return None
+        if "://" not in self.name:
+            return Path(path)
+        copy = Path(self._downloads.name, filename.replace("/", "-"))
+        path.copy(copy)
+        return copy
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except errors.LocalEntryNotFoundError:
+            if any(self._found.values()):  # offline, with a cached model that lacks this file
+                return None
+            problem = "it is not cached, and the hub does not answer for it"
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            problem = "it is gated: accept its licence on the hub, and run `hf auth login`"
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            problem = str(error).strip().splitlines()[0]
+        raise UserError(f"{self.name} is no folder here, and cannot be had from the hub: {problem}. Check the name.")

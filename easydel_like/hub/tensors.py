@@ -1,0 +1,59 @@
+"""Reading slices of safetensors files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from easydel_core.errors import UserError
+from easydel_like.hub.files import ModelFiles
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FLOATS = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    stored_dtype: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.stored_dtype not in FLOATS:
+            raise UserError(f"{self.key} in {self.file} is {self.stored_dtype}. Use the unquantised checkpoint.")
+        return np.dtype(FLOATS[self.stored_dtype])
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        # Opened for each read, since pages of a mapped file count as the host's memory until it is closed.
+        with safe_open(self.file, "numpy") as file:
+            part = file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
+        return part.astype(self.dtype, copy=False)
+
+
+def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path in paths:
+        try:
+            with safe_open(path, "numpy") as file:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    view = file.get_slice(key)
+                    tensors[key] = StoredTensor(path, key, tuple(view.get_shape()), view.get_dtype())
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
+    return tensors
+
+
+def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    if single := files.find(WEIGHTS):
+        return list_tensors([single])
+    if files.find(INDEX) is None:
+        raise UserError(
+            f"{files.name} has no {WEIGHTS} and no index of shards. If its weights are .bin files, which are pickles, "
+            "load them with transformers and call save_pretrained."
+        )
+    return list_tensors(map(files.require, sorted(set(files.json(INDEX).get("weight_map", {}).values()))))

@@ -1,0 +1,177 @@
+"""The base of every family's config: Hugging Face's fields, and how the model runs here."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from easydel_core.errors import UserError, did_you_mean
+from easydel_like.config.axolotl import note_no_effect
+from easydel_like.models import execution
+from easydel_like.models.architecture import Architecture
+from easydel_like.models.rope import Rope, make_rope
+
+FAMILIES: dict[str, type["PretrainedConfig"]] = {}
+COMMON_DEFAULTS = {
+    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": None,
+    "head_dim": None, "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048,
+    "tie_word_embeddings": False, "attention_bias": False, "attention_dropout": 0.0, "initializer_range": 0.02,
+    "pad_token_id": None, "eos_token_id": None, "layer_types": None,
+}  # fmt: skip
+NEVER_SUPPORTED = ("quantization_config", "use_bidirectional_attention", "add_cross_attention", "per_layer_config")
+# EasyDeL's switches for choices that are made for you here.
+WITHOUT_EFFECT = re.compile(r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend")
+SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
+
+
+def register_family(family: type["PretrainedConfig"]) -> type["PretrainedConfig"]:
+    """A class decorator: checkpoints with the class's `model_type` will load through it."""
+    FAMILIES[family.model_type] = family
+    return family
+
+
+def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
+    """From the contents of a `config.json`, as transformers 4 or 5 writes it."""
+    model_type = str(fields.get("model_type"))
+    if model_type not in FAMILIES:
+        raise UserError(
+            f"The model family {model_type!r} is not supported.{did_you_mean(model_type, FAMILIES)} "
+            f"Supported: {', '.join(sorted(FAMILIES))}. docs/models.md shows how to add one."
+        )
+    # Old checkpoints have a torch switch named gradient_checkpointing.
+    return FAMILIES[model_type](**{name: value for name, value in fields.items() if name not in execution.FIELDS})
+
+
+class PretrainedConfig:
+    """Keywords are `config.json` fields or `Execution` fields, and both kinds read and write as attributes."""
+
+    model_type: ClassVar[str]
+    torch_class: ClassVar[str]
+    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' own, since a config.json may leave fields out
+    renames: ClassVar[Mapping[str, str]] = {}  # from parts of our module names, which are Llama's, to the family's
+    stores_inputs_first: ClassVar[bool] = False  # GPT-2's matrices are [inputs, outputs]; PyTorch's are the reverse
+    decoder_module: ClassVar[str] = "model"  # where PEFT finds the decoder
+
+    fields: dict[str, Any]
+    execution: execution.Execution
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
+        self = super().__new__(cls)
+        chosen = {name: keywords[name] for name in execution.FIELDS if name in keywords}
+        self.__dict__.update(fields={}, execution=execution.Execution(**chosen))
+        return self
+
+    def __init__(self, **keywords: Any) -> None:
+        for name, value in keywords.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in execution.FIELDS:
+            return getattr(self.execution, name)
+        for source in (self.__dict__.get("fields", {}), self.defaults, COMMON_DEFAULTS):
+            if name in source:
+                return source[name]
+        raise AttributeError(f"{type(self).__name__} has no field {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in execution.FIELDS:
+            self.__dict__["execution"] = dataclasses.replace(self.execution, **{name: value})
+        elif name in ("fields", "execution"):
+            self.__dict__[name] = value
+        elif name != "model_type":
+            self.fields[name] = value
+            # In transformers 5's spelling the nested value would win, and the new one be ignored.
+            if name == "rope_theta" and "rope_theta" in (self.fields.get("rope_parameters") or {}):
+                self.fields["rope_parameters"] = self.fields["rope_parameters"] | {name: value}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.fields}, {self.execution})"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name, default)
+
+    def replace(self, **changes: Any) -> Self:
+        other = copy.deepcopy(self)
+        PretrainedConfig.__init__(other, **changes)
+        return other
+
+    def add_basic_configurations(self, **settings: Any) -> None:
+        """Changes how the model runs, in place. Settings that are left out, or None, keep their values."""
+        settings = {name: value for name, value in settings.items() if value is not None}
+        idle = [name for name in settings if WITHOUT_EFFECT.fullmatch(name)]
+        for name in settings.keys() - {*idle, *execution.FIELDS}:
+            raise UserError(
+                f"{name} is not a setting of add_basic_configurations.{did_you_mean(name, execution.FIELDS)}"
+            )
+        if idle:
+            note_no_effect(idle)
+        self.execution = dataclasses.replace(self.execution, **{k: v for k, v in settings.items() if k not in idle})
+
+    def architecture(self) -> Architecture:
+        """Llama's reading of the fields. A family overrides this, and replaces what differs."""
+        self.refuse(*NEVER_SUPPORTED)
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return Architecture(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=self.num_hidden_layers,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            mlp_size=self.intermediate_size,
+            tied=self.tie_word_embeddings,
+            init_std=self.initializer_range,
+            padding_id=self.pad_token_id,
+            rope=self.rope(self.rope_fields()),
+            norm_eps=self.rms_norm_eps,
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            activation=self.hidden_act,
+            attention_dropout=self.attention_dropout or 0.0,
+        )
+
+    def refuse(self, *names: str) -> None:
+        for name in filter(self.get, names):
+            raise UserError(
+                f"The model's config sets {name}, which is not supported for {self.model_type}. "
+                "Use a checkpoint without it."
+            )
+
+    def sliding_layers(self, default: list[bool]) -> tuple[bool, ...]:
+        for kind in set(self.layer_types or ()) - {"full_attention", "sliding_attention"}:
+            raise UserError(f"layer_types has {kind!r}. Only full_attention and sliding_attention are supported.")
+        return tuple([kind == "sliding_attention" for kind in self.layer_types] if self.layer_types else default)
+
+    def rope_fields(self) -> dict[str, Any]:
+        """RoPE's settings in transformers 5's form, from either spelling."""
+        given = dict(self.get("rope_scaling") or self.get("rope_parameters") or {})
+        if any(isinstance(value, dict) for value in given.values()):
+            raise UserError(f"rope_parameters by layer type is not supported for {self.model_type}.")
+        theta = (self.get("rope_parameters") or {}).get("rope_theta", self.rope_theta)
+        fields = {"rope_type": given.pop("type", "default"), "rope_theta": theta} | given
+        if fields["rope_type"] in SCALED_FROM_ORIGINAL and self.get("original_max_position_embeddings"):
+            fields["original_max_position_embeddings"] = self.original_max_position_embeddings
+        return fields
+
+    def rope(self, fields: Mapping[str, Any]) -> Rope:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return make_rope(fields, head_dim, self.max_position_embeddings)
+
+    def standard_name(self, stored: str) -> str | None:
+        """A checkpoint's tensor under the name that transformers gives it today; None if it is no weight."""
+        return None if stored.endswith("rotary_emb.inv_freq") else stored
+
+    def as_given(self) -> dict[str, Any]:
+        """What `config_from_dict` turns back into this config."""
+        return self.fields | {"model_type": self.model_type}
+
+    def to_dict(self) -> dict[str, Any]:
+        """For `config.json`: the fields as they came, with the spellings that transformers 4 needs beside them."""
+        fields = self.fields | {"model_type": self.model_type, "architectures": [self.torch_class]}
+        if self.architecture().rope is not None:
+            scaling = self.rope_fields()
+            fields["rope_theta"] = scaling.pop("rope_theta")
+            fields["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+        return fields | {"tie_word_embeddings": self.tie_word_embeddings}

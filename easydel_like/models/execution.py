@@ -1,0 +1,72 @@
+"""How a model runs: the settings that change its speed and memory, but not its numbers."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from easydel_core.attention import AttentionKernel
+from easydel_core.errors import UserError
+from easydel_core.kernels.ring import ATTENTION
+from easydel_core.mesh import on_tpu, shards_of
+from easydel_core.projection import LOW_RANK
+from easydel_like.config import axolotl_keys
+
+# What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered weights and
+# elementwise results are never kept: they are large, and cheap to make again.
+KEPT: dict[bool | str, tuple[str, ...]] = {
+    True: (),
+    "save_attention": (ATTENTION, LOW_RANK),
+    "save_projections": (ATTENTION, LOW_RANK, "qkv", "attention_output"),
+    "save_gate": (ATTENTION, LOW_RANK, "qkv", "attention_output", "gate"),
+    False: (ATTENTION, LOW_RANK, "qkv", "attention_output", "gate", "up", "down"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """The fields mean what the run configuration's keys of the same names do; `axis_dims` is `sharding_array`."""
+
+    axis_dims: tuple[int, ...] = (1, -1, 1, 1)
+    kernels: str = "auto"
+    attn_mechanism: str = "auto"
+    block_q: int | None = None
+    block_k: int | None = None
+    block_k_major: int | None = None
+    use_scan_mlp: bool = False
+    scan_mlp_chunk_size: int = 1024
+    gradient_checkpointing: bool | str = True
+
+    def __post_init__(self) -> None:
+        mechanism, policy = self.attn_mechanism, self.gradient_checkpointing or False
+        object.__setattr__(self, "axis_dims", tuple(self.axis_dims))
+        object.__setattr__(self, "attn_mechanism", axolotl_keys.ATTENTION_MECHANISMS.get(mechanism, mechanism))
+        object.__setattr__(self, "gradient_checkpointing", axolotl_keys.RECOMPUTATION_POLICIES.get(str(policy), policy))
+        if self.attn_mechanism != "auto":
+            AttentionKernel(self.attn_mechanism)
+        if self.gradient_checkpointing not in KEPT:
+            raise UserError(f"gradient_checkpointing is {policy!r}: expected one of {list(KEPT)}.")
+        if self.kernels not in ("auto", "xla", "pallas"):
+            raise UserError(f"kernels is {self.kernels!r}: expected auto, xla or pallas.")
+
+    @property
+    def pallas(self) -> bool:
+        """Like the choices below, this follows the ambient mesh's devices and not the default backend."""
+        return self.kernels == "pallas" or (self.kernels == "auto" and on_tpu())
+
+    @property
+    def pallas_loss(self) -> bool:
+        return self.kernels == "pallas"
+
+    def attention_kernel(self, has_dropout: bool) -> AttentionKernel:
+        mechanism = self.attn_mechanism
+        if mechanism == "auto":
+            mechanism = "ring" if shards_of("length") > 1 else "splash" if self.pallas and not has_dropout else "flash"
+        return AttentionKernel(mechanism, self.pallas, self.block_q, self.block_k, self.block_k_major)
+
+    @property
+    def recomputation_policy(self) -> Any:
+        return jax.checkpoint_policies.save_only_these_names(*KEPT[self.gradient_checkpointing])
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(Execution))

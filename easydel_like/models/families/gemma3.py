@@ -1,0 +1,69 @@
+"""Gemma 3's text model, alone or as the text tower of a multimodal checkpoint."""
+
+import re
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from easydel_like.console import log
+from easydel_like.models.architecture import Architecture
+from easydel_like.models.config import register_family
+from easydel_like.models.execution import FIELDS
+from easydel_like.models.families.gemma2 import Gemma2Config
+
+
+@register_family
+class Gemma3TextConfig(Gemma2Config):
+    model_type = "gemma3_text"
+    torch_class = "Gemma3ForCausalLM"
+    defaults: ClassVar = Gemma2Config.defaults | {
+        "vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None, "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4, "sliding_window_pattern": 6,
+    }  # fmt: skip
+
+    def architecture(self) -> Architecture:
+        layers = range(1, self.num_hidden_layers + 1)
+        return replace(
+            super().architecture(),
+            qk_norm="head",
+            attention_soft_cap=None,  # transformers does not apply it to this family
+            sliding=self.sliding_layers([layer % self.sliding_window_pattern != 0 for layer in layers]),
+            sliding_rope=self.rope(self._rope_of("sliding_attention", self.rope_local_base_freq)),
+        )
+
+    def _rope_of(self, layer_type: str, theta: float) -> dict[str, Any]:
+        given = (self.get("rope_parameters") or {}).get(layer_type) or {}
+        return {"rope_type": "default", "rope_theta": theta} | given
+
+    def rope_fields(self) -> dict[str, Any]:
+        scaling = dict(self.get("rope_scaling") or {})
+        if "type" in scaling:
+            scaling.setdefault("rope_type", scaling.pop("type"))
+        return self._rope_of("full_attention", self.rope_theta) | scaling
+
+    def to_dict(self) -> dict[str, Any]:
+        local = self._rope_of("sliding_attention", self.rope_local_base_freq)
+        return super().to_dict() | {"rope_local_base_freq": local["rope_theta"]}
+
+
+@register_family
+class Gemma3TowerConfig(Gemma3TextConfig):
+    """Reads a multimodal `gemma3` checkpoint. An exported model is the text model alone."""
+
+    model_type = "gemma3"
+    decoder_module = "model.language_model"
+
+    def __init__(self, text_config: dict[str, Any] | None = None, **outer: Any) -> None:
+        log.info("This is a multimodal checkpoint. Only its text model is loaded, trained and exported.")
+        shared = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", *FIELDS)
+        super().__init__(**(text_config or {}) | {name: outer[name] for name in shared if name in outer})
+
+    def standard_name(self, stored: str) -> str | None:
+        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
+            return None
+        return stored.removeprefix("language_model.").replace("model.language_model.", "model.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"model_type": Gemma3TextConfig.model_type}
+
+    def as_given(self) -> dict[str, Any]:
+        return {"model_type": self.model_type, "text_config": self.fields}

@@ -1,0 +1,27 @@
+"""Mixtral: Mistral with experts."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from easydel_like.models.architecture import Architecture, Experts
+from easydel_like.models.config import register_family
+from easydel_like.models.families.mistral import MistralConfig
+
+
+@register_family
+class MixtralConfig(MistralConfig):
+    model_type = "mixtral"
+    torch_class = "MixtralForCausalLM"
+    defaults: ClassVar = MistralConfig.defaults | {
+        "sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8,
+        "num_experts_per_tok": 2, "output_router_logits": False, "router_aux_loss_coef": 1e-3, "router_jitter_noise": 0,
+    }  # fmt: skip
+    renames: ClassVar = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+    def architecture(self) -> Architecture:
+        aux_loss = self.router_aux_loss_coef if self.output_router_logits else 0.0
+        experts = Experts(self.num_local_experts, self.num_experts_per_tok, True, aux_loss, self.router_jitter_noise)
+        return replace(super().architecture(), experts=experts, sliding=())
+
+    def standard_name(self, stored: str) -> str | None:
+        return super().standard_name(stored.replace(".mlp.", ".block_sparse_moe."))

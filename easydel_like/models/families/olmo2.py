@@ -1,0 +1,21 @@
+"""OLMo 2: norms after each block instead of before, and across all heads of q and k."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from easydel_like.models.architecture import Architecture
+from easydel_like.models.config import PretrainedConfig, register_family
+
+
+@register_family
+class Olmo2Config(PretrainedConfig):
+    model_type = "olmo2"
+    torch_class = "Olmo2ForCausalLM"
+    defaults: ClassVar = {"vocab_size": 50304, "intermediate_size": 11008, "pad_token_id": 1, "rms_norm_eps": 1e-5}
+    renames: ClassVar = {
+        "attention_output_norm": "post_attention_layernorm",
+        "mlp_output_norm": "post_feedforward_layernorm",
+    }
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), norm_inputs=False, norm_outputs=True, qk_norm="projection")

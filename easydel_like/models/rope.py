@@ -1,0 +1,103 @@
+"""Rotary position embeddings: the frequencies of each scaling type, and the rotation."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from easydel_core.errors import UserError
+
+Fields = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Radians per position for each pair of features. Examples longer than `long_after` use `long_frequencies`."""
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+    long_frequencies: tuple[float, ...] | None = None
+    long_after: int = 0
+
+    def tables(self, position: jax.Array, example_length: jax.Array) -> jax.Array:
+        """Cosines and sines, [2, batch, length, 1, pairs]."""
+        frequencies = jnp.array(self.frequencies)
+        if self.long_frequencies is not None:
+            is_long = example_length[..., None] > self.long_after
+            frequencies = jnp.where(is_long, jnp.array(self.long_frequencies), frequencies)
+        angles = (position[..., None] * frequencies)[:, :, None]
+        return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def rotate(x: jax.Array, tables: jax.Array) -> jax.Array:
+    """x: [batch, length, heads, depth]. Feature i pairs with i + pairs; any beyond them pass through."""
+    cos, sin = tables
+    pairs = cos.shape[-1]
+    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:
+    """`fields` is transformers 5's `rope_parameters`."""
+    kind = fields["rope_type"]
+    if kind not in SCALINGS:
+        raise UserError(f"The RoPE type {kind!r} is not supported. The supported ones are {', '.join(SCALINGS)}.")
+    rotated = int(head_dim * fields.get("partial_rotary_factor", 1.0))
+    # In float32, as in PyTorch: over a long row, the rounding of a frequency is a visible angle.
+    base = 1 / np.float32(fields["rope_theta"]) ** (np.arange(0, rotated, 2, dtype=np.float32) / rotated)
+    original = fields.get("original_max_position_embeddings") or max_positions
+    given = {name: value for name, value in fields.items() if value is not None}
+    derived = {"factor": max_positions / original} if kind in ("yarn", "longrope") else {}
+    try:
+        return SCALINGS[kind](base, derived | given, original)
+    except KeyError as error:
+        raise UserError(f"RoPE of type {kind!r} needs the field {error}. Add it to the model's config.") from None
+
+
+def _floats(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(values.astype(np.float32).tolist())
+
+
+def _llama3(base: np.ndarray, fields: Fields, original: int) -> Rope:
+    low, high = fields["low_freq_factor"], fields["high_freq_factor"]
+    unscaled = np.clip((original * base / (2 * math.pi) - low) / (high - low), 0, 1)
+    return Rope(_floats(base * unscaled + base / fields["factor"] * (1 - unscaled)))
+
+
+def _yarn(base: np.ndarray, fields: Fields, original: int) -> Rope:
+    def pair_that_turns(times: float) -> float:
+        return len(base) * math.log(original / (2 * math.pi * times)) / math.log(fields["rope_theta"])
+
+    def gain(weight: float = 1.0) -> float:
+        return 1 + 0.1 * weight * math.log(max(fields["factor"], 1))
+
+    low, high = pair_that_turns(fields.get("beta_fast") or 32), pair_that_turns(fields.get("beta_slow") or 1)
+    if fields.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+    scaled = np.clip((np.arange(len(base)) - low) / (high - low or 1e-3), 0, 1)
+    weighted = fields.get("mscale") and fields.get("mscale_all_dim")
+    default = gain(fields["mscale"]) / gain(fields["mscale_all_dim"]) if weighted else gain()
+    return Rope(
+        _floats(base * (1 - scaled) + base / fields["factor"] * scaled), fields.get("attention_factor", default)
+    )
+
+
+def _longrope(base: np.ndarray, fields: Fields, original: int) -> Rope:
+    if not len(fields["short_factor"]) == len(fields["long_factor"]) == len(base):
+        raise UserError(f"RoPE's short_factor and long_factor must each have {len(base)} values.")
+    gain = fields.get("attention_factor", math.sqrt(1 + math.log(max(fields["factor"], 1)) / math.log(original)))
+    return Rope(_floats(base / fields["short_factor"]), gain, _floats(base / fields["long_factor"]), original)
+
+
+SCALINGS: dict[str, Callable[[np.ndarray, Fields, int], Rope]] = {
+    "default": lambda base, fields, original: Rope(_floats(base)),
+    "linear": lambda base, fields, original: Rope(_floats(base / fields["factor"])),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

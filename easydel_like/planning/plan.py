@@ -1,0 +1,138 @@
+"""One compilation of a job's very step, and what it says of memory and time."""
+
+import dataclasses
+import math
+import os
+import re
+from typing import Any
+
+import jax
+
+from easydel_core.errors import UserError
+from easydel_like.console import stage
+from easydel_like.planning.advice import advice_for, is_out_of_memory
+from easydel_like.planning.hlo import work_of
+from easydel_like.training.chips import GIB, chip_of
+from easydel_like.training.feed import BatchShape
+from easydel_like.training.header import kernels_in_use
+from easydel_like.training.job import Job
+from easydel_like.training.records import Recorder
+from easydel_like.training.step import TrainStep, bytes_per_device
+
+STAND_IN_STEPS = 1000  # a run's length only sets constants in the schedule
+KERNEL_EFFICIENCY, ATTENTION_EFFICIENCY = 0.8, 0.4  # assumed shares of the peak, where the compiler gives no cycles
+SETTINGS = ("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing", "use_scan_mlp", "attn_mechanism")
+UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Bytes are per chip. Everything comes from the compiler; nothing was timed."""
+
+    fits: bool
+    peak_hbm_bytes: int
+    hbm_limit_bytes: int
+    settings: dict[str, Any]
+    """Keys to paste into a configuration, with `global_batch_size` in place of any `micro_batch_size`."""
+    kernels: str
+    memory: dict[str, int]
+    estimates: dict[str, float]
+    """For rows that are each one fully supervised example. Waiting on the network is left out."""
+    advice: list[str]
+    hlo: str = dataclasses.field(repr=False, default="")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "hlo"}
+
+    def __str__(self) -> str:
+        verdict = "Fits" if self.fits else "Does not fit"
+        lines = [f"{verdict}: {self.peak_hbm_bytes / GIB:.2f} of {self.hbm_limit_bytes / GIB:.2f} GiB per chip"]
+        lines += [
+            f"  {name.removesuffix('_bytes').replace('_', ' '):<28}{size / GIB:6.2f} GiB"
+            for name, size in self.memory.items()
+            if size
+        ]
+        lines.append(f"Kernels: {self.kernels}")
+        if figures := self.estimates:
+            lines.append(
+                f"Estimates, not timings: {figures['step_seconds']:.2f} s a step, {figures['mfu']:.0%} MFU, "
+                f"{figures['collective_bytes'] / GIB:.1f} GiB of collectives per chip (waiting on them is not counted)"
+            )
+        lines += ["Settings:", *(f"  {key}: {str(value).lower()}" for key, value in self.settings.items())]
+        return "\n".join(lines + ["To make it fit:"] * bool(self.advice) + [f"  - {line}" for line in self.advice])
+
+
+def step_of(job: Job) -> TrainStep:
+    """With full rows. Unpacked data may need fewer or shorter ones."""
+    shape = BatchShape.holding(job.rows_per_update, job.config.sequence_len, job.mesh, job.rows_per_pass)
+    return TrainStep(job, shape, job.config.max_steps or STAND_IN_STEPS)
+
+
+def memory_limit(job: Job) -> int:
+    if chip := chip_of(job.mesh):
+        return chip.hbm_bytes
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+
+
+def resident_bytes(step: TrainStep) -> dict[str, int]:
+    """What stays on a chip between steps."""
+    state = step.abstract_state
+    return {
+        "frozen_weights_bytes": bytes_per_device(step.job.abstract[1]),
+        "trained_weights_bytes": bytes_per_device(state.trained),
+        "optimizer_bytes": bytes_per_device(state.opt_state),
+    }
+
+
+def compile_plan(job: Job) -> Plan:
+    step, limit, hlo = step_of(job), memory_limit(job), ""
+    memory = resident_bytes(step)
+    try:
+        with stage("Compiling the step"):
+            compiled = step.compile()
+        peak, hlo = _peak_bytes(compiled.memory_analysis()), compiled.as_text() or ""
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        if re.search(r"memory space (vmem|smem)", str(error)):
+            raise UserError(
+                "A kernel's blocks do not fit the chip's fast memory. Lower or remove block_q and block_k."
+            ) from None
+        used = re.search(r"(?:Used|temporaries \(|Allocation \(size=) ?([\d.]+)([KMGT]?)", str(error))
+        peak = max(int(float(used[1]) * UNITS.get(used[2], 1)) if used else 0, sum(memory.values()), limit + 1)
+    memory["activations_and_gradients_bytes"] = max(peak - sum(memory.values()), 0)
+    memory["optimizer_on_host_bytes"] = bytes_per_device(step.abstract_state.opt_state, "pinned_host")
+    settings = {"global_batch_size": job.rows_per_update} | job.config.model_dump(mode="json", include=set(SETTINGS))
+    advice = [] if peak <= limit else advice_for(job)
+    return Plan(peak <= limit, peak, limit, settings, kernels_in_use(job), memory, _estimates(step, hlo), advice, hlo)
+
+
+def _peak_bytes(analysis: Any) -> int:
+    """A CPU's compiler does not count its temporaries in the peak."""
+    on_cpu = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
+    return analysis.peak_memory_in_bytes if analysis.generated_code_size_in_bytes else on_cpu
+
+
+def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:
+    job, chip = step.job, chip_of(step.job.mesh)
+    if not hlo or chip is None:
+        return {}
+    arch, work, length = job.arch, work_of(hlo), job.config.sequence_len
+    tokens, window = job.rows_per_update * length, min(arch.window or length, length)
+    pairs = tokens * (
+        (arch.layers - arch.windowed_layers) * length / 2 + arch.windowed_layers * window * (1 - window / length / 2)
+    )
+    flops = Recorder(job).flops
+    # The backward kernels form the scores twice more, and a recomputed layer runs the forward kernel again.
+    attention = flops(0, 0, pairs) * (22 if job.config.gradient_checkpointing is True else 18) / 12 / job.mesh.size
+    cycles = work.cycles + work.kernel_flops / KERNEL_EFFICIENCY / chip.flops_per_cycle
+    seconds = (cycles * chip.flops_per_cycle + attention / ATTENTION_EFFICIENCY) / chip.peak_flops
+    return {
+        "megacycles": cycles / 1e6,
+        "collective_bytes": math.ceil(work.collective_bytes),
+        "step_seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "mfu": flops(tokens, tokens, pairs) / seconds / (chip.peak_flops * job.mesh.size),
+    }

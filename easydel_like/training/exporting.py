@@ -1,0 +1,75 @@
+"""A tuned model as a PEFT adapter or a Hugging Face model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from easydel_core.lora import named_weights
+from easydel_like.hub import peft
+from easydel_like.hub.merging import model_tensors
+from easydel_like.hub.writing import as_json, write_folder
+from easydel_like.models.parameters import EMBEDDINGS
+from easydel_like.reporting.model_card import model_card
+from easydel_like.training.tuned import TunedModel
+
+MASKED_ADAPTER = (
+    "The adapter was trained with its update masked to the base's zeros, which PEFT does not do. Use the merged model: "
+    "set merge_lora: true, or run `easydel-like export --merge`."
+)
+
+
+def export_dtypes(tuned: TunedModel) -> dict[str, str]:
+    config = tuned.job.config
+    chosen = "float32" if config.export_dtype == "auto" and config.bf16 is False else config.export_dtype
+    return tuned.base_dtypes if chosen == "auto" else dict.fromkeys(tuned.job.parameters, chosen)
+
+
+def export_bytes(tuned: TunedModel) -> int:
+    job, dtypes = tuned.job, export_dtypes(tuned)
+    model = sum(parameter.size * np.dtype(dtypes[path]).itemsize for path, parameter in job.parameters.items())
+    if job.adaptation is None:
+        return model
+    return 4 * sum(tensor.size for tensor in job.abstract[0].values()) + model * job.config.merge_lora
+
+
+def export(
+    tuned: TunedModel, folder: epath.Path, *, merge: bool = False, results: Mapping[str, Any] | None = None
+) -> None:
+    """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card."""
+    job, files = tuned.job, dict(tuned.assets)
+    weights, is_adapter = named_weights(tuned.params), job.adaptation is not None and not merge
+    notes = []
+    if job.adaptation and is_adapter:
+        fields = peft.peft_config(job.config, job.adaptation, job.parameters, job.model.config)
+        origin = {
+            "base_model_name_or_path": tuned.files and tuned.files.location,
+            "revision": job.config.revision_of_model,
+        }
+        files[peft.CONFIG] = as_json(fields | origin)
+        tensors: Any = peft.adapter_tensors(weights, job.adaptation, job.parameters, job.model.config)
+        notes += [MASKED_ADAPTER] * bool(job.sparse.keys() & job.adaptation.ranks)
+        if job.arch.vocab_size > tuned.base_config.vocab_size:
+            notes.append(
+                f"It adds tokens: resize the base model's embeddings to {job.arch.vocab_size} before loading it."
+            )
+    else:
+        dtypes = export_dtypes(tuned)
+        files["config.json"] = as_json(
+            model_fields(tuned) | dict.fromkeys(("dtype", "torch_dtype"), dtypes[EMBEDDINGS])
+        )
+        base = tuned.base if job.adaptation else None
+        tensors = model_tensors(weights, job.forms, dtypes, job.parameters, base, job.mesh)
+    hub_id = tuned.files.name if tuned.files and tuned.files.is_hub else None
+    files["README.md"] = model_card(job.config, hub_id, results or {}, is_adapter=is_adapter, notes=notes).encode()
+    write_folder(folder, tensors, files)
+
+
+def model_fields(tuned: TunedModel) -> dict[str, Any]:
+    fields = tuned.job.model.config.to_dict()
+    fields.pop("auto_map", None)  # it points to code that is not exported
+    for token in ("bos_token", "eos_token"):
+        if token in tuned.job.config.special_tokens:
+            fields[f"{token}_id"] = getattr(tuned.tokenizer, f"{token}_id")
+    return fields

@@ -1,0 +1,152 @@
+"""Several hosts as one run: starting the runtime, and agreeing."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from easydel_core.errors import UserError
+from easydel_like.console import log
+
+CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+GOOGLE_PCI_VENDOR = "0x1ae0"
+TPU_PCI_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+HEARTBEAT_SECONDS = 60
+
+
+def start_runtime() -> None:
+    """Joins the other hosts, if there are any. Calling it again does nothing."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
+    if not jax.distributed.is_initialized():
+        _join_cluster()
+    if jax.process_index() > 0:
+        log.setLevel(logging.ERROR)
+        warnings.simplefilter("ignore")
+
+
+def _join_cluster() -> None:
+    address, count, number = values = [os.environ.get(name, "") for name in CLUSTER_VARIABLES]
+    if any(values) and not (address and count.isdigit() and number.isdigit() and int(number) < int(count)):
+        raise UserError(
+            f"Set {', '.join(CLUSTER_VARIABLES)} together, as HOST:PORT, N and 0 to N-1. They are {values}."
+        )
+    if not address and not _may_be_tpu_pod():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    cluster: Any = (address, int(count), int(number)) if address else ()
+    try:
+        jax.distributed.initialize(
+            *cluster,
+            cluster_detection_method="deactivate" if address else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except RuntimeError as error:
+        if "before" not in str(error):
+            raise
+        # The program has used its devices already. On a pod they have found each other, but checkpoints need more.
+        if address or jax.process_count() > 1:
+            raise UserError(
+                "JAX was used before the hosts were joined. Call easydel_like.start_runtime() first."
+            ) from None
+        return
+    _die_alone_on_error()
+
+
+def _may_be_tpu_pod() -> bool:
+    """Looks only at this machine. Kaggle and Colab have one host, and no metadata service to ask."""
+    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+        return False
+    if hostnames := os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in hostnames or "MEGASCALE_NUM_SLICES" in os.environ
+    return not os.environ.get("TPU_SKIP_MDS_QUERY") and any(
+        (device / "vendor").read_text().strip() == GOOGLE_PCI_VENDOR
+        and (device / "device").read_text().strip() in TPU_PCI_DEVICES
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def leave(status: int) -> None:
+    """On several hosts, ends the process now. A normal exit would wait for the others, who wait in a collective."""
+    if jax.distributed.is_initialized() and jax.process_count() > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _die_alone_on_error() -> None:
+    report = sys.excepthook
+
+    def hook(*error: Any) -> None:
+        report(*error)
+        leave(1)
+
+    sys.excepthook = hook
+
+
+def from_all_hosts(value: Any) -> list[Any]:
+    """Each host's JSON value, in order. Every host must call this together."""
+    if jax.process_count() == 1:
+        return [value]
+    own = np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
+    longest = multihost_utils.process_allgather(np.int32(len(own))).max()
+    padded = np.pad(own, (0, longest - len(own)), constant_values=ord(" "))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def together(action: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Runs an action that has no collectives. A user's mistake on one host is raised on all."""
+    result = problem = None
+    try:
+        result = action(*arguments, **keywords)
+    except UserError as error:
+        if jax.process_count() == 1:
+            raise
+        problem = str(error)
+    problems = from_all_hosts(problem)
+    for host, message in enumerate(problems):
+        if message is not None:
+            raise UserError(message if len(set(problems)) == 1 else f"On host {host}: {message}")
+    return result
+
+
+def require_agreement(facts: Mapping[str, Any]) -> None:
+    first, *others = from_all_hosts(dict(facts))
+    for host, theirs in enumerate(others, start=1):
+        differences = [
+            f"{name} is {first.get(name)!r} on host 0 and {theirs.get(name)!r} on host {host}"
+            for name in first | theirs
+            if first.get(name) != theirs.get(name)
+        ]
+        if differences:
+            raise UserError(
+                f"The hosts disagree: {'; '.join(differences)}. Give each the same configuration and files."
+            )
+
+
+class Votes:
+    """Turns one host's wishes into everyone's, without making the devices wait: the answer comes one call later."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._size, self._place = mesh.size, NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._tally = jax.jit(lambda votes: votes.max(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._pending: jax.Array | None = None
+
+    def __call__(self, wishes: Sequence[int]) -> list[int]:
+        """The largest value of each wish."""
+        if jax.process_count() == 1:
+            return list(wishes)
+        own = np.array([wishes], np.int32)
+        votes = jax.make_array_from_callback((self._size, len(wishes)), self._place, lambda _: own)
+        earlier, self._pending = self._pending, self._tally(votes)
+        return [0] * len(wishes) if earlier is None else np.asarray(earlier).tolist()

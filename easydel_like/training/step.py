@@ -1,0 +1,152 @@
+"""The train step: one pure function, compiled once, for `train` and `plan` alike."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from easydel_core import noise
+from easydel_core.lora import Tensors, Tree, merge
+from easydel_core.loss import ratio
+from easydel_core.optimizers import global_norm, recorded_metrics, tensor_norms
+from easydel_like.data import Batch
+from easydel_like.training.chips import compiler_options
+from easydel_like.training.feed import BatchShape
+from easydel_like.training.job import Job
+from easydel_like.training.objective import Pass, Sums, measure, passes_of
+from easydel_like.training.optimizer import optimizer_for, schedule_for
+
+
+class TrainState(NamedTuple):
+    step: jax.Array  # updates so far; it is also the position in the data and the key to dropout
+    trained: Tensors
+    opt_state: Any
+
+
+class StepMetrics(NamedTuple):
+    sums: Sums
+    grad_norm: jax.Array
+    tensor_norms: Tensors
+    learning_rate: jax.Array
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    recorded: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainStep:
+    job: Job
+    shape: BatchShape
+    total_steps: int
+
+    def __call__(self, state: TrainState, frozen: Tree, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        job = self.job
+        passes = passes_of(job, batch, noise.fold(jnp.asarray(np.uint32(job.config.seed).view(np.int32)), state.step))
+        totals = passes.weights.sum(), (passes.tokens.example_length > 0).sum()
+
+        def loss(trained: Tensors, frozen: Tree, totals: tuple[jax.Array, ...], rows: Pass) -> tuple[jax.Array, Sums]:
+            """This pass's share of the update's loss: its sum over the whole update's weight."""
+            sums = measure(job, merge(trained, frozen), rows)[0]
+            return ratio(sums.loss, totals[0]) + job.aux_loss_coefficient * ratio(sums.aux_loss, totals[1]), sums
+
+        grads, sums = self._summed(jax.grad(loss, has_aux=True), (state.trained, frozen, totals), passes)
+        norms = tensor_norms(grads, job.stacked)
+        grad_norm = global_norm(norms)
+        before = self._moved(state.opt_state, "device")
+        updates, after = self.optimizer.update(grads, before, state.trained, grad_norm=grad_norm)
+        rate = self.schedule(state.step - before.skipped)
+        metrics = StepMetrics(
+            sums, grad_norm, norms, rate, after.skipped, after.skipped_in_a_row, recorded_metrics(after)
+        )  # type: ignore
+        return TrainState(state.step + 1, optax.apply_updates(state.trained, updates), after), metrics  # type: ignore[arg-type]
+
+    def _summed(self, gradient: Callable[..., Any], shared: tuple[Any, ...], passes: Pass) -> tuple[Tensors, Sums]:
+        """Adds up `gradient(*shared, one pass)` in float32, holding one pass's activations at a time."""
+        if self.shape.passes == 1:
+            return gradient(*shared, jax.tree.map(lambda x: x[0], passes))
+
+        def accumulate(shared: tuple[Any, ...], passes: Pass) -> Any:
+            zeros = optax.tree.zeros_like(shared[0], jnp.float32), Sums(*[jnp.zeros(())] * len(Sums._fields))
+            return lax.scan(lambda total, rows: (optax.tree.add(total, gradient(*shared, rows)), None), zeros, passes)[
+                0
+            ]
+
+        # Replicas add up alone and exchange their gradients once. The balance loss needs them together in each pass.
+        if self.job.mesh.shape["dp"] > 1 and not self.job.aux_loss_coefficient:
+            grads, sums = jax.shard_map(
+                lambda *inputs: lax.psum(accumulate(*inputs), "dp"),
+                in_specs=(PartitionSpec(), PartitionSpec(None, "dp")),
+                out_specs=PartitionSpec(),
+                axis_names={"dp"},
+                check_vma=False,
+            )(shared, passes)
+        else:
+            grads, sums = accumulate(shared, passes)
+        return optax.tree.cast_like(grads, shared[0]), sums
+
+    @cached_property
+    def schedule(self) -> optax.Schedule:
+        return schedule_for(self.job.config, self.total_steps)
+
+    @cached_property
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
+        return optimizer_for(self.job, self.schedule)
+
+    @property
+    def offloads(self) -> bool:
+        return self.job.config.fsdp_offload_params and self.job.mesh.devices.flat[0].platform == "tpu"
+
+    def _moved(self, opt_state: Any, memory: str) -> Any:
+        def move(x: jax.Array, like: Any) -> jax.Array:
+            is_on_host = like.sharding.memory_kind == "pinned_host"
+            return jax.device_put(x, like.sharding.with_memory_kind(memory)) if is_on_host else x
+
+        return jax.tree.map(move, opt_state, self.abstract_state.opt_state)
+
+    @cached_property
+    def abstract_state(self) -> TrainState:
+        """A moment lies where its tensor does, or in the host's memory; everything else is replicated."""
+        trained, replicated = self.job.abstract[0], NamedSharding(self.job.mesh, PartitionSpec())
+
+        def placed(path: tuple[Any, ...], x: Any) -> jax.ShapeDtypeStruct:
+            tensor = next((trained[part.key] for part in path if getattr(part, "key", None) in trained), None)
+            sharding = tensor.sharding if tensor is not None and tensor.shape == x.shape else replicated
+            offloaded = self.offloads and sharding is not replicated and x.ndim > 2
+            return jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=sharding.with_memory_kind("pinned_host") if offloaded else sharding
+            )
+
+        opt_state = jax.tree.map_with_path(placed, jax.eval_shape(self.optimizer.init, trained))
+        return TrainState(jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated), trained, opt_state)  # type: ignore[arg-type]
+
+    def initial_state(self, trained: Tensors) -> TrainState:
+        places = shardings(self.abstract_state)
+        start = jax.jit(
+            lambda x: (jnp.zeros((), jnp.int32), self.optimizer.init(x)), out_shardings=(places.step, places.opt_state)
+        )
+        step, opt_state = start(trained)
+        return TrainState(step, trained, opt_state)
+
+    def compile(self) -> jax.stages.Compiled:
+        mesh, state = self.job.mesh, self.abstract_state
+        outputs = (shardings(state), NamedSharding(mesh, PartitionSpec()))
+        with jax.set_mesh(mesh):
+            step = jax.jit(partial(TrainStep.__call__, self), donate_argnums=0, out_shardings=outputs)
+            return step.lower(state, self.job.abstract[1], self.shape.abstract(mesh)).compile(compiler_options(mesh))
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, abstract)
+
+
+def bytes_per_device(abstract: Any, memory: str = "device") -> int:
+    leaves = [x for x in jax.tree.leaves(abstract) if (x.sharding.memory_kind == "pinned_host") == (memory != "device")]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

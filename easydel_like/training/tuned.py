@@ -1,0 +1,222 @@
+"""A model with its tokenizer and its weights on the devices: what is trained, evaluated, tried and exported."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from easydel_core.errors import UserError, some_of
+from easydel_core.lora import LoraWeight, Tensors, Tree, merge
+from easydel_like.config import RunConfig
+from easydel_like.data import MissingTokenizer, load_tokenizer
+from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.loading import load_weights
+from easydel_like.hub.peft import StoredAdapter
+from easydel_like.hub.tensors import model_tensors
+from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
+from easydel_like.hub.writing import as_json
+from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.generation import Sampling, generate_ids
+from easydel_like.models.parameters import shardings_of
+from easydel_like.training.job import Job, make_job
+from easydel_like.training.recipe import RECIPE
+
+GENERATION_CONFIG = "generation_config.json"
+# What makes an export the model that was trained, beyond what its standard files say.
+USAGE = "easydel_like.json"
+BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapter", "recipe"}
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass
+class TunedModel:
+    job: Job
+    tokenizer: Any
+    base_config: PretrainedConfig
+    files: ModelFiles | None  # the base's, unless it exists only in memory
+    given_params: Any = None
+    generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    chat: bool | None = None  # whether it was trained on the chat template
+    trained: Tensors | None = None
+    frozen: Tree = None
+    base_checksums: dict[str, int] = dataclasses.field(default_factory=dict)
+    expected_checksums: tuple[Mapping[str, int], object] | None = None  # of a checkpoint's base, and its path
+    stored_dtypes: dict[str, str] | None = None  # a checkpoint's record of the base's, which spares opening it
+
+    @classmethod
+    def describe(
+        cls, config: RunConfig, model: PretrainedConfig | None = None, params: Any = None, tokenizer: Any = None
+    ) -> "TunedModel":
+        """Reads everything but the weights. `model` and `params` stand in for `base_model`'s files."""
+        has_no_files = model is not None and params is not None and not config.base_model
+        files = None if has_no_files else ModelFiles(config.base_model, config.revision_of_model)
+        if model is None:
+            assert files is not None
+            model = files.model_config()
+        model = model.replace(**config.overrides_of_model_config)
+        tokenizer, grown = tokenizer_for(config, model, tokenizer)
+        job = make_job(config, model, grown_vocabulary=grown)
+        tuned = cls(job, tokenizer, model, files, params, files.json(GENERATION_CONFIG, optional=True) if files else {})
+        tuned.add_stop_ids([])
+        return tuned
+
+    @cached_property
+    def _start(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """The factors and whole tensors of the adapter that the run starts from."""
+        job = self.job
+        if job.adaptation is None or not job.config.lora_model_dir:
+            return {}, {}
+        return StoredAdapter(ModelFiles(job.config.lora_model_dir)).read(
+            job.model.config, job.parameters, job.adaptation
+        )
+
+    @cached_property
+    def base(self) -> WeightSource:
+        if self.given_params is not None:
+            source: WeightSource = GivenWeights(self.base_config, self.given_params)
+        elif self.files is None:
+            raise UserError("The base model was given in memory, and has no files. Give a folder with --base-model.")
+        else:
+            source = StoredWeights(self.base_config, model_tensors(self.files), self.files.name)
+        return AdjustedWeights(source, self.job.parameters, self._start[1])
+
+    @property
+    def base_dtypes(self) -> dict[str, str]:
+        return self.stored_dtypes or {path: str(self.base.dtype(path)) for path in self.job.parameters}
+
+    @property
+    def params(self) -> Tree:
+        if self.frozen is None:
+            self.load()
+        assert self.trained is not None
+        return merge(self.trained, self.frozen)
+
+    def load(self, *, frozen: bool = True) -> None:
+        """Loads whichever halves are absent. Without `frozen`, leaves the frozen base's arrays out."""
+        job = self.job
+        wanted = {path: form for path, form in job.forms.items() if (self.trained is None if form.trained else frozen)}
+        weights, checksums = load_weights(self.base, wanted, job.mesh) if wanted else ({}, {})
+        self.base_checksums = {path: value for path, value in checksums.items() if not wanted[path].trained}
+        self.require_same_base()
+        trained, self.frozen = job.halves(weights, self._fresh_adapters(weights))
+        if self.trained is None:
+            for name, factor in self._start[0].items():
+                like = trained[name]
+                trained[name] = jax.make_array_from_callback(
+                    like.shape, like.sharding, factor.astype(like.dtype).__getitem__
+                )
+            self.trained = trained
+
+    def _fresh_adapters(self, weights: Mapping[str, Any]) -> dict[str, LoraWeight]:
+        job = self.job
+        if job.adaptation is None:
+            return {}
+        places = shardings_of(jax.eval_shape(job.adapters, weights), job.parameters, job.mesh)
+        return jax.jit(job.adapters, out_shardings=places)(weights)
+
+    def require_same_base(self) -> None:
+        expected, checkpoint = self.expected_checksums or (self.base_checksums, None)
+        if differing := [path for path, value in self.base_checksums.items() if expected.get(path) != value]:
+            raise UserError(
+                f"base_model {self.job.config.base_model} is not the one that {checkpoint} was trained on: "
+                f"{some_of(differing)} differ. Point base_model at the original."
+            )
+
+    def release(self) -> None:
+        """Lets go of the devices' memory, which a notebook's traceback would otherwise hold."""
+        self.trained = self.frozen = None
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return _as_list(self.generation_config.get("eos_token_id"))
+
+    def add_stop_ids(self, ids: Sequence[int]) -> None:
+        """The model's and the tokenizer's own are always among them."""
+        own = [*_as_list(self.base_config.eos_token_id), *_as_list(getattr(self.tokenizer, "eos_token_id", None))]
+        if stops := list(dict.fromkeys([*self.stop_ids, *own, *map(int, ids)])):
+            self.generation_config |= {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+        self.generation_config.pop(
+            "_from_model_config", None
+        )  # with it, transformers would rebuild this from config.json
+        self.__dict__.pop("assets", None)
+
+    @cached_property
+    def assets(self) -> dict[str, bytes]:
+        """The small files that go with every export and checkpoint."""
+        usage = {"format_version": 1, "chat": self.chat, "config": self.job.config.model_dump(include=BASE_KEYS)}
+        files = {GENERATION_CONFIG: as_json(self.generation_config), USAGE: as_json(usage)}
+        if self.job.config.recipe:
+            files[RECIPE] = self.job.config.recipe.encode()
+        if self.tokenizer is not None:
+            with tempfile.TemporaryDirectory() as folder:
+                self.tokenizer.save_pretrained(folder)
+                saved = [path for path in Path(folder).rglob("*") if path.is_file()]
+                files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in saved}
+        return files
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], *, chat: bool | None = None, seed: int = 0, **sampling: Any
+    ) -> Any:
+        """The answer to a text or a list of messages; a list of answers to a list of them.
+
+        With `chat`, a text is a user's turn. By default it is, unless the model was trained on plain text.
+        `sampling` may set `max_new_tokens`, `temperature`, `top_k` and `top_p`.
+        """
+        is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
+        ids = [self.encode(prompt, chat) for prompt in ([prompts] if is_one else prompts)]  # type: ignore[arg-type]
+        answers = self.continue_ids(ids, Sampling(**sampling), seed)
+        return answers[0] if is_one else answers
+
+    def encode(self, prompt: Prompt, chat: bool | None = None) -> list[int]:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            raise UserError("Generating text needs a tokenizer, and the model has none. Set tokenizer_config.")
+        chat = next(choice for choice in (chat, self.chat, bool(tokenizer.chat_template)) if choice is not None)
+        if isinstance(prompt, str) and not chat:
+            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+            return tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        if not tokenizer.chat_template:
+            raise UserError("The tokenizer has no chat template. Give plain text, with chat off.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    def continue_ids(self, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: int = 0) -> list[str]:
+        answers = generate_ids(self.job.model, self.params, prompts, sampling, self.stop_ids, seed)
+        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+
+
+def _as_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def tokenizer_for(config: RunConfig, model: PretrainedConfig, given: Any = None) -> tuple[Any, int | None]:
+    """The run's tokenizer, if there is one, and its length if it has tokens that the base model never saw."""
+
+    def optional(config: RunConfig, given: Any = None) -> Any:
+        try:
+            return (
+                load_tokenizer(config, given)
+                if config.base_model or config.tokenizer_config or given is not None
+                else None
+            )
+        except MissingTokenizer:
+            if config.special_tokens or config.tokens:
+                raise
+            return None
+
+    tokenizer = optional(config, given)
+    if tokenizer is None or not (
+        config.special_tokens or config.tokens or config.tokenizer_config or given is not None
+    ):
+        return tokenizer, None
+    original = optional(
+        RunConfig(base_model=config.base_model, **config.model_dump(include={"revision_of_model", "trust_remote_code"}))
+    )
+    known = model.vocab_size if original is None else len(original)
+    return tokenizer, len(tokenizer) if len(tokenizer) > known else None

@@ -1,0 +1,124 @@
+"""Applies a weight of any leaf type, so that models know nothing of adapters or quantisation."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from easydel_core import noise
+from easydel_core.lora import LoraWeight, Weight
+from easydel_core.mesh import Axes, constrain, gather, layout, mesh_axes_in, per_device
+from easydel_core.quantization import QuantizedWeight
+
+LOW_RANK = "low_rank"  # the name of `x @ a` to a recomputation policy
+
+
+def field_axes(field: str, axes: Axes) -> Axes:
+    """The logical axes of one field of a wrapped weight that has `axes`."""
+    stack, matrix = axes[:-2], axes[-2:]
+    shaped = {"a": (*matrix[:1], None), "b": (None, *matrix[1:]), "magnitude": (None,), "scale": (), "keep_zeros": ()}
+    return (*stack, *shaped.get(field, matrix))
+
+
+def in_use(weight: jax.Array | QuantizedWeight, axes: Axes, dtype: DTypeLike) -> jax.Array:
+    """The array to compute with. It crosses the network in `dtype`, or still quantised."""
+    if isinstance(weight, QuantizedWeight):
+        return jax.tree.map(lambda part: gather(part, axes), weight).materialize(dtype)
+    return gather(weight.astype(dtype), axes)
+
+
+def linear(x: jax.Array, weight: Weight, axes: Axes = (None, None), seeds: jax.Array | None = None) -> jax.Array:
+    """`x @ weight`. With an adapter that is `x @ w + scale * (x @ a) @ b`; `seeds` turn its dropout on."""
+    return linears(x, [weight], [axes], seeds)[0]
+
+
+def linears(
+    x: jax.Array, weights: Sequence[Weight], axes: Sequence[Axes], seeds: jax.Array | None = None
+) -> list[jax.Array]:
+    """`linear` for several weights with one input. Their adapters share a matmul unless dropout parts them."""
+    adapters = {i: weight for i, weight in enumerate(weights) if isinstance(weight, LoraWeight)}
+    inputs = {
+        i: noise.dropout(x, None if seeds is None else noise.fold(seeds, i), adapter.dropout)
+        for i, adapter in adapters.items()
+    }
+    sharing = [i for i in adapters if inputs[i] is x]
+    low_rank: dict[int, jax.Array] = {}
+    for group in filter(None, [sharing, *([i] for i in adapters if i not in sharing)]):
+        factors = [adapters[i].a for i in group]
+        joined = in_use(jnp.concatenate(factors, -1), field_axes("a", axes[group[0]]), x.dtype)
+        ends = np.cumsum([factor.shape[-1] for factor in factors])[:-1]
+        parts = jnp.split(checkpoint_name(inputs[group[0]] @ joined, LOW_RANK), ends, -1)
+        low_rank.update(zip(group, parts, strict=True))
+    return [
+        _adapted(x, inputs[i], low_rank[i], weight, axes[i])
+        if isinstance(weight, LoraWeight)
+        else x @ in_use(weight, axes[i], x.dtype)
+        for i, weight in enumerate(weights)
+    ]
+
+
+def _adapted(x: jax.Array, dropped: jax.Array, low_rank: jax.Array, weight: LoraWeight, axes: Axes) -> jax.Array:
+    base = in_use(weight.w, axes, x.dtype)
+    if weight.keep_zeros is None:
+        update = low_rank @ in_use(weight.scale * weight.b, field_axes("b", axes), x.dtype)
+    else:
+        update = dropped @ weight.delta(base).astype(x.dtype)  # a masked update has no low-rank form
+    plain = x @ base
+    if weight.magnitude is None:
+        return plain + update
+    gain = weight.gain(base)
+    return (plain + (gain - 1) * (plain if dropped is x else dropped @ base) + gain * update).astype(x.dtype)
+
+
+def lookup(table: Weight, ids: jax.Array, dtype: DTypeLike, padding_id: int | None = None) -> jax.Array:
+    """Rows of an embedding table, [batch, length, width]. As in PyTorch, the padding row gets no gradient."""
+
+    def rows_of(array: jax.Array) -> jax.Array:
+        rows = _take_rows(array, ids, dtype)
+        return (
+            rows if padding_id is None else jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
+        )
+
+    if not isinstance(table, LoraWeight):
+        return rows_of(table.materialize(dtype) if isinstance(table, QuantizedWeight) else table)
+    base = table.w.materialize(dtype) if isinstance(table.w, QuantizedWeight) else table.w
+    rows = rows_of(base) + rows_of(table.a) @ (table.scale * table.b).astype(dtype)
+    return rows if table.magnitude is None else (rows * table.gain(base)).astype(dtype)
+
+
+def _take_rows(table: jax.Array, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Each device looks up its slice of the width for everyone's tokens, and then they swap. The table never moves."""
+    tokens = layout(ids.shape, ("batch", "length"))
+    width = mesh_axes_in(layout(table.shape, (None, "table"))[1])
+    swaps = {name: axis for axis in (0, 1) for name in mesh_axes_in(tokens[axis]) if name in width}
+
+    def local(table: jax.Array, ids: jax.Array) -> jax.Array:
+        for name, axis in swaps.items():
+            ids = jax.lax.all_gather(ids, name, axis=axis, tiled=True)
+        rows = table[ids].astype(dtype)
+        for name in reversed(width):
+            if name in swaps:
+                rows = jax.lax.all_to_all(rows, name, swaps[name], 2, tiled=True)
+            else:
+                rows = jax.lax.all_gather(rows, name, axis=2, tiled=True)
+        return rows
+
+    rows = per_device(local, (PartitionSpec(None, width or None), tokens), PartitionSpec(*tokens, None))(table, ids)
+    return constrain(rows, ("batch", "length", None))
+
+
+def as_one_matmul(x: jax.Array, weight: Weight, seeds: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """An input and a plain matrix whose product is `linear(x, weight)`, for a consumer that fuses the matmul."""
+    if not isinstance(weight, LoraWeight):
+        return x, weight.materialize(x.dtype) if isinstance(weight, QuantizedWeight) else weight
+    dropped = noise.dropout(x, seeds, weight.dropout)
+    base = as_one_matmul(x, weight.w)[1]
+    if weight.magnitude is None and weight.keep_zeros is None:
+        inputs, update = dropped @ weight.a.astype(x.dtype), weight.scale * weight.b
+    else:
+        inputs, update = dropped, weight.materialize() - base
+    return jnp.concatenate([x, inputs], -1), jnp.concatenate([base, update.astype(x.dtype)])

@@ -1,0 +1,85 @@
+"""Block-quantised frozen weights.
+
+Each block of inputs to one output shares a scale. An 8-bit code is linear. A 4-bit code c in [-8, 7] stands for
+`c * (1 + CURVATURE * |c|)`: dense near zero like NF4, but decoded by arithmetic, since a TPU has no cheap table lookup.
+Zero is exact in both.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+
+from easydel_core.errors import UserError
+
+BLOCK = 64
+CURVATURE = 0.07
+# Where a block's largest value may land on the 4-bit grid; the choice with the least squared error is kept.
+LARGEST_CODES = (-8.0, -8.3, -7.7, -7.4, 7.0, 7.3, 6.7)
+
+
+@struct.dataclass
+class QuantizedWeight:
+    """Stands for a matrix [..., inputs, outputs]."""
+
+    codes: jax.Array  # int8 [..., inputs, outputs]; in 4 bits, a byte holds one code from each half of its block
+    scales: jax.Array  # float32 [..., blocks, outputs]
+    bits: int = struct.field(pytree_node=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, rows, outputs = self.codes.shape
+        return (*stack, rows * 8 // self.bits, outputs)
+
+    def materialize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        *stack, blocks, outputs = self.scales.shape
+        codes = self.codes.reshape(*stack, blocks, -1, outputs)
+        if self.bits == 4:
+            values = _decode(jnp.concatenate([(codes << 4) >> 4, codes >> 4], axis=-2).astype(jnp.float32))
+        else:
+            values = codes.astype(jnp.float32)
+        return (values * self.scales[..., None, :]).astype(dtype).reshape(self.shape)
+
+
+def quantize(weight: jax.Array, bits: int) -> QuantizedWeight:
+    """weight: [..., inputs, outputs]. Blocks shrink below 64 where that does not divide the inputs."""
+    *stack, inputs, outputs = weight.shape
+    if bits not in (4, 8) or (bits == 4 and inputs % 2):
+        raise UserError(f"Cannot hold {inputs} inputs in {bits} bits. Use 8 bits, or 4 with an even number of inputs.")
+    blocks = weight.astype(jnp.float32).reshape(*stack, -1, math.gcd(inputs, BLOCK), outputs)
+    if bits == 8:
+        scales = jnp.abs(blocks).max(-2, keepdims=True) / 127
+        codes = jnp.round(_ratio(blocks, scales)).astype(jnp.int8)
+    else:
+        scales = _best_scales(blocks)
+        low, high = jnp.split(_encode(_ratio(blocks, scales)).astype(jnp.int8), 2, axis=-2)
+        codes = (high << 4) | (low & 15)
+    return QuantizedWeight(codes.reshape(*stack, -1, outputs), scales[..., 0, :], bits)
+
+
+def _ratio(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x / jnp.where(y == 0, 1, y)
+
+
+def _decode(codes: jax.Array) -> jax.Array:
+    return codes * (1 + CURVATURE * jnp.abs(codes))
+
+
+def _encode(values: jax.Array) -> jax.Array:
+    size = (jnp.sqrt(1 + 4 * CURVATURE * jnp.abs(values)) - 1) / (2 * CURVATURE)
+    return jnp.clip(jnp.round(jnp.sign(values) * size), -8, 7)
+
+
+def _best_scales(blocks: jax.Array) -> jax.Array:
+    low, high = blocks.min(-2, keepdims=True), blocks.max(-2, keepdims=True)
+    largest = jnp.where(-low > high, low, high)
+
+    def attempt(code: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scales = largest / _decode(code)
+        error = scales * _decode(_encode(_ratio(blocks, scales))) - blocks
+        return scales, jnp.square(error).sum(-2, keepdims=True)
+
+    scales, errors = jax.lax.map(attempt, jnp.array(LARGEST_CODES))
+    return jnp.take_along_axis(scales, errors.argmin(0)[None], axis=0)[0]

@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from easydel_core import UserError
+from easydel_core.attention import AttentionKernel, attention
+from easydel_core.kernels.blockwise import Queries, live_blocks
+from easydel_core.kernels.ring import balanced_order
+from easydel_core.mesh import make_mesh
+
+
+def packed(rows):
+    position = np.array([np.concatenate([np.arange(n) for n in lengths]) for lengths in rows])
+    return np.broadcast_to(np.arange(position.shape[1]), position.shape), position
+
+
+def operands(shape, heads, kv_heads, depth=16):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=(*shape, n, depth)).astype("float32") / 2 for n in (heads, kv_heads, kv_heads, heads)]
+
+
+def textbook(q, k, v, position, window, cap):
+    example = np.cumsum(position == 0, axis=1)
+    gap = np.arange(q.shape[1])[:, None] - np.arange(q.shape[1])
+    mask = (example[:, :, None] == example[:, None]) & (gap >= 0) & (gap < (window or 10**9))
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+    scores = cap * jnp.tanh(scores / cap) if cap else scores
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v)
+
+
+def with_gradients(function, q, k, v, cotangent):
+    def both(q, k, v):
+        out, pull = jax.vjp(function, q, k, v)
+        return out, *pull(cotangent)
+
+    return jax.jit(both)(q, k, v)
+
+
+def mesh_of(sizes):
+    return jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)]))
+
+
+KERNELS = [("vanilla", False), ("flash", False), ("ring", False), ("flash", True), ("splash", True), ("ring", True)]
+
+
+@pytest.mark.parametrize(("mechanism", "pallas"), KERNELS)
+@pytest.mark.parametrize(
+    ("sizes", "heads", "window", "windowed", "cap"),
+    [
+        ((1, 1, 1, 1), (4, 2), None, True, None),
+        ((1, 1, 4, 2), (4, 2), 37, True, 2.0),
+        ((1, 2, 2, 2), (3, 1), 37, False, None),
+    ],
+)
+def test_values_and_gradients_equal_the_textbook(mechanism, pallas, sizes, heads, window, windowed, cap):
+    index, position = packed([[150, 1, 1, 149], [5, 290, 6]])
+    inputs = operands(index.shape, *heads)
+    kernel = AttentionKernel(mechanism, pallas, 128, 128)
+    options = {"window": window, "windowed": jnp.array(windowed), "soft_cap": cap}
+    with mesh_of(sizes):
+        got = with_gradients(lambda *qkv: attention(*qkv, index, position, kernel, **options), *inputs)
+    expected = with_gradients(lambda *qkv: textbook(*qkv, position, window if windowed else None, cap), *inputs)
+    for ours, theirs in zip(got, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.parametrize("pallas", [False, True])
+def test_a_ring_in_balanced_order_drops_the_same_weights_as_vanilla(pallas):
+    index, position = packed([[40, 24]])
+    q, k, v, cotangent = operands(index.shape, 4, 2)
+    seeds = np.random.default_rng(1).integers(2**31, size=index.shape, dtype="int32")
+
+    def run(kernel, order, rate):
+        def function(*qkv):
+            tokens = [x[:, order] for x in (*qkv, index, position)]
+            return attention(*tokens, kernel, dropout=rate, seeds=seeds[:, order])[:, np.argsort(order)]
+
+        return with_gradients(function, q, k, v, cotangent)
+
+    expected = run(AttentionKernel("vanilla"), np.arange(64), 0.3)
+    assert not np.allclose(expected[0], textbook(q, k, v, position, None, None), atol=0.01)
+    with mesh_of((1, 1, 2, 4)):
+        got = run(AttentionKernel("ring", pallas), balanced_order(64, 4), 0.3)
+    for ours, theirs in zip(got, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+def test_balanced_order_gives_every_device_the_same_causal_work():
+    assert len(set((balanced_order(64, 4).reshape(4, -1) + 1).sum(1))) == 1
+
+
+def test_blocks_across_packed_examples_are_not_computed():
+    index, position = packed([[8, 8]])
+    live = live_blocks(Queries(index - position, index, index), index, 4, 4)
+    np.testing.assert_array_equal(live[0], np.kron(np.eye(2), np.tri(2)))
+
+
+def test_a_ring_passes_keys_on_and_never_gathers_them():
+    index, position = packed([[64]])
+    q, k, v, _ = operands(index.shape, 2, 2)
+    with mesh_of((1, 1, 1, 4)):
+        loss = jax.grad(lambda k: attention(q, k, v, index, position, AttentionKernel("ring")).sum())
+        text = str(jax.make_jaxpr(loss)(k))
+    assert "ppermute" in text
+    assert "all_gather" not in text
+
+
+def test_memory_is_linear_in_length():
+    def temporary_bytes(length):
+        index, position = packed([[length]])
+        x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
+        loss = jax.grad(lambda *qkv: attention(*qkv, index, position, AttentionKernel("flash")).sum(), (0, 1, 2))
+        return jax.jit(loss).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16384) < 4.5 * temporary_bytes(4096)
+
+
+def test_a_block_that_pallas_cannot_use_is_refused():
+    with pytest.raises(UserError, match="block_q is 100"):
+        AttentionKernel("splash", pallas=True, block_q=100)
