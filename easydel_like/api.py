@@ -12,7 +12,7 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
 from easydel_like.console import log
-from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.files import ModelFiles, as_path
 from easydel_like.hub.writing import holds_export
 from easydel_like.planning.advice import advice_for, is_out_of_memory
 from easydel_like.planning.plan import Plan, compile_plan
@@ -22,6 +22,7 @@ from easydel_like.reporting.callback import Callback, Record
 from easydel_like.training import exporting, hosts, storage, trainer
 from easydel_like.training.job import SEARCHED_KEYS, Job, make_job
 from easydel_like.training.opening import open_model
+from easydel_like.training.release import releasing_arrays
 from easydel_like.training.result import TrainResult
 from easydel_like.training.tuned import tokenizer_for
 
@@ -44,6 +45,7 @@ class Trainer(trainer.Trainer):
             config = config.replace(micro_batch_size=None, **found.settings)
         super().__init__(config, **options)
 
+    @releasing_arrays()
     def train(self, resume_from_checkpoint: Path | bool | None = None) -> TrainResult:
         with _advising(self.job):
             return super().train(resume_from_checkpoint)
@@ -60,11 +62,13 @@ def _advising(job: Job) -> Iterator[None]:
         raise UserError(f"Out of memory: {str(error).splitlines()[0][:200]}\nTo make it fit:{advice}") from None
 
 
+@releasing_arrays()
 def train(config: ConfigSource | None = None, /, *, callbacks: Iterable[Callback] = (), **keys: Any) -> TrainResult:
     """Runs a job from a YAML file or a dict; keyword arguments add or replace keys."""
     return Trainer(load_config(config, **keys), callbacks=callbacks).train()
 
 
+@releasing_arrays()
 def evaluate(config: ConfigSource | None = None, /, **keys: Any) -> Record:
     """Measures `base_model`, with `lora_model_dir` if it is set, on the held-out data and the tasks.
 
@@ -82,6 +86,7 @@ def evaluate(config: ConfigSource | None = None, /, **keys: Any) -> Record:
     return Trainer(settings).evaluate()
 
 
+@releasing_arrays()
 def generate(source: Path, prompts: Any, *, base_model: str | None = None, **options: Any) -> Any:
     """Answers with a model, an adapter, a checkpoint or a run's output folder.
 
@@ -93,15 +98,16 @@ def generate(source: Path, prompts: Any, *, base_model: str | None = None, **opt
     return open_model(source, **keys | ({"base_model": base_model} if base_model else {})).generate(prompts, **options)
 
 
+@releasing_arrays()
 def export(source: Path, out: Path, *, merge: bool = False, **keys: Any) -> None:
     """Writes a checkpoint or an adapter as PEFT or Hugging Face files. `keys` may set `export_dtype` or `base_model`."""
     hosts.start_runtime()
-    folder, overwrite = epath.Path(out).expanduser(), keys.pop("overwrite_output_dir", False)
+    folder, overwrite = as_path(out), keys.pop("overwrite_output_dir", False)
     tuned = open_model(source, **keys)
     storage.refuse_base_folder(tuned.job.config, folder)
-    if holds_export(folder) and not overwrite:
-        raise UserError(f"{folder} holds a model already. Choose another folder, or add --overwrite-output-dir true.")
     storage.probe(folder)
+    if hosts.from_all_hosts(holds_export(folder))[0] and not overwrite:
+        raise UserError(f"{folder} holds a model already. Choose another folder, or add --overwrite-output-dir true.")
     exporting.export(tuned, folder, merge=merge)
     log.info("Saved the %s to %s.", "adapter" if tuned.job.adaptation and not merge else "model", folder)
 
@@ -113,7 +119,7 @@ def plan(config: ConfigSource | None = None, /, *, tpu: str, auto: bool = False,
     """
     settings = load_config(config, **keys)
     job_for = _job_maker(settings, slice_devices(tpu))
-    searched = [key for key in SEARCHED_KEYS if auto or getattr(settings, key) == "auto"]
+    searched = [key for key in (*SEARCHED_KEYS, "use_scan_mlp") if auto or getattr(settings, key) == "auto"]
     return search(job_for, settings, searched) if searched else compile_plan(job_for(settings))
 
 

@@ -1,5 +1,6 @@
 """The files of a model or an adapter, in a folder, a bucket or on the hub."""
 
+import inspect
 import json
 import os
 import re
@@ -11,9 +12,35 @@ from typing import Any
 from etils import epath
 
 from easydel_core.errors import UserError
+from easydel_like.console import DownloadBar
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+CONFIGS = ("config.json", "adapter_config.json")
+
+
+def as_path(name: str | os.PathLike[str]) -> epath.Path:
+    """Absolute. epath's own `resolve` would turn a bucket's address into a folder under the working directory."""
+    if not is_remote(name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    try:
+        return epath.Path(os.fspath(name))
+    except KeyError:
+        raise UserError(f"{name} is a kind of address that is not supported. Use a folder or a gs:// path.") from None
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(path)
+
+
+def is_same_folder(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
+    paths = as_path(first), as_path(second)
+    return len({path if is_remote(path) else os.path.realpath(path) for path in paths}) == 1
+
+
+def entries(folder: epath.Path) -> list[epath.Path]:
+    """None if it is absent, as an empty folder in a bucket always is."""
+    return list(folder.iterdir()) if folder.is_dir() else []
 
 
 class ModelFiles:
@@ -21,7 +48,7 @@ class ModelFiles:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self.revision = os.path.expanduser(name), revision
-        self.is_hub = "://" not in self.name and not os.path.exists(self.name)
+        self.is_hub = not is_remote(self.name) and not os.path.exists(self.name)
         self._found: dict[str, Path | None] = {}
         if os.path.isfile(self.name):
             raise UserError(f"{self.name} is a file. Give the folder that holds it.")
@@ -64,22 +91,25 @@ class ModelFiles:
         return tempfile.TemporaryDirectory()
 
     def _local(self, filename: str) -> Path | None:
-        path = epath.Path(self.name) / filename
+        path = as_path(self.name) / filename
         if not path.exists():
             return None
-        if "://" not in self.name:
+        if not is_remote(path):
             return Path(path)
         copy = Path(self._downloads.name, filename.replace("/", "-"))
         path.copy(copy)
         return copy
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, utils
 
+        takes_bar = "tqdm_class" in inspect.signature(hf_hub_download).parameters  # older hubs draw their own
+        bar: dict[str, Any] = {"tqdm_class": DownloadBar} if takes_bar and not utils.are_progress_bars_disabled() else {}
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+            return Path(hf_hub_download(self.name, filename, revision=self.revision, **bar))
         except errors.LocalEntryNotFoundError:
-            if any(self._found.values()):  # offline, with a cached model that lacks this file
+            cached = (try_to_load_from_cache(self.name, name, revision=self.revision) for name in CONFIGS)
+            if any(isinstance(path, str) for path in cached):  # offline, with a cached model that lacks this file
                 return None
             problem = "it is not cached, and the hub does not answer for it"
         except errors.EntryNotFoundError:

@@ -55,6 +55,11 @@ def load_weights(source: WeightSource, forms: Mapping[str, Form], mesh: Mesh) ->
     return weights, checksums
 
 
+def checksum_of(source: WeightSource, path: str, mesh: Mesh) -> int:
+    """The one that `load_weights` gives, without keeping the weight."""
+    return sum(int(_digest(source.piece(path, layer, mesh), layer)) for layer in source.parameters[path].layers)
+
+
 @jax.jit
 def _digest(piece: jax.Array, layer: jax.Array | None) -> jax.Array:
     return fold(checksum(piece), 0 if layer is None else layer)

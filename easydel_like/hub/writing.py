@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,25 +15,34 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from easydel_like.hub import peft
+from easydel_like.hub.files import CONFIGS, entries, is_remote
 from easydel_like.hub.tensors import INDEX, WEIGHTS
 
 SHARD_BYTES = 2**28
 STAGING = ".unfinished-export"
-# Loaders start from one of these, so it is moved into place last.
-MARKERS = ("config.json", peft.CONFIG)
+# What makes an export the model that was trained, beyond what its standard files say.
+USAGE = "easydel_like.json"
 WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# Left by an earlier export, these would change how the new one loads.
+COMPANIONS = (
+    "chat_template.jinja", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt", "recipe.yaml",
+)  # fmt: skip
 
 
 def as_json(content: Any) -> bytes:
     return (json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False, default=str) + "\n").encode()
 
 
-def is_remote(path: epath.Path) -> bool:
-    return "://" in os.fspath(path)
-
-
 def holds_export(folder: epath.Path) -> bool:
-    return any((folder / name).exists() for name in MARKERS)
+    """Loaders start from the config, so it is the first file to go and the last to come."""
+    return any((folder / name).exists() for name in CONFIGS)
+
+
+def write_durably(path: epath.Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    _sync(path)
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
@@ -41,8 +50,15 @@ def write_atomically(path: epath.Path, content: bytes) -> None:
         path.write_bytes(content)
         return
     unfinished = path.parent / f".{path.name}.unfinished"
-    unfinished.write_bytes(content)
+    write_durably(unfinished, content)
     unfinished.replace(path)
+
+
+def _sync(path: epath.Path) -> None:
+    """A preempted machine loses what is only in its page cache."""
+    if not is_remote(path):
+        with open(path, "r+b") as file:
+            os.fsync(file.fileno())
 
 
 def to_host(array: jax.Array) -> np.ndarray:
@@ -55,75 +71,101 @@ def write_folder(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], f
 
     A tensor's name may be a list, which names the entries of its first axis.
     """
-    if jax.process_index() == 0:
-        staging = folder / STAGING
-        staging.rmtree(missing_ok=True)
-        staging.mkdir(parents=True)
-        try:
-            _write_tensors(staging, tensors, is_adapter=peft.CONFIG in files)
-            for name, content in files.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                (staging / name).write_bytes(content)
-            _publish(staging, folder, list(files))
-        finally:
-            staging.rmtree(missing_ok=True)
-    else:
-        for _, array in tensors:
-            to_host(array)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("export")
+    staging, failure = _Staging(folder, is_adapter=peft.CONFIG in files), None
+
+    def attempt(action: Callable[..., None], *arguments: Any) -> None:
+        nonlocal failure
+        if jax.process_index() == 0 and failure is None:
+            try:
+                action(*arguments)
+            except (OSError, SafetensorError) as error:
+                failure = str(error)
+
+    try:
+        attempt(staging.begin)
+        for names, array in tensors:
+            if failure and jax.process_count() == 1:  # other hosts would be left waiting in a gather
+                break
+            attempt(staging.make_room, array.nbytes)
+            attempt(staging.add, names, to_host(array))
+            del array
+        attempt(staging.publish, files)
+    finally:
+        if jax.process_index() == 0:
+            staging.discard()
+    if multihost_utils.broadcast_one_to_all(np.int32(failure is not None)) if jax.process_count() > 1 else failure:
+        raise OSError(
+            f"The export to {folder} failed ({failure or 'see the log of host 0'}). Checkpoints are intact; "
+            "`easydel-like export` writes one to another folder."
+        )
 
 
-def _write_tensors(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], *, is_adapter: bool) -> None:
-    shards: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-    total = held_bytes = 0
+class _Staging:
+    """An export in the making, in a hidden folder inside its destination. It holds one shard in memory."""
 
-    def flush() -> None:
-        _save(held, folder / str(len(shards)))
-        shards.append(list(held))
-        held.clear()
+    def __init__(self, folder: epath.Path, *, is_adapter: bool) -> None:
+        self._folder, self._path, self._is_adapter = folder, folder / STAGING, is_adapter
+        self._shards: list[list[str]] = []
+        self._held: dict[str, np.ndarray] = {}
+        self._total_bytes = 0
 
-    for names, array in tensors:
-        if held and not is_adapter and held_bytes + array.nbytes > SHARD_BYTES:  # PEFT reads a single file
-            flush()
-            held_bytes = 0
-        total, held_bytes = total + array.nbytes, held_bytes + array.nbytes
-        value = np.ascontiguousarray(to_host(array))
-        held.update(zip(names, value, strict=True) if isinstance(names, list) else {names: value})
-        del value, array
-    flush()
-    names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    for number, name in enumerate(names if len(shards) > 1 else [peft.WEIGHTS if is_adapter else WEIGHTS]):
-        (folder / str(number)).replace(folder / name)
-    if len(shards) > 1:
-        weight_map = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-        (folder / INDEX).write_bytes(as_json({"metadata": {"total_size": total}, "weight_map": weight_map}))
+    def begin(self) -> None:
+        self.discard()
+        self._path.mkdir(parents=True, exist_ok=True)
+
+    def discard(self) -> None:
+        if self._path.is_dir():
+            self._path.rmtree()
+
+    def make_room(self, size: int) -> None:
+        held = sum(tensor.nbytes for tensor in self._held.values())
+        if held and held + size > SHARD_BYTES and not self._is_adapter:  # PEFT reads a single file
+            self._flush()
+
+    def add(self, names: str | list[str], value: np.ndarray) -> None:
+        value = np.ascontiguousarray(value)
+        self._total_bytes += value.nbytes
+        self._held.update(zip(names, value, strict=True) if isinstance(names, list) else {names: value})
+
+    def _flush(self) -> None:
+        _save(self._held, self._path / str(len(self._shards)))
+        self._shards.append(list(self._held))
+        self._held = {}
+
+    def publish(self, files: Mapping[str, bytes]) -> None:
+        """An earlier export goes only when all of the new one is on the disk."""
+        self._flush()
+        count, files = len(self._shards), dict(files)
+        names = [peft.WEIGHTS if self._is_adapter else WEIGHTS]
+        if count > 1:
+            names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+            weight_map = {key: name for name, keys in zip(names, self._shards, strict=True) for key in keys}
+            files[INDEX] = as_json({"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map})
+        for name in sorted(files, key=lambda name: name in CONFIGS):
+            write_durably(self._path / str(len(names)), files[name])
+            names.append(name)
+        replaces = holds_export(self._folder) or (self._folder / USAGE).exists()
+        clear_export(self._folder, also=COMPANIONS if replaces else ())
+        for number, name in enumerate(names):
+            if "/" in name:  # a bucket cannot move a file to a folder that holds nothing yet
+                write_durably(self._folder / name, files[name])
+            else:
+                (self._path / str(number)).replace(self._folder / name)
 
 
 def _save(tensors: dict[str, np.ndarray], path: epath.Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, path.name) if is_remote(path) else os.fspath(path)
-        try:
-            save_file(tensors, local, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write to {path.parent}: {error}") from None
-        if is_remote(path):
-            epath.Path(local).copy(path)
-        else:
-            os.chmod(local, os.stat(path.parent).st_mode & 0o666)  # safetensors makes it private
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as scratch:
+            _save(tensors, epath.Path(scratch, path.name))
+            epath.Path(scratch, path.name).copy(path)
+        return
+    save_file(tensors, os.fspath(path), metadata={"format": "pt"})
+    os.chmod(path, os.stat(path.parent).st_mode & 0o666)  # safetensors makes it private
+    _sync(path)
 
 
-def clear_export(folder: epath.Path) -> None:
-    paths = folder.iterdir() if folder.is_dir() else ()
-    earlier = [path for path in paths if path.name in MARKERS or WEIGHT_FILES.fullmatch(path.name)]
-    for path in sorted(earlier, key=lambda path: path.name not in MARKERS):
+def clear_export(folder: epath.Path, also: Iterable[str] = ()) -> None:
+    names = {*CONFIGS, *also}
+    earlier = [path for path in entries(folder) if path.name in names or WEIGHT_FILES.fullmatch(path.name)]
+    for path in sorted(earlier, key=lambda path: path.name not in CONFIGS):
         path.unlink()
-
-
-def _publish(staging: epath.Path, folder: epath.Path, files: list[str]) -> None:
-    clear_export(folder)
-    weights = [path.name for path in staging.iterdir() if WEIGHT_FILES.fullmatch(path.name)]
-    for name in [*weights, *sorted(files, key=lambda name: name in MARKERS)]:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(folder / name)

@@ -1,9 +1,11 @@
 """`metrics.jsonl`: a line of JSON for each logged step and each evaluation."""
 
+import contextlib
 import json
 import math
 import os
 import time
+from collections.abc import Iterator
 
 from etils import epath
 
@@ -21,16 +23,25 @@ def _line(record: Record) -> str:
 
 
 def read_metrics(output_dir: str | os.PathLike[str]) -> list[Record]:
+    return list(stream_metrics(output_dir))
+
+
+def stream_metrics(output_dir: str | os.PathLike[str]) -> Iterator[Record]:
     """A last line that a kill cut short is left out."""
     path = epath.Path(output_dir) / METRICS
-    records, lines = [], path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    for number, line in enumerate(lines, start=1):
-        try:
-            records += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            if line.endswith(b"\n"):
-                raise UserError(f"{path}, line {number}, is not valid JSON. Remove that line.") from None
-    return records
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if line.strip() and line[-1:] == b"\n":
+                    raise UserError(f"{path}, line {number}, is not valid JSON. Remove that line.") from None
+                continue
+            if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+                raise UserError(f"{path}, line {number}, has no `step`. Remove that line.")
+            yield record
 
 
 class MetricsFile:
@@ -39,9 +50,13 @@ class MetricsFile:
         self._path, self._uploaded = output_dir / METRICS, time.monotonic()
         self._is_remote = "://" in os.fspath(self._path)
         self._lines = list(map(_line, earlier))
+        if self._is_remote:
+            self.flush()
+            return
         unfinished = output_dir / f".{METRICS}.unfinished"
-        unfinished.write_text("".join(self._lines))
-        unfinished.replace(self._path)
+        with self._explaining():
+            unfinished.write_text("".join(self._lines))
+            unfinished.replace(self._path)
 
     def append(self, record: Record) -> None:
         if self._is_remote:  # an object cannot grow, so it is uploaded whole from time to time
@@ -49,10 +64,18 @@ class MetricsFile:
             if time.monotonic() - self._uploaded > SECONDS_BETWEEN_UPLOADS:
                 self.flush()
         else:
-            with open(self._path, "a", encoding="utf-8") as file:
+            with self._explaining(), open(self._path, "a", encoding="utf-8") as file:
                 file.write(_line(record))
 
     def flush(self) -> None:
         if self._is_remote:
-            self._path.write_text("".join(self._lines))
+            with self._explaining():
+                self._path.write_text("".join(self._lines))
             self._uploaded = time.monotonic()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(f"{self._path} could not be written ({error}). Checkpoints are intact.") from None

@@ -3,12 +3,16 @@
 docs/checkpoints.md describes the format.
 """
 
+import contextlib
 import dataclasses
+import hashlib
 import json
 import logging
-import re
+import math
+import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import jax
@@ -16,42 +20,30 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from easydel_core.checksum import checksum
-from easydel_core.errors import UserError
-from easydel_like.hub.writing import as_json
+from easydel_core.errors import UserError, some_of
+from easydel_like.hub.writing import as_json, write_durably
+from easydel_like.training import storage
+from easydel_like.training.hosts import from_all_hosts
+from easydel_like.training.recipe import RECIPE
 from easydel_like.training.step import TrainState
-from easydel_like.training.storage import MANIFEST, checkpoint_path, checkpoint_steps, remove_checkpoint
+from easydel_like.training.storage import MANIFEST, checkpoint_path
 
 FORMAT_VERSION = 1
+ASSETS = "assets"
+LONGEST_WRITE_SECONDS = 3600
+
+Manifest = dict[str, Any]
 
 
 class DamagedCheckpoint(UserError):
     def __init__(self, path: epath.Path, cause: object) -> None:
-        reason = re.sub(r"\s+", " ", str(cause))[:200]
-        super().__init__(f"The checkpoint {path} is damaged or incomplete ({reason}). Use an earlier one.")
+        self.problem = f"The checkpoint {path} is damaged or incomplete ({_briefly(cause)})."
+        super().__init__(f"{self.problem} Use an earlier one.")
 
 
-class _Handler(ocp.StandardCheckpointHandler):
-    """Adds our files while the folder still has its temporary name."""
-
-    files: Mapping[str, bytes] = {}
-
-    def finalize(self, directory: epath.Path) -> None:
-        super().finalize(directory)
-        for name, content in self.files.items():
-            (directory / name).parent.mkdir(parents=True, exist_ok=True)
-            (directory / name).write_bytes(content)
-
-
-@ocp.args.register_with_handler(_Handler, for_save=True)
-@dataclasses.dataclass
-class _Save(ocp.args.StandardSave):
-    pass
-
-
-@ocp.args.register_with_handler(_Handler, for_restore=True)
-@dataclasses.dataclass
-class _Restore(ocp.args.StandardRestore):
-    """Orbax wants a handler registered both ways."""
+def _briefly(cause: object) -> str:
+    """TensorStore appends its whole specification in brackets."""
+    return " ".join(str(cause).split(" [")[0].split())[:300]
 
 
 def named_arrays(state: TrainState) -> dict[str, Any]:
@@ -61,7 +53,8 @@ def named_arrays(state: TrainState) -> dict[str, Any]:
     arrays |= {f"trained.{name}": array for name, array in sorted(state.trained.items())}
     for path, array in jax.tree.leaves_with_path(state.opt_state):
         fields = [part.name for part in path if isinstance(part, jax.tree_util.GetAttrKey)]
-        name = ".".join([*fields[-1:], *(str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey))])
+        keys = [str(part.key) for part in path if isinstance(part, jax.tree_util.DictKey)]
+        name = ".".join([*fields[-1:], *keys]) or "state"
         arrays[f"{name}.{seen[name]}" if seen[name] else name] = array
         seen[name] += 1
     return {name.replace("/", "."): array for name, array in arrays.items()}
@@ -77,64 +70,131 @@ def _checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
     return {name: int(value) for name, value in jax.device_get(_checksum_each(on_devices)).items()}
 
 
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _digest(manifest: Manifest) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "digest"}
+    return _sha256(json.dumps(rest, sort_keys=True).encode())
+
+
+class _Handler(ocp.StandardCheckpointHandler):
+    """Adds our files after the arrays, while the folder still has its temporary name."""
+
+    files: Mapping[str, bytes] = {}
+
+    def finalize(self, directory: epath.Path) -> None:
+        super().finalize(directory)
+        for name, content in self.files.items():
+            write_durably(directory / name, content)
+
+
+@ocp.args.register_with_handler(_Handler, for_save=True)
+@dataclasses.dataclass
+class _Save(ocp.args.StandardSave):
+    pass
+
+
+@ocp.args.register_with_handler(_Handler, for_restore=True)
+@dataclasses.dataclass
+class _Restore(ocp.args.StandardRestore):
+    """Orbax wants a handler registered both ways."""
+
+
+@cache
+def _quieten_orbax() -> None:
+    """Failures reach the user as errors. After one, each read or write that was under way would add a traceback."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
 class CheckpointWriter:
     def __init__(self, output_dir: epath.Path, limit: int) -> None:
-        logging.getLogger("absl").setLevel(logging.CRITICAL)  # failures reach the user as errors
+        _quieten_orbax()
         self._output_dir, self._limit, self._handler = output_dir, limit, _Handler()
-        self._checkpointer = ocp.AsyncCheckpointer(
-            self._handler, async_options=ocp.options.AsyncOptions(timeout_secs=3600)
-        )
-        self._unfinished: tuple[int, int | None] | None = None
+        # If making the folders failed in the background, every write would wait for them until its deadline.
+        options = ocp.options.AsyncOptions(timeout_secs=LONGEST_WRITE_SECONDS, create_directories_asynchronously=False)
+        self._checkpointer = ocp.AsyncCheckpointer(self._handler, async_options=options)
+        self._unfinished: tuple[epath.Path, int | None] | None = None
 
     def save(
-        self, step: int, state: TrainState, manifest: Mapping[str, Any], files: Mapping[str, bytes], keep: int | None
+        self, step: int, state: TrainState, facts: Mapping[str, Any], assets: Mapping[str, bytes], keep: int | None
     ) -> epath.Path:
         """Returns once the arrays are copied to the host. `keep` is a step that pruning spares."""
         self.wait()
         path, arrays = checkpoint_path(self._output_dir, step), named_arrays(state)
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "checksums": _checksums(arrays), **manifest}
-        self._handler.files = {**files, MANIFEST: as_json(manifest)}
-        self._unfinished = step, keep
-        self._guarded(lambda: self._checkpointer.save(path.resolve(), args=_Save(arrays), force=True))
+        checksums = _checksums(arrays)
+        described = {
+            name: {"shape": array.shape, "dtype": str(array.dtype), "checksum": checksums.get(name)}
+            for name, array in arrays.items()
+        }
+        contents = {"arrays": described, "assets": {name: _sha256(content) for name, content in assets.items()}}
+        manifest = json.loads(as_json({"format_version": FORMAT_VERSION, "step": step, **facts, **contents}))
+        files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
+        files |= {RECIPE: assets[RECIPE]} if RECIPE in assets else {}
+        self._handler.files = files | {MANIFEST: as_json(manifest | {"digest": _digest(manifest)})}
+        self._unfinished = path, keep
+        with self._explaining():
+            self._checkpointer.save(path, args=_Save(arrays), force=True)
         return path
 
     def poll(self) -> None:
         """Raises a background failure, and prunes as soon as the new checkpoint is whole."""
-        self._guarded(self._checkpointer.check_for_errors)
-        if self._unfinished and jax.process_index() == 0:
-            step, keep = self._unfinished
-            if (checkpoint_path(self._output_dir, step) / MANIFEST).exists():
-                self._guarded(self._checkpointer.wait_until_finished)
-                self._unfinished = None
-                for old in checkpoint_steps(self._output_dir)[: -self._limit] if self._limit else ():
-                    if old != keep:
-                        remove_checkpoint(checkpoint_path(self._output_dir, old))
+        with self._explaining():
+            self._checkpointer.check_for_errors()
+        if self._unfinished and jax.process_index() == 0 and (self._unfinished[0] / MANIFEST).exists():
+            self.wait()
 
     def wait(self) -> None:
-        self._guarded(self._checkpointer.wait_until_finished)
-        self.poll()
+        with self._explaining():
+            self._checkpointer.wait_until_finished()
+        if self._unfinished and jax.process_index() == 0 and self._limit:
+            for old in storage.checkpoint_steps(self._output_dir)[: -self._limit]:
+                if old != self._unfinished[1]:
+                    storage.remove_checkpoint(checkpoint_path(self._output_dir, old))
+        self._unfinished = None
 
     def close(self) -> None:
         self.wait()
         self._checkpointer.close()
 
-    def _guarded(self, action: Any) -> None:
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            action()
+            yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            if "Gloo" in str(error):  # and JAX a lost host
+                raise
             self._unfinished = None
-            reason = str(error).split(" [")[0][:300]
             raise OSError(
-                f"A checkpoint could not be written to {self._output_dir}; earlier ones are intact. {reason}"
+                f"A checkpoint could not be written to {self._output_dir}; earlier ones are intact. {_briefly(error)}"
             ) from None
 
 
-def read_manifest(path: epath.Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    """Hosts read different files, so all must hear of damage that one finds. Allows no collectives inside."""
+    damage = None
     try:
+        yield
+    except Exception as error:  # Orbax wraps what TensorStore raises in a plain Exception
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        damage = _briefly(error) or type(error).__name__
+    if damage := next(filter(None, from_all_hosts(damage)), None):
+        raise DamagedCheckpoint(path, damage)
+
+
+def read_manifest(path: epath.Path) -> Manifest:
+    with _reading(path):
+        if not (path / MANIFEST).exists():
+            raise ValueError(f"it has no {MANIFEST}")
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = int(manifest["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpoint(path, error) from None
+        if version <= FORMAT_VERSION and manifest.get("digest") != _digest(manifest):
+            raise ValueError(f"{MANIFEST} fails its checksum")
     if version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade easydel-like."
@@ -142,21 +202,31 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def restore(path: epath.Path, abstract: TrainState) -> TrainState:
+def read_assets(path: epath.Path, manifest: Manifest) -> dict[str, bytes]:
+    """The small files that an export needs."""
+    with _reading(path):
+        assets = {name: (path / ASSETS / name).read_bytes() for name in manifest["assets"]}
+        if damaged := [name for name, content in assets.items() if _sha256(content) != manifest["assets"][name]]:
+            raise ValueError(f"{damaged[0]} fails its checksum")
+    return assets
+
+
+def restore(path: epath.Path, manifest: Manifest, abstract: TrainState) -> TrainState:
     """Onto any mesh. With None for the step and the optimiser, reads the weights alone."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    wanted, recorded = named_arrays(abstract), read_manifest(path).get("checksums", {})
+    _quieten_orbax()
+    wanted, stored = named_arrays(abstract), manifest["arrays"]
+    if unfit := [name for name, x in wanted.items() if name not in stored or tuple(stored[name]["shape"]) != x.shape]:
+        raise UserError(f"{path} has no {some_of(unfit)} of this run's shape. Use the same model and optimizer.")
+    # Orbax holds no more than this on the host at once, and refuses an array that is larger.
+    gigabytes = math.ceil(2 * max(x.size * x.dtype.itemsize for x in wanted.values()) / 1e9)
     places = ocp.checkpoint_utils.construct_restore_args(wanted)
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            arguments = ocp.args.PyTreeRestore(wanted, restore_args=places, partial_restore=True)
-            arrays = checkpointer.restore(path.resolve(), args=arguments)
-    except Exception as error:  # Orbax wraps what TensorStore raises in a plain Exception
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise
-        raise DamagedCheckpoint(path, error) from None
-    for name in (name for name, array in arrays.items() if not isinstance(array, jax.Array)):
-        raise DamagedCheckpoint(path, f"it has no {name}")
-    for name in (name for name, value in _checksums(arrays).items() if recorded.get(name, value) != value):
-        raise DamagedCheckpoint(path, f"{name} fails its checksum")
+    # A bare handler, since a checkpointer ends in a barrier, which a host that has met damage would never reach.
+    with _reading(path), contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=gigabytes)) as handler:
+        arrays = handler.restore(path, args=ocp.args.PyTreeRestore(wanted, restore_args=places, partial_restore=True))
+        if absent := [name for name in wanted if not isinstance(arrays.get(name), jax.Array)]:
+            raise ValueError(f"it has no {absent[0]}")
+    checksums = _checksums(arrays)
+    with _reading(path):
+        if damaged := [name for name, value in checksums.items() if stored[name]["checksum"] not in (value, None)]:
+            raise ValueError(f"{damaged[0]} fails its checksum")
     return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[name] for name in wanted])

@@ -1,5 +1,6 @@
 """A tuned model as a PEFT adapter or a Hugging Face model."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from etils import epath
 
 from easydel_core.lora import named_weights
 from easydel_like.hub import peft
+from easydel_like.hub.loading import checksum_of
 from easydel_like.hub.merging import model_tensors
 from easydel_like.hub.writing import as_json, write_folder
 from easydel_like.models.parameters import EMBEDDINGS
@@ -39,8 +41,8 @@ def export(
 ) -> None:
     """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card."""
     job, files = tuned.job, dict(tuned.assets)
-    weights, is_adapter = named_weights(tuned.params), job.adaptation is not None and not merge
-    notes = []
+    is_adapter = job.adaptation is not None and not merge
+    weights, notes = _weights(tuned, merge), []
     if job.adaptation and is_adapter:
         fields = peft.peft_config(job.config, job.adaptation, job.parameters, job.model.config)
         origin = {
@@ -64,6 +66,20 @@ def export(
     hub_id = tuned.files.name if tuned.files and tuned.files.is_hub else None
     files["README.md"] = model_card(job.config, hub_id, results or {}, is_adapter=is_adapter, notes=notes).encode()
     write_folder(folder, tensors, files)
+
+
+def _weights(tuned: TunedModel, merge: bool) -> dict[str, Any]:
+    """An export needs no frozen weights on the devices, so if they are not there yet it leaves them out."""
+    job = tuned.job
+    is_fresh = tuned.trained is None and not job.config.lora_model_dir  # new DoRA magnitudes come from the base
+    if tuned.frozen is None and not (job.adaptation and is_fresh):
+        tuned = copy.copy(tuned)
+        tuned.load(frozen=False)
+        if merge and tuned.expected_checksums:
+            frozen = (path for path, form in job.forms.items() if not form.trained)
+            tuned.base_checksums = {path: checksum_of(tuned.base, path, job.mesh) for path in frozen}
+            tuned.require_same_base()
+    return named_weights(tuned.params)
 
 
 def model_fields(tuned: TunedModel) -> dict[str, Any]:

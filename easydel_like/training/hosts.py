@@ -4,10 +4,11 @@ import json
 import logging
 import os
 import sys
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -15,12 +16,18 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel_core.errors import UserError
+from easydel_core.mesh import round_up
 from easydel_like.console import log
 
 CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 HEARTBEAT_SECONDS = 60
+FAREWELL_SECONDS = 3
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def start_runtime() -> None:
@@ -51,6 +58,11 @@ def _join_cluster() -> None:
             cluster_detection_method="deactivate" if address else None,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )
+    except ValueError as error:
+        raise UserError(
+            f"The other hosts cannot be found ({error}). Set {', '.join(CLUSTER_VARIABLES)}; or, if this is the only "
+            "host, TPU_WORKER_HOSTNAMES=localhost."
+        ) from None
     except RuntimeError as error:
         if "before" not in str(error):
             raise
@@ -72,7 +84,7 @@ def _may_be_tpu_pod() -> bool:
     return not os.environ.get("TPU_SKIP_MDS_QUERY") and any(
         (device / "vendor").read_text().strip() == GOOGLE_PCI_VENDOR
         and (device / "device").read_text().strip() in TPU_PCI_DEVICES
-        for device in Path("/sys/bus/pci/devices").glob("*")
+        for device in PCI_DEVICES.glob("*")
     )
 
 
@@ -81,14 +93,21 @@ def leave(status: int) -> None:
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         sys.stdout.flush()
         sys.stderr.flush()
+        # Hosts that fail together get to say why before the coordinator goes.
+        farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+        farewell.start()
+        farewell.join(FAREWELL_SECONDS)
         os._exit(status)
 
 
 def _die_alone_on_error() -> None:
     report = sys.excepthook
 
-    def hook(*error: Any) -> None:
-        report(*error)
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        if any(sign in str(error) for sign in ("Gloo", "UNAVAILABLE")):
+            print(f"error: Another host has failed; see its log. Checkpoints are intact. {error}", file=sys.stderr)
+        else:
+            report(kind, error, traceback)
         leave(1)
 
     sys.excepthook = hook
@@ -99,24 +118,28 @@ def from_all_hosts(value: Any) -> list[Any]:
     if jax.process_count() == 1:
         return [value]
     own = np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
-    longest = multihost_utils.process_allgather(np.int32(len(own))).max()
-    padded = np.pad(own, (0, longest - len(own)), constant_values=ord(" "))
+    longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
+    padded = np.pad(own, (0, round_up(longest, 4096) - len(own)), constant_values=ord(" "))  # each length compiles
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
-def together(action: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Runs an action that has no collectives. A user's mistake on one host is raised on all."""
-    result = problem = None
+def together(
+    action: Callable[Arguments, Result], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
+) -> Result:
+    """Runs an action that has no collectives. A user's mistake or a storage failure on one host is raised on all."""
+    if jax.process_count() == 1:
+        return action(*arguments, **keywords)
+    problem = None
     try:
         result = action(*arguments, **keywords)
-    except UserError as error:
-        if jax.process_count() == 1:
-            raise
-        problem = str(error)
+    except (UserError, OSError) as error:
+        problem = [isinstance(error, UserError), str(error)]
     problems = from_all_hosts(problem)
-    for host, message in enumerate(problems):
-        if message is not None:
-            raise UserError(message if len(set(problems)) == 1 else f"On host {host}: {message}")
+    for host, found in enumerate(problems):
+        if found:
+            is_mistake, message = found
+            is_everywhere = problems.count(found) == len(problems)
+            raise (UserError if is_mistake else OSError)(message if is_everywhere else f"On host {host}: {message}")
     return result
 
 

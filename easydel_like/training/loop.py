@@ -1,6 +1,5 @@
 """The loop around the step. The host runs one update ahead of the metrics that it reads, so the devices never wait."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -9,98 +8,103 @@ from typing import Any
 import jax
 
 from easydel_like.console import log, progress
-from easydel_like.data import Batch
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
-from easydel_like.training.evaluation import Best
 from easydel_like.training.hosts import Votes
 from easydel_like.training.interruption import Interruption, Stop
+from easydel_like.training.outputs import Outputs
 from easydel_like.training.records import Recorder
 from easydel_like.training.step import StepMetrics
-from easydel_like.training.timeline import Timeline
+from easydel_like.training.updates import Updates
 
 
 class TrainingDiverged(RuntimeError):
     """Several updates in a row had a gradient that was not finite."""
 
 
-@dataclasses.dataclass
 class Loop:
-    run: Run
-    timeline: Timeline
-    best: Best
-    callbacks: Callbacks
-    votes: Votes
-    recorder: Recorder
-    batch_at: Callable[[int], Batch]
-    update: Callable[[Batch], StepMetrics]
-    evaluate: Callable[[], Record] | None
-    save: Callable[[int], None]
-    poll: Callable[[], None]
-    write: Callable[[Record], None]
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, run: Run, updates: Updates, outputs: Outputs, notify: Callbacks, evaluate: Callable[[], Record] | None
+    ) -> None:
+        self.run, self.updates, self.outputs, self.notify, self._measure = run, updates, outputs, notify, evaluate
+        self._votes, self._recorder = Votes(updates.job.mesh), Recorder(updates.job)
         self._pending: tuple[int, StepMetrics] | None = None
         self._clock = self._saved_at = time.monotonic()
 
     def __call__(self, interruption: Interruption) -> Stop:
-        run, stop = self.run, Stop.EARLY_STOPPING if self._has_lost_patience else Stop.NONE
-        if run.step == 0 and run.config.eval_on_start:
+        """Trains to the end, or to the step at which all hosts agree to stop."""
+        run = self.run
+        if self.outputs.owes_evaluation or (run.step == 0 and run.config.eval_on_start):
             self._evaluate()
-        batch = self.batch_at(run.step)
+        stop, batch = self._patience, self.updates.batch(run.step)
         with progress("Training", run.total_steps, " steps", initial=run.step) as self._bar:
             self._clock = time.monotonic()
             while run.step < run.total_steps and not stop:
-                metrics = self.update(batch)
+                metrics = self.updates(batch)
                 run.step += 1
-                batch = self.batch_at(run.step) if run.step < run.total_steps else batch
+                batch = self.updates.batch(run.step) if run.step < run.total_steps else batch
                 self._report_pending()
                 self._pending = run.step, metrics
-                self.callbacks("on_step")
-                self.poll()
+                self.notify("on_step")
+                self.outputs.poll()
                 stop = self._between_updates(interruption)
             self._report_pending()
+        self.outputs.wait()
         return stop if run.step < run.total_steps else Stop.NONE
 
+    def write(self, record: Record) -> None:
+        self.outputs.write(record)
+        self.notify("on_log", record)
+
     def _between_updates(self, interruption: Interruption) -> Stop:
-        run, config, timeline = self.run, self.run.config, self.timeline
-        save_is_due = time.monotonic() - self._saved_at > (config.save_interval or math.inf)
-        wishes = (interruption.reason or run.should_stop, run.should_save or save_is_due, run.should_evaluate)
-        run.should_save = run.should_evaluate = False
-        self._saved_at = time.monotonic() if save_is_due else self._saved_at
-        reason, save, evaluate = self.votes([int(wish) for wish in wishes])
-        stop = Stop(reason)
-        if evaluate or (timeline.evaluates(run.step) and (not stop.leaves_unfinished or run.step == run.total_steps)):
-            self._evaluate()
-            save = save or (config.load_best_model_at_end and self.best.step == run.step)
-            stop = max(
-                stop, Stop.EARLY_STOPPING if self._has_lost_patience else Stop.CALLBACK if self._asked_alone else stop
-            )
-        if save or timeline.saves(run.step) or stop.leaves_unfinished or (stop and config.save_strategy != "no"):
-            self._report_pending()
-            self.save(run.step)
-            self._clock = time.monotonic()
+        run, outputs = self.run, self.outputs
+        stop, save, evaluate = self._agree(interruption)
+        if evaluate or outputs.timeline.evaluates(run.step):
+            if stop.leaves_unfinished and run.step < run.total_steps:
+                outputs.owes_evaluation = True  # there may be only seconds left, so the resumed run does it
+            else:
+                self._evaluate()
+                save = save or (run.config.load_best_model_at_end and outputs.best.step == run.step)
+                # A single host needs no vote to follow a callback that has just seen the evaluation.
+                stop = max(stop, self._patience, Stop(run.should_stop and jax.process_count() == 1))
+        saves_on_stop = stop.leaves_unfinished or (stop and run.config.save_strategy != "no")
+        if outputs.is_shared and (save or saves_on_stop or outputs.timeline.saves(run.step)):
+            self._save()
         return stop
 
-    @property
-    def _asked_alone(self) -> bool:
-        """A single host needs no vote to follow a callback that has just seen an evaluation."""
-        return self.run.should_stop and jax.process_count() == 1
+    def _agree(self, interruption: Interruption) -> tuple[Stop, bool, bool]:
+        """Whether any host wants to stop, to save and to evaluate."""
+        run, now = self.run, time.monotonic()
+        if run.is_main_host and now - self._saved_at > (run.config.save_interval or math.inf):
+            run.should_save, self._saved_at = True, now
+        wishes = interruption.reason or bool(run.should_stop), bool(run.should_save), bool(run.should_evaluate)
+        run.should_save = run.should_evaluate = False
+        reason, save, evaluate = self._votes([int(wish) for wish in wishes])
+        return Stop(reason), bool(save), bool(evaluate)
 
     @property
-    def _has_lost_patience(self) -> bool:
-        return self.best.evaluations_since >= (self.run.config.early_stopping_patience or math.inf)
+    def _patience(self) -> Stop:
+        is_lost = self.outputs.best.evaluations_since >= (self.run.config.early_stopping_patience or math.inf)
+        return Stop.EARLY_STOPPING if is_lost else Stop.NONE
 
     def _position(self, step: int) -> Record:
         return {"step": step, "epoch": step / self.run.steps_per_epoch}
 
+    def _save(self) -> None:
+        self._report_pending()
+        assert self.updates.state is not None
+        self.outputs.save(self.run.step, self.updates.state)
+        self.notify("on_checkpoint", str(self.outputs.newest))
+        self._clock = self._saved_at = time.monotonic()
+
     def _evaluate(self) -> None:
-        if self.evaluate is None:
+        self.outputs.owes_evaluation = False
+        if self._measure is None:
             return
         self._report_pending()
-        record = self._position(self.run.step) | self.evaluate()
+        record = self._position(self.run.step) | self._measure()
         if self.run.step:  # the untrained model has no checkpoint to go back to
-            self.best.update(self.run.config, record)
+            self.outputs.best.update(self.run.config, record)
         shown = (name for name in record if name.endswith(("eval_loss", "accuracy", "_acc", "_len_norm")))
         log.info("Step %d: %s", self.run.step, ", ".join(f"{name} {record[name]:.4f}" for name in shown))
         self.write(record)
@@ -112,9 +116,9 @@ class Loop:
         (step, on_devices), self._pending = self._pending, None
         metrics: Any = jax.device_get(on_devices)
         started, self._clock = self._clock, time.monotonic()
-        record = self._position(step) | self.recorder(metrics, self._clock - started)
-        self.callbacks("on_update", record)
-        if self.timeline.logs(step) or metrics.skipped_in_a_row:
+        record = self._position(step) | self._recorder(metrics, self._clock - started)
+        self.notify("on_update", record)
+        if self.outputs.timeline.logs(step) or metrics.skipped_in_a_row:
             self.write(record)
         self._bar.set_postfix(
             loss=f"{record['loss']:.4f}", tokens_per_s=f"{record['tokens_per_second']:,.0f}", refresh=False

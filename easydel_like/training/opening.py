@@ -11,24 +11,26 @@ from etils import epath
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config, schema
 from easydel_like.hub import peft
-from easydel_like.hub.files import ModelFiles
-from easydel_like.hub.writing import holds_export
+from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.hub.writing import USAGE, holds_export
 from easydel_like.models.config import config_from_dict
 from easydel_like.training.job import make_job
 from easydel_like.training.step import TrainState
-from easydel_like.training.storage import ASSETS, MANIFEST, checkpoint_path, checkpoint_steps
-from easydel_like.training.tuned import GENERATION_CONFIG, USAGE, TunedModel, tokenizer_for
+from easydel_like.training.storage import MANIFEST, checkpoint_path, checkpoint_steps
+from easydel_like.training.tuned import GENERATION_CONFIG, TunedModel, tokenizer_for
 
 
 def open_model(source: str | os.PathLike[str], **overrides: Any) -> TunedModel:
     """`overrides` are keys of the run configuration. The weights are loaded when they are first needed."""
-    path = epath.Path(source).expanduser()
+    path = as_path(source)
     if not holds_export(path) and (steps := checkpoint_steps(path)):
         path = checkpoint_path(path, steps[-1])
     if (path / MANIFEST).exists() or (path.is_dir() and path.name.startswith("checkpoint-") and not holds_export(path)):
         return _open_checkpoint(path, overrides)
     files = ModelFiles(source)
     usage = files.json(USAGE, optional=True)
+    if usage.get("format_version", 1) != 1:
+        raise UserError(f"{files.name} was written by a newer release. Upgrade easydel-like.")
     keys: dict[str, Any] = {"base_model": files.name}
     if files.find(peft.CONFIG):
         adapter = files.json(peft.CONFIG)
@@ -45,28 +47,34 @@ def open_model(source: str | os.PathLike[str], **overrides: Any) -> TunedModel:
 
 
 def _open_checkpoint(path: epath.Path, overrides: dict[str, Any]) -> TunedModel:
-    from easydel_like.training.checkpoints import read_manifest, restore
+    from easydel_like.training.checkpoints import read_assets, read_manifest, restore
 
     manifest = read_manifest(path)
     kept = {*schema.ModelKeys.model_fields, *schema.AdapterKeys.model_fields, "export_dtype", "sequence_len"}
     kept |= {"datasets", "learning_rate", "lr_scheduler"}  # for the model card
     stored = {key: value for key, value in manifest["config"].items() if key in kept}
     stored |= {"base_model": manifest["base_location"] or "", "lora_model_dir": None}
-    given = load_config({"base_model": "unused"} | overrides)
-    config = RunConfig(**stored).replace(**{key: getattr(given, key) for key in overrides})
-    base = config_from_dict(manifest["base_config"])
-    assets = {
-        os.path.relpath(folder / name, path / ASSETS): (folder / name).read_bytes()
-        for folder, _, names in (path / ASSETS).walk()
-        for name in names
-    }
+    config = RunConfig(**stored).replace(**_translated(overrides))
+    base, assets = config_from_dict(manifest["base_config"]), read_assets(path, manifest)
     job = make_job(config, base.replace(vocab_size=manifest["vocab_size"]))
-    files = ModelFiles(config.base_model, config.revision_of_model) if job.adaptation and config.base_model else None
+    try:
+        files = (
+            ModelFiles(config.base_model, config.revision_of_model) if job.adaptation and config.base_model else None
+        )
+    except UserError as error:
+        raise UserError(f"{error} If the base model of {path} has moved, give it with --base-model.") from None
     tuned = TunedModel(job, _tokenizer_in(assets, base), base, files, None, json.loads(assets[GENERATION_CONFIG]))
     tuned.__dict__["assets"], tuned.stored_dtypes = assets, manifest["base_dtypes"]
     tuned.chat, tuned.expected_checksums = json.loads(assets[USAGE])["chat"], (manifest["base_checksums"], path)
-    tuned.trained = restore(path, TrainState(None, job.abstract[0], None)).trained  # type: ignore[arg-type]
+    tuned.trained = restore(path, manifest, TrainState(None, job.abstract[0], None)).trained  # type: ignore[arg-type]
     return tuned
+
+
+def _translated(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and under our own names."""
+    given = load_config({"base_model": "unused"} | overrides)
+    blank = load_config({"base_model": "unused"})
+    return {key: value for key, value in given if key in overrides or value != getattr(blank, key)}
 
 
 def _tokenizer_in(assets: dict[str, bytes], base: Any) -> Any:

@@ -1,48 +1,39 @@
 """The one trainer. Every door ends here."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import jax
-from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree, named_weights
 from easydel_like.config import RunConfig
-from easydel_like.console import log, stage
-from easydel_like.data import Batch, Batches, Counts, Examples, PreparedData, prepare
+from easydel_like.console import log
+from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
+from easydel_like.hub.files import as_path
+from easydel_like.hub.writing import holds_export
 from easydel_like.models.model import LanguageModel
 from easydel_like.reporting.callback import Callback, Record, Run
-from easydel_like.reporting.dispatch import Callbacks
+from easydel_like.reporting.dispatch import Callbacks, checked_callbacks
 from easydel_like.reporting.loggers import configured_loggers
-from easydel_like.training import header, hosts, storage
+from easydel_like.training import agreement, header, hosts, storage
 from easydel_like.training.evaluation import Best, Evaluator
 from easydel_like.training.exporting import export
-from easydel_like.training.feed import BatchShape, device_batch
+from easydel_like.training.feed import BatchShape
 from easydel_like.training.interruption import Interruption, Stop
 from easydel_like.training.loop import Loop
 from easydel_like.training.outputs import Outputs
 from easydel_like.training.recipe import sparsity_record
-from easydel_like.training.records import Recorder
 from easydel_like.training.result import TrainResult, latest
 from easydel_like.training.samples import Samples, is_chat
-from easydel_like.training.step import StepMetrics, TrainState, TrainStep
+from easydel_like.training.step import TrainState, TrainStep
 from easydel_like.training.tasks import load_task
 from easydel_like.training.timeline import Timeline
 from easydel_like.training.tuned import TunedModel
+from easydel_like.training.updates import Updates
 
-MAY_DIFFER_BY_HOST = {
-    "output_dir",
-    "dataset_prepared_path",
-    "base_model",
-    "datasets",
-    "test_datasets",
-    "lora_model_dir",
-    "training_time",
-}
 CARD_FIGURES = ("step", "epoch", "loss", "eval_loss", "eval_accuracy")
 
 
@@ -62,22 +53,14 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
     ) -> None:
         hosts.start_runtime()
-        hosts.require_agreement(config.model_dump(mode="json", exclude=MAY_DIFFER_BY_HOST))
-        self.callbacks = list(callbacks)
-        self.state: TrainState | None = None
+        agreement.require_same_settings(config)
+        self.callbacks = checked_callbacks(callbacks)
+        self._updates: Updates | None = None
         self.history: list[Record] = []
-        self.tuned: TunedModel = hosts.together(TunedModel.describe, config, model and model.config, params, tokenizer)
+        self.tuned = hosts.together(TunedModel.describe, config, model.config if model else None, params, tokenizer)
         self.job = self.tuned.job
         hosts.together(self._prepare_data)
-        fingerprints = {"the training data": self.data.train, "the evaluation data": self.data.eval}
-        hosts.require_agreement(
-            {
-                name: f"{len(examples)} examples, {examples.fingerprint[:12]}"
-                for name, examples in fingerprints.items()
-                if examples
-            }
-            | {"base_model's config": repr(self.job.arch)[:2000]}
-        )
+        agreement.require_same_inputs(self.tuned, self.data)
 
     def _prepare_data(self) -> None:
         job, config, tokenizer = self.job, self.job.config, self.tuned.tokenizer
@@ -102,6 +85,11 @@ class Trainer:
         """The current weights, with adapters as `LoraWeight` leaves."""
         return self.tuned.params
 
+    @property
+    def state(self) -> TrainState | None:
+        """The step, trained tensors and optimiser state, once training has begun."""
+        return self._updates.state if self._updates else None
+
     @cached_property
     def batches(self) -> Batches:
         config = self.config
@@ -123,7 +111,7 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str] | None = None, *, merge: bool = False) -> None:
         """Exports the current weights: the adapter, or the whole model if there is none or with `merge`."""
-        path = epath.Path(folder or self.config.output_dir).expanduser()
+        path = as_path(folder or self.config.output_dir)
         storage.refuse_base_folder(self.config, path)
         figures = latest(self.history)
         export(self.tuned, path, merge=merge, results={name: figures.get(name) for name in CARD_FIGURES})
@@ -140,90 +128,86 @@ class Trainer:
         try:
             return self._train(config, Interruption(config.training_time))
         except BaseException:
-            self.state = None
+            self._release_state()
             self.tuned.release()
             raise
 
+    def _release_state(self) -> None:
+        if self._updates:
+            self._updates.set_state(None)
+
     def _train(self, config: RunConfig, interruption: Interruption) -> TrainResult:
-        job, timeline = self.job, Timeline(config, self.batches.steps_per_epoch)
-        Best.check(config, self._evaluator.metric_names if config.eval_strategy != "no" else [])
-        shape = BatchShape.holding(*self.batches.shape(timeline.total_steps), job.mesh, job.rows_per_pass)
-        step = TrainStep(job, shape, timeline.total_steps)
-        callbacks, samples = [*configured_loggers(config), *self.callbacks], Samples(self.tuned, self.data)
-        hosts.together(lambda: self.tuned.base)
-        outputs = Outputs(config, self.tuned, step, timeline, self.data.fingerprint)
-        summary = header.header(step, self.data, self.batches)
-        log.info("\n".join(f"{name + ':':<12}{line}" for name, line in summary.items()))
-        header.warn_of_waste(step)
-        if not self._evaluator.metric_names and (config.eval_steps or config.evals_per_epoch or config.eval_on_start):
-            log.info("No effect here: the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks).")
-        with stage("Compiling the step"):
-            compiled = step.compile()
-        self.state = outputs.restore()
-        run = Run(
-            outputs.config, timeline.total_steps, timeline.steps_per_epoch, jax.process_index() == 0, outputs.first_step
-        )
-        header.warn_of_untrained_tokens(self.tuned, self.data)
-        hosts.require_agreement(
-            {f"the checksum of base_model's {path}": x for path, x in self.tuned.base_checksums.items()}
-        )
-        self.state = self.state or step.initial_state(self.tuned.trained)  # type: ignore[arg-type]
-        notify = Callbacks(callbacks, run)
-
-        def update(batch: Batch) -> StepMetrics:
-            self.state, metrics = compiled(self.state, self.tuned.frozen, batch)
-            self.tuned.trained = self.state.trained  # type: ignore[union-attr]
-            return metrics
-
-        def write(record: Record) -> None:
-            outputs.write(record)
-            notify("on_log", record)
-
-        def save(number: int) -> None:
-            if path := outputs.save(number, self.state):  # type: ignore[arg-type]
-                notify("on_checkpoint", path)
-
-        loop = Loop(
-            run, dataclasses.replace(timeline, config=outputs.config), outputs.best, notify, hosts.Votes(job.mesh),
-            Recorder(job), lambda number: device_batch(self.batches, number, shape, job.mesh), update,
-            self.evaluate if self._evaluator.metric_names else None, save, outputs.poll, write,
-        )  # fmt: skip
+        samples = Samples(self.tuned, self.data)
+        loop = self._prepare_loop(config)
+        run, outputs = loop.run, loop.outputs
         with interruption:
-            self.history = outputs.begin(summary)
-            notify("on_start")
+            loop.notify("on_start")
             try:
                 if run.step == 0:
                     samples.record(self.tuned, outputs.folder, "before")
                 stop = loop(interruption)
-                outputs.wait()
-                self._finish(stop, run, outputs, samples, write)
+                if stop:
+                    _announce(stop, run.step, outputs)
+                if not (stop.leaves_unfinished and outputs.is_shared):
+                    self._finish(loop, samples)
             finally:
-                notify("on_end")
+                loop.notify("on_end")
                 outputs.close()
-        return TrainResult(
-            str(outputs.folder), run.step, self.history, stop.name.lower() if stop else None, outputs.newest()
-        )
+        checkpoint = str(outputs.newest) if outputs.newest else None
+        return TrainResult(str(outputs.folder), run.step, self.history, stop.name.lower() if stop else None, checkpoint)
 
-    def _finish(self, stop: Stop, run: Run, outputs: Outputs, samples: Samples, write: Any) -> None:
-        if stop.leaves_unfinished and outputs.is_shared:
-            log.warning(
-                "Stopped by %s at step %d, and saved %s. Run again with auto_resume_from_checkpoints: true to go on.",
-                *(stop.name.replace("TIME_LIMIT", "training_time"), run.step, outputs.newest()),
-            )
-            return
-        if stop:
-            log.info("Stopped at step %d: %s.", run.step, stop.name.lower().replace("_", " "))
-        if self.config.load_best_model_at_end and outputs.best.step not in (None, run.step):
+    def _prepare_loop(self, config: RunConfig) -> Loop:
+        """All that can be refused comes before anything in the output folder changes."""
+        job, timeline = self.job, Timeline(config, self.batches.steps_per_epoch)
+        metric_names, callbacks = self._evaluator.metric_names, [*configured_loggers(config), *self.callbacks]
+        Best.check(config, metric_names if config.eval_strategy != "no" else [])
+        if not metric_names and (config.eval_steps or config.evals_per_epoch or config.eval_on_start):
+            log.info("No effect here: the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks).")
+        shape = BatchShape.holding(*self.batches.shape(timeline.total_steps), job.mesh, job.rows_per_pass)
+        step = TrainStep(job, shape, timeline.total_steps)
+        hosts.together(lambda: self.tuned.base)  # checks the names and shapes of its tensors
+        outputs = Outputs(timeline, self.tuned, step, self.data.fingerprint)
+        summary = header.header(step, self.data, self.batches)
+        log.info("\n".join(f"{name + ':':<12}{line}" for name, line in summary.items()))
+        header.warn_of_waste(step)
+        self._updates = None  # an earlier run's optimiser state
+        self._updates = Updates(self.tuned, step, self.batches, outputs.restore())
+        header.warn_of_untrained_tokens(self.tuned, self.data)
+        hosts.together(outputs.begin, summary)
+        self.history = outputs.history
+        is_main_host = jax.process_index() == 0
+        run = Run(outputs.config, timeline.total_steps, timeline.steps_per_epoch, is_main_host, outputs.first_step)
+        return Loop(run, self._updates, outputs, Callbacks(callbacks, run), self.evaluate if metric_names else None)
+
+    def _finish(self, loop: Loop, samples: Samples) -> None:
+        step, outputs, merged = loop.run.step, loop.outputs, loop.outputs.folder / storage.MERGED
+        if self.config.load_best_model_at_end and outputs.best.step not in (None, step):
             log.info("Going back to step %d, which had the best %s.", outputs.best.step, Best.metric(self.config))
-            self.state = self.tuned.trained = None
-            self.state = outputs.restore_best()
+            self._release_state()
+            loop.updates.set_state(outputs.restore_best())
         samples.record(self.tuned, outputs.folder, "after")
         if self.job.sparse:
             record = sparsity_record(named_weights(self.params), self.job.parameters)
             log.info("Sparsity: %.2f%% of all weights, %s.", 100 * record["sparsity"], record["sparsity_structure"])
-            if not any("sparsity" in line and line["step"] == run.step for line in self.history):
-                write({"step": run.step} | record)
+            if not any("sparsity" in line and line["step"] == step for line in self.history):
+                loop.write({"step": step} | record)
         self.save(outputs.folder)
         if self.config.merge_lora:
-            self.save(outputs.folder / storage.MERGED, merge=True)
+            self.save(merged, merge=True)
+        elif holds_export(merged):
+            log.warning("%s is from before the run was resumed. Set merge_lora: true to renew it.", merged)
         log.info("Saved the %s to %s.", "adapter" if self.job.adaptation else "model", outputs.folder)
+
+
+def _announce(stop: Stop, step: int, outputs: Outputs) -> None:
+    cause = stop.name.replace("TIME_LIMIT", "training_time")
+    if not stop.leaves_unfinished:
+        log.info("Stopped at step %d: %s.", step, cause.lower().replace("_", " "))
+    elif not outputs.is_shared:
+        log.warning("Stopped by %s at step %d. Without shared storage, only the weights so far are kept.", cause, step)
+    else:
+        is_pinned = outputs.config.resume_from_checkpoint  # which would win over the newest
+        key = f"resume_from_checkpoint: {outputs.newest}" if is_pinned else "auto_resume_from_checkpoints: true"
+        log.warning(
+            "Stopped by %s at step %d, and saved %s. To go on, run again with %s.", cause, step, outputs.newest, key
+        )

@@ -19,7 +19,7 @@ from easydel_like.hub.loading import load_weights
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import model_tensors
 from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
-from easydel_like.hub.writing import as_json
+from easydel_like.hub.writing import USAGE, as_json
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.generation import Sampling, generate_ids
 from easydel_like.models.parameters import shardings_of
@@ -27,8 +27,6 @@ from easydel_like.training.job import Job, make_job
 from easydel_like.training.recipe import RECIPE
 
 GENERATION_CONFIG = "generation_config.json"
-# What makes an export the model that was trained, beyond what its standard files say.
-USAGE = "easydel_like.json"
 BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapter", "recipe"}
 Prompt = str | Sequence[Mapping[str, Any]]
 
