@@ -27,6 +27,7 @@ from .models.model import LanguageModel as LanguageModel
 from .planning.plan import Plan as Plan
 from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
+from .reporting.page import report as report
 from .training.hosts import start_runtime as start_runtime
 from .training.loop import TrainingDiverged as TrainingDiverged
 from .training.result import TrainResult as TrainResult

@@ -25,8 +25,8 @@ class Run:
 class Callback:
     """Override any of these. They run on the first host only, unless `on_every_host`.
 
-    Records are lines of `metrics.jsonl`. They arrive one update late, so that the devices never wait for the host.
-    A callback that raises is reported and dropped, and the run goes on.
+    Records are copies of lines of `metrics.jsonl`. They arrive one update late, so the devices never wait for the host.
+    A callback that raises is reported, given its `on_end` and dropped, and the run goes on.
     """
 
     on_every_host = False

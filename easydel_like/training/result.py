@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from easydel_like.reporting.callback import Record
+from easydel_like.training.release import releasing_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,7 @@ class TrainResult:
     history: list[Record] = dataclasses.field(repr=False)
     """The lines of `metrics.jsonl`."""
     stopped_by: str | None = None
-    """None, "callback" or "early_stopping"; or, with a checkpoint but no export, "time_limit", "sigint" or "sigterm"."""
+    """None, "callback" or "early_stopping"; or, with a checkpoint but no export: "time_limit", "sigint", "sigterm"."""
     checkpoint: str | None = None
     """The newest one."""
 
@@ -24,12 +25,19 @@ class TrainResult:
         """The last value of each figure, but for those of single tensors."""
         return latest(self.history)
 
+    @releasing_arrays()
     def generate(self, prompts: Any, **options: Any) -> Any:
         """Loads the saved result and answers, as `easydel_like.generate` does."""
         from easydel_like.training.opening import open_model
 
         unfinished = self.stopped_by in ("time_limit", "sigint", "sigterm") and self.checkpoint
         return open_model(unfinished or self.output_dir).generate(prompts, **options)
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report's charts."""
+        from easydel_like.reporting.page import notebook_html
+
+        return notebook_html(self.output_dir, self.history, self.stopped_by)
 
 
 def latest(history: list[Record]) -> Record:

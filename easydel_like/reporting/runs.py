@@ -1,0 +1,114 @@
+"""What a run left behind, in the shape that charts need."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from etils import epath
+
+from easydel_core.errors import UserError
+from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metrics_file import METRICS, stream_metrics
+
+RUN_FILE = "run.json"
+SAMPLES = "samples.json"
+TENSOR_NORM = "grad_norm/"
+
+
+class Series(NamedTuple):
+    """In order of step. A figure that was not finite is NaN."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    @property
+    def finite(self) -> np.ndarray:
+        return self.values[np.isfinite(self.values)]
+
+    def buckets(self, limit: int) -> list["Series"]:
+        """At most `limit` stretches of nearly equal length."""
+        count = min(limit, len(self.steps))
+        return list(map(Series, np.array_split(self.steps, count), np.array_split(self.values, count)))
+
+
+@dataclasses.dataclass
+class RunSummary:
+    name: str
+    figures: dict[str, Series]
+    layer_norms: dict[str, Series]
+    """The norm of each layer's gradient, from the embeddings to the head."""
+    header: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, name: str, records: Iterable[Record]) -> Self:
+        """Keeps a number for each layer rather than each tensor, so a long run's file need not fit in memory."""
+        figures: dict[str, array] = defaultdict(lambda: array("d"))
+        layers: dict[str, array] = defaultdict(lambda: array("d"))
+        for record in records:
+            norms = defaultdict(list)
+            for key, value in record.items():
+                number = math.nan if value is None else value
+                if not isinstance(number, int | float):
+                    continue
+                if key.startswith(TENSOR_NORM):
+                    norms[_layer_of(key)].append(number)
+                elif "/" not in key:
+                    figures[key].extend((record["step"], number))
+            for layer, of_tensors in norms.items():
+                layers[layer].extend((record["step"], math.hypot(*of_tensors)))
+        return cls(
+            name,
+            {key: _series(pairs) for key, pairs in figures.items()},
+            {layer: _series(layers[layer]) for layer in sorted(layers, key=_depth)},
+        )
+
+    @classmethod
+    def read(cls, name: str, output_dir: str | os.PathLike[str]) -> Self:
+        """Only `metrics.jsonl` must be there."""
+        folder = epath.Path(output_dir).expanduser()
+        if not folder.is_dir() or not (folder / METRICS).exists():
+            raise UserError(f"There is no {folder / METRICS}. Give the output_dir of a run.")
+        summary = cls.of(name, stream_metrics(folder))
+        summary.header = _field(folder / RUN_FILE, "header", dict)
+        summary.config = _field(folder / RUN_FILE, "config", dict)
+        summary.samples = [sample for sample in _field(folder / SAMPLES, "samples", list) if isinstance(sample, dict)]
+        return summary
+
+
+def _series(pairs: array) -> Series:
+    steps, values = np.array(pairs).reshape(-1, 2).T
+    order = np.argsort(steps, kind="stable")
+    return Series(steps[order], np.where(np.isfinite(values), values, np.nan)[order])
+
+
+@functools.cache
+def _layer_of(key: str) -> str:
+    """`model.layers.3.mlp.up_proj.weight` is in "3", and `model.norm.weight` in "norm"."""
+    module = re.sub(r"\.(weight|bias|lora_.*)$", "", key.removeprefix(TENSOR_NORM)).split(".")
+    return next(filter(str.isdecimal, module), module[-1])
+
+
+def _depth(layer: str) -> tuple[int, int]:
+    if layer.isdecimal():
+        return 1, int(layer)
+    return (0, 0) if re.search("embed|wte|wpe", layer) else (2, "head" in layer)
+
+
+def _field(path: epath.Path, key: str, kind: type) -> Any:
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError:
+        content = None
+    if not isinstance(content, dict) or not isinstance(content.get(key, kind()), kind):
+        raise UserError(f"{path} is damaged. Restore it, or remove it to make the report without it.")
+    return content.get(key, kind())

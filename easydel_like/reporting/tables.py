@@ -1,0 +1,73 @@
+"""The report's tables: a row for each fact, and a column for each run."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from easydel_like.config import DatasetSpec, RunConfig
+from easydel_like.reporting.charts import short_number
+from easydel_like.reporting.runs import RunSummary
+
+ABSENT = "–"
+HEADER_ORDER = ("Model", "Parameters", "Data", "Batch", "Devices", "Kernels")
+
+
+class Row(NamedTuple):
+    name: str
+    cells: list[str]
+    differs: bool
+
+
+def headlines(run: RunSummary) -> dict[str, str]:
+    figures = run.figures
+    lines = {"Steps": f"{figures['step'].values[-1]:,.0f}" if "step" in figures else "0"}
+    for label, key in (("Training loss", "loss"), ("Evaluation loss", "eval_loss")):
+        if key in figures:
+            values = figures[key].values
+            lines[label] = " → ".join(map(short_number, values[[0, -1]] if len(values) > 1 else values))
+    if "tokens_per_second" in figures and figures["tokens_per_second"].finite.size:
+        lines["Median tokens a second"] = f"{np.median(figures['tokens_per_second'].finite):,.0f}"
+    if "skipped_steps" in figures and figures["skipped_steps"].finite.any():
+        lines["Skipped steps"] = f"{figures['skipped_steps'].finite.max():,.0f}"
+    return lines
+
+
+def header_rows(runs: Sequence[RunSummary]) -> list[Row]:
+    rows = {row.name: row for row in _rows([run.header for run in runs])}
+    return [rows[name] for name in dict.fromkeys([*HEADER_ORDER, *rows]) if name in rows]
+
+
+def config_rows(runs: Sequence[RunSummary]) -> tuple[list[Row], list[Row]]:
+    """The keys that were set, with those that differ between runs first; and the keys left at their defaults."""
+    defaults = RunConfig.model_validate({"base_model": ""}).model_dump(mode="json")
+    configs = [{key: _without_idle_fields(value) for key, value in run.config.items()} for run in runs]
+    chosen = {key for config in configs for key, value in config.items() if value != defaults.get(key)}
+    rows = sorted(_rows(configs), key=lambda row: (not row.differs, row.name))
+    return [row for row in rows if row.name in chosen], [row for row in rows if row.name not in chosen]
+
+
+def _without_idle_fields(value: Any) -> Any:
+    """An entry of `datasets` is stored with dozens of fields, most of them defaults."""
+    if not isinstance(value, list):
+        return value
+    idle = {name: field.default for name, field in DatasetSpec.model_fields.items()}
+    return [
+        {key: x for key, x in entry.items() if _text(x) != _text(idle.get(key))} if isinstance(entry, dict) else entry
+        for entry in value
+    ]
+
+
+def _rows(columns: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """A run that has no `run.json` is not counted as differing."""
+    rows = []
+    for name in dict.fromkeys(name for column in columns for name in column):
+        cells = [_text(column[name]) if name in column else ABSENT for column in columns]
+        known = {cell for cell, column in zip(cells, columns, strict=True) if column}
+        rows.append(Row(name, cells, len(known) > 1))
+    return rows
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
