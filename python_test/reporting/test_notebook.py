@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALLER = """
 MODEL, DATA, PROMPT = "my-model", "chats.jsonl", "Hi"
 RUN |= {"sequence_len": 64, "max_steps": 4, "val_set_size": 2, "eval_steps": 2, "logging_steps": 1}
+OUTPUT |= {"sample_prompts": [PROMPT]}
 
 import gc, os, signal, jax
 gc.disable()  # memory that waits for a collection is missing when the cell is run again
@@ -41,8 +42,8 @@ TROUBLES = {
 }
 
 
-@pytest.fixture(scope="module")
-def session(tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, pytest.param(8, marks=pytest.mark.slow)], ids="{} devices".format)
+def session(request, tmp_path_factory):
     """The outputs of each cell by its id, and the folder."""
     folder, notebook = tmp_path_factory.mktemp("notebook"), nbformat.read(EXAMPLES / "quickstart.ipynb", 4)
     write_model(folder / "my-model", num_hidden_layers=1)
@@ -59,7 +60,7 @@ def session(tmp_path_factory):
         more[f"result-{trouble}"] = "print(result.stopped_by, result.checkpoint)"
     notebook.cells += [nbformat.v4.new_code_cell(source, id=name) for name, source in more.items()]
     client = NotebookClient(notebook, timeout=300, allow_errors=True, resources={"metadata": {"path": folder}})
-    client.execute(env=environment(IPYTHONDIR=str(folder / "ipython")))
+    client.execute(env=environment(request.param, IPYTHONDIR=str(folder / "ipython")))
     return {cell.id: cell.get("outputs", []) for cell in notebook.cells}, folder
 
 
