@@ -10,7 +10,7 @@ from easydel_like.data import Examples, PreparedData
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.writing import as_json, write_atomically
 from easydel_like.models.generation import Sampling
-from easydel_like.training.storage import SAMPLES
+from easydel_like.reporting.runs import SAMPLES
 from easydel_like.training.tuned import TunedModel
 
 
