@@ -4,6 +4,16 @@ from .api import export as export
 from .api import generate as generate
 from .api import plan as plan
 from .api import train as train
+from .compat.easydel import AutoEasyDelModelForCausalLM as AutoEasyDelModelForCausalLM
+from .compat.easydel import CausalLanguageModelTrainer as CausalLanguageModelTrainer
+from .compat.easydel import EasyDelGradientCheckPointers as EasyDelGradientCheckPointers
+from .compat.easydel import EasyDelOptimizers as EasyDelOptimizers
+from .compat.easydel import EasyDelSchedulers as EasyDelSchedulers
+from .compat.easydel import EasyDeLXRapTureConfig as EasyDeLXRapTureConfig
+from .compat.easydel import SFTTrainer as SFTTrainer
+from .compat.easydel import TrainArguments as TrainArguments
+from .compat.easydel import compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy
+from .compat.easydel import conversations_formatting_function as conversations_formatting_function
 from .config import RunConfig as RunConfig
 from .config import load_config as load_config
 from .config import UserError as UserError

@@ -12,7 +12,7 @@ from easydel_like.config.schema import AdapterKeys, RunConfig
 from easydel_like.console import log
 
 Keys = dict[str, Any]
-SPELLINGS = [*known.RENAMED, *known.NO_EFFECT]
+SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
 SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -22,7 +22,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Keys:
     # A key with an empty value is unset.
     result = {key: value for key, value in merged.items() if not _is_empty(value) or not _is_known(key)}
     idle: list[str] = []
-    for flatten in (_fsdp, _optimizer, _schedule, _plugins):
+    for flatten in (_counts, _fsdp, _optimizer, _schedule, _plugins):
         flatten(result, idle)
     _drop_foreign(result, idle)
     for key, convert in CONVERSIONS.items():
@@ -43,17 +43,17 @@ def _is_empty(value: Any) -> bool:
 
 
 def _is_known(key: str) -> bool:
-    return key in RunConfig.model_fields or key in known.NO_EFFECT or key in known.UNSUPPORTED or key in known.NESTED
+    return key in RunConfig.model_fields or key in known.NO_EFFECT or key in known.UNSUPPORTED or key in known.DERIVED
 
 
-def _renamed(keys: Mapping[str, Any]) -> Keys:
+def _renamed(keys: Mapping[str, Any], spellings: Mapping[str, str] = known.RENAMED) -> Keys:
     result: Keys = {}
     for given, value in keys.items():
-        key = known.RENAMED.get(given, str(given))
+        key = spellings.get(given, str(given))
         if _is_empty(result.get(key)):
             result[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
         elif not _is_empty(value) and value != result[key]:
-            names = " and ".join(name for name in keys if known.RENAMED.get(name, name) == key)
+            names = " and ".join(name for name in keys if spellings.get(name, name) == key)
             raise UserError(f"{names} mean the same but differ. Keep one.")
     return result
 
@@ -72,6 +72,26 @@ def _block(keys: Keys, name: str) -> Keys:
     if not isinstance(block, Mapping):
         raise UserError(f"{name} is {block!r}: expected keys and values.")
     return {key: value for key, value in block.items() if not _is_empty(value)}
+
+
+def _counts(keys: Keys, idle: list[str]) -> None:
+    for key in known.UNSET_AT_ZERO:
+        if keys.get(key) in ((0, -1) if key == "max_steps" else (0,)):
+            del keys[key]
+    if keys.get("save_strategy") == "steps" and not keys.keys() & {"save_steps", "saves_per_epoch"}:
+        keys["save_steps"] = known.DEFAULT_SAVE_STEPS
+    if (rows := keys.pop("batch_size", None)) is None:
+        return
+    # It is the rows of one device in an update.
+    passes, micro = keys.get("gradient_accumulation_steps"), keys.get("micro_batch_size")
+    divisor = micro or passes or 1
+    if (
+        not (isinstance(rows, int) and isinstance(divisor, int))
+        or rows % divisor
+        or (micro and passes and micro * passes != rows)
+    ):
+        raise UserError(f"batch_size is {rows!r}, but it is micro_batch_size × gradient_accumulation_steps. Remove it.")
+    keys["micro_batch_size" if passes and not micro else "gradient_accumulation_steps"] = rows // divisor
 
 
 def _fsdp(keys: Keys, idle: list[str]) -> None:
@@ -127,6 +147,7 @@ def _plugins(keys: Keys, idle: list[str]) -> None:
 def _overruled(keys: Keys) -> list[str]:
     """Valid keys that another key's value leaves with nothing to do."""
     optimizer = keys.get("optimizer", "adamw")
+    schedule = keys.get("lr_scheduler")
     factors = [key for key in AdapterKeys.model_fields if re.match("lora_(?!model_dir)|peft_", key)]
     rules = [
         ("there is no adapter", "adapter" not in keys, factors),
@@ -136,8 +157,9 @@ def _overruled(keys: Keys) -> list[str]:
         (f"{optimizer} does not use it", optimizer not in ("adamw", "lion"), ["adam_beta1", "adam_beta2"]),
         (f"{optimizer} does not use it", optimizer != "sgd", ["momentum"]),
         ("the optax transform sets it", "optax_transform" in keys, known.BUILT_IN_OPTIMIZER_KEYS),
-        ("only warmup_stable_decay uses it", keys.get("lr_scheduler") != "warmup_stable_decay", known.DECAY_KEYS),
-        ("the rate is constant", keys.get("lr_scheduler") == "constant", ["min_lr_ratio"]),
+        ("only warmup_stable_decay uses it", schedule != "warmup_stable_decay", known.DECAY_KEYS),
+        ("the rate is constant", schedule in ("constant", "constant_with_warmup"), ["min_lr_ratio"]),
+        ("use constant_with_warmup", schedule == "constant", ["warmup_steps", "warmup_ratio"]),
         ("loraplus_lr_ratio is unset", "loraplus_lr_ratio" not in keys, ["loraplus_lr_embedding"]),
         ("use_scan_mlp is off", not keys.get("use_scan_mlp"), ["scan_mlp_chunk_size"]),
     ]
@@ -158,11 +180,7 @@ def _sources(key: str, value: Any) -> list[Any]:
         if isinstance(item, str | os.PathLike):
             return {"path": os.fspath(item)}
         if is_entry(item):
-            return {
-                name: os.fspath(field) if isinstance(field, os.PathLike) else field
-                for name, field in item.items()
-                if not _is_empty(field)
-            }
+            return _entry(key, item)
         return item if isinstance(item, DatasetSpec) else {"data": item}
 
     items = _listed(key, value)
@@ -171,6 +189,30 @@ def _sources(key: str, value: Any) -> list[Any]:
             raise UserError(f"The first entry of {key} has no path. Add one.")
         return [{"data": items}]
     return [entry(item) for item in items]
+
+
+def _entry(key: str, given: Keys) -> Keys:
+    entry = _filled(key, _renamed(given, known.ENTRY_RENAMED))
+    for name, remedy in known.ENTRY_UNSUPPORTED.items():
+        if entry.pop(name, None):
+            raise UserError(f"{name} in {key} is not supported. {remedy or 'Remove it.'}")
+    if idle := [f"{name} in {key}" for name in known.ENTRY_NO_EFFECT if entry.pop(name, None) is not None]:
+        note_no_effect(idle)
+    for name, convert in (("type", _filled), ("chat_template", _template)):
+        if name in entry:
+            entry[name] = convert(name, entry[name])
+    return entry
+
+
+def _filled(key: str, block: Any) -> Any:
+    return {name: value for name, value in block.items() if not _is_empty(value)} if isinstance(block, dict) else block
+
+
+def _template(key: str, name: Any) -> Any:
+    if name not in known.FAMILY_TEMPLATES:
+        return name
+    log.info("%s: %s stands for the tokenizer's own template.", key, name)
+    return "tokenizer_default"
 
 
 def _seconds(key: str, value: Any) -> Any:
@@ -193,6 +235,8 @@ def _axes(key: str, value: Any) -> Any:
 CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
     "datasets": _sources,
     "test_datasets": _sources,
+    "special_tokens": _filled,
+    "chat_template": _template,
     "save_interval": _seconds,
     "training_time": _seconds,
     "sharding_array": _axes,

@@ -7,12 +7,30 @@ RENAMED = {
     "cosine_min_lr_ratio": "min_lr_ratio",
     "evaluation_strategy": "eval_strategy",
     "shuffle_merged_datasets": "shuffle",
-    "batch_size": "global_batch_size",
     "bfloat16": "bf16",
+    "tiled_mlp": "use_scan_mlp",
 }
+# Axolotl takes 0 in these, and -1 in max_steps, for unset.
+UNSET_AT_ZERO = (
+    "max_steps", "eval_steps", "evals_per_epoch", "save_steps", "saves_per_epoch", "early_stopping_patience",
+    "logging_steps",
+)  # fmt: skip
+DEFAULT_SAVE_STEPS = 500  # transformers'
 
-# Keys that hold a block of further settings.
-NESTED = frozenset({"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins"})
+# Of an entry of `datasets`.
+ENTRY_RENAMED = {"train_on_split": "split", "conversation": "chat_template"}
+ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict")
+ENTRY_UNSUPPORTED = {
+    **dict.fromkeys(("shards", "shards_idx"), "Take a part with split, such as 'train[:10%]'."),
+    **dict.fromkeys(("field_human", "field_model"), "Name the speakers under roles."),
+    **dict.fromkeys(("field_chosen", "field_rejected"), "Only SFT is."),
+    **dict.fromkeys(("message_field_training_detail", "split_thinking", "input_transform", "skip"), ""),
+}
+# Axolotl's copies of templates that these families' tokenizers carry.
+FAMILY_TEMPLATES = ("qwen_25", "qwen3", "phi_35", "phi_4", "llama3_2_vision", "mistral_v2v3", "mistral_v3_tekken")
+
+# Keys that turn into other keys.
+DERIVED = frozenset({"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"})
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
 NO_EFFECT = frozenset(
@@ -29,7 +47,13 @@ NO_EFFECT = frozenset(
     sample_packing_group_size sample_packing_bin_size sample_packing_eff_est group_by_length remove_unused_columns
     save_safetensors save_only_model save_first_step gpu_memory_limit max_memory low_cpu_mem_usage bnb_config_kwargs
     hf_use_auth_token wandb_watch wandb_log_model wandb_run_id loss_watchdog_threshold loss_watchdog_patience
-    eval_table_max_new_tokens include_tokens_per_second gc_steps block_b
+    eval_table_max_new_tokens include_tokens_per_second gc_steps block_b tokenizer_legacy is_falcon_derived_model
+    flash_optimum sage_attention unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o
+    unsloth_rms_norm unsloth_rope chunked_cross_entropy_num_chunks tiled_mlp_num_shards
+    embeddings_skip_upcast qlora_sharded_model_loading peft_autocast_adapter_dtype fsdp_final_state_dict_type
+    deepcompile torchdistx_path torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
+    skip_prepare_dataset include_tkps experimental_skip_move_to_device tokenizer_save_jinja_files use_kernels
+    dataloader_persistent_workers streaming_multipack_buffer_size merge_lora_method
     """.split()  # noqa: SIM905
 )
 
@@ -50,17 +74,26 @@ UNSUPPORTED = dict.fromkeys(
     cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides default_system_message
     fix_untrained_tokens do_bench_eval do_causal_lm_eval eval_causal_lm_metrics processor_type dataloader_drop_last
     lora_target_parameters peft_layer_replication peft_trainable_token_indices use_ray use_mlflow mlflow_tracking_uri
-    mlflow_experiment_name use_comet comet_project_name profiler_steps
+    mlflow_experiment_name use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
+    jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize gptq_model_v1 quantization
+    noisy_embedding_alpha max_packed_sequence_len sample_packing_sequentially min_sample_len eval_sequence_len
+    pretrain_multipack_attn pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
+    mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config optim_target_modules adam_beta3
+    adam_epsilon2 bench_dataset image_size reinit_weights use_dynamic_finetuning use_trackio hf_mlflow_log_artifacts
+    mlflow_run_name heads_k_stride ring_attn_func spectrum_top_fraction lm_eval_tasks llmcompressor
     """.split(),  # noqa: SIM905
     "",
 ) | {
     **dict.fromkeys(("rl", "rl_beta", "trl", "reward_model", "dpo_beta", "orpo_alpha"), "Only SFT is."),
+    **dict.fromkeys(("process_reward_model", "num_labels", "simpo_gamma", "kd_trainer", "vllm"), "Only SFT is."),
     **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
     **dict.fromkeys(("hub_model_id", "hub_strategy", "push_dataset_to_hub"), "Upload output_dir with `hf upload`."),
     **dict.fromkeys(
         ("sequence_parallel_degree", "context_parallel_size", "tensor_parallel_size", "dp_shard_size"),
         "Set sharding_array: [dp, fsdp, tp, sp].",
     ),
+    "dp_replicate_size": "Set sharding_array: [dp, fsdp, tp, sp].",
+    "streaming": "Set it in the entry of datasets.",
     "float32": "Set bf16: false.",
     "pretraining_dataset": "List it under datasets, with type: completion.",
     "unfrozen_parameters": "Use an adapter with lora_modules_to_save.",
@@ -73,15 +106,18 @@ OPTIMIZERS = {
     **dict.fromkeys(
         """
         adamw_torch adamw_torch_fused adamw_torch_xla adamw_hf adamw_apex_fused adamw_bnb_8bit adamw_8bit
-        adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit
+        adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit adamw_anyprecision
+        optimi_adamw ao_adamw_8bit ao_adamw_4bit
         """.split(),  # noqa: SIM905
         "adamw",
     ),
-    **dict.fromkeys(("lionw", "lion_pytorch", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"), "lion"),
+    **dict.fromkeys(
+        ("lionw", "lion_pytorch", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"), "lion"
+    ),
 }
 BUILT_IN_OPTIMIZER_KEYS = ["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"]
 
-SCHEDULERS = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine", "wsd": "warmup_stable_decay"}
+SCHEDULERS = {"cosine_with_min_lr": "cosine", "wsd": "warmup_stable_decay"}
 SCHEDULER_ARGUMENTS = {
     "num_decay_steps": "decay_steps",
     "decay_type": "decay_type",
@@ -103,4 +139,5 @@ RECOMPUTATION_POLICIES = {
     "everything_saveable": False,
     "checkpoint_dots": False,
     "checkpoint_dots_with_no_batch_dims": False,
+    **dict.fromkeys(("offload", "offload_disk", "unsloth"), True),  # axolotl's; each also recomputes every layer
 }

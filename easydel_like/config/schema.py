@@ -159,8 +159,8 @@ class OptimizerKeys(Section):
     """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to one."""
     learning_rate: NonNegative = 2e-5
     """The peak rate."""
-    lr_scheduler: Literal["constant", "linear", "cosine", "warmup_stable_decay"] = "cosine"
-    """What follows the warm-up."""
+    lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"] = "cosine"
+    """What follows the warm-up. As in transformers, `constant` has no warm-up."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
     """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None

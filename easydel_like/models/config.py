@@ -55,6 +55,7 @@ class PretrainedConfig:
 
     fields: dict[str, Any]
     execution: execution.Execution
+    origin: tuple[str, str | None] | None = None  # the folder or hub id and the revision that a user loaded it from
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
@@ -78,7 +79,7 @@ class PretrainedConfig:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in execution.FIELDS:
             self.__dict__["execution"] = dataclasses.replace(self.execution, **{name: value})
-        elif name in ("fields", "execution"):
+        elif name in ("fields", "execution", "origin"):
             self.__dict__[name] = value
         elif name != "model_type":
             self.fields[name] = value

@@ -35,14 +35,16 @@ def start_runtime() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
-    if not jax.distributed.is_initialized():
-        _join_cluster()
+    join_hosts()
     if jax.process_index() > 0:
         log.setLevel(logging.ERROR)
         warnings.simplefilter("ignore")
 
 
-def _join_cluster() -> None:
+def join_hosts() -> None:
+    """The part of `start_runtime` that must come before JAX first uses a device. It starts none itself."""
+    if jax.distributed.is_initialized():
+        return
     address, count, number = values = [os.environ.get(name, "") for name in CLUSTER_VARIABLES]
     if any(values) and not (address and count.isdigit() and number.isdigit() and int(number) < int(count)):
         raise UserError(
@@ -73,6 +75,15 @@ def _join_cluster() -> None:
             ) from None
         return
     _die_alone_on_error()
+    if jax.default_backend() == "cpu" and sys.stdout is sys.__stdout__:
+        _keep_stdout_for_python()
+
+
+def _keep_stdout_for_python() -> None:
+    """Gloo, which joins CPUs, announces each connection on standard output, where it would spoil JSON."""
+    sys.stdout.flush()
+    sys.stdout = open(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)  # noqa: SIM115 (it stays open)
+    os.dup2(2, 1)
 
 
 def _may_be_tpu_pod() -> bool:

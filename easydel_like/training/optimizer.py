@@ -16,6 +16,8 @@ LORAPLUS_EMBEDDING_RATE = 1e-6  # PEFT's default
 
 
 def warmup_steps(config: RunConfig, steps: int) -> int:
+    if config.lr_scheduler == "constant":
+        return 0
     if config.warmup_ratio:
         return math.ceil(round(config.warmup_ratio * steps, 6))
     if config.warmup_steps is None and config.warmup_ratio is None:
@@ -28,7 +30,7 @@ def schedule_for(config: RunConfig, steps: int) -> optax.Schedule:
     return make_schedule(
         config.learning_rate,
         steps,
-        config.decay_type if holds else config.lr_scheduler,
+        config.decay_type if holds else config.lr_scheduler.removesuffix("_with_warmup"),
         warmup_steps=warmup_steps(config, steps),
         decay_steps=config.decay_steps or math.ceil(steps / 10) if holds else None,
         floor=config.min_lr_ratio,

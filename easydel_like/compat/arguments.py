@@ -1,0 +1,89 @@
+"""What the doors' argument classes share."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from easydel_core.errors import UserError, did_you_mean
+
+Keys = dict[str, Any]
+
+
+class CheckedKeywords:
+    """Refuses an unknown keyword with the nearest valid one, where a dataclass would only name it."""
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        valid = inspect.signature(cls.__init__).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in valid.values()):
+            refuse_unknown(keywords, valid, cls.__name__)
+        return super().__new__(cls)
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunKeys(CheckedKeywords):
+    """Keys of the run configuration that both doors take as they are. They overrule what a door derives."""
+
+    sharding_array: tuple[int, ...] | str | None = None
+    global_batch_size: int | None = None
+    shuffle: bool | None = None
+    attn_mechanism: str | None = None
+    kernels: str | None = None
+    block_q: int | None = None
+    block_k: int | None = None
+    block_k_major: int | None = None
+    use_scan_mlp: bool | None = None
+    scan_mlp_chunk_size: int | None = None
+    fsdp_offload_params: bool | None = None
+    z_loss: float | None = None
+    ignore_token_zero: bool | None = None
+    record_update_metrics: bool | None = None
+    selective_updates: bool | None = None
+    recipe: str | None = None
+    eval_tasks: list[Any] | None = None
+    sample_prompts: list[str] | None = None
+    merge_lora: bool | None = None
+    export_dtype: str | None = None
+    overwrite_output_dir: bool | None = None
+    resume_from_checkpoint: str | None = None
+    auto_resume_from_checkpoints: bool | None = None
+    save_interval: float | str | None = None
+    training_time: float | str | None = None
+
+
+def run_keys(arguments: RunKeys) -> Keys:
+    values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunKeys)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def fields_with(defaults: Mapping[str, Any]) -> Any:
+    """A base class with a keyword field for each entry of a table."""
+    fields: Any = [(name, Any, dataclasses.field(default=default, repr=False)) for name, default in defaults.items()]
+    return dataclasses.make_dataclass("OtherFields", fields, kw_only=True)
+
+
+def changed(arguments: Any, *names: str) -> list[str]:
+    """Those of a dataclass's fields that differ from their defaults. Empty values all count as the same."""
+
+    def differs(value: Any, default: Any) -> bool:
+        return value is not default and bool(value or default) and value != default
+
+    return [name for name in names if differs(getattr(arguments, name), getattr(type(arguments), name, None))]
+
+
+def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
+    for name in sorted(set(given) - set(valid)):
+        raise UserError(f"{owner} has no setting {name!r}.{did_you_mean(name, valid) or ' Remove it.'}")
+
+
+def refuse_unsupported(values: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
+    for name, remedy in remedies.items():
+        if values.get(name):
+            raise UserError(f"{name} is not supported. {remedy or 'Remove it.'}")
+
+
+def one_of(name: str, value: Any, meanings: Mapping[Any, Any]) -> Any:
+    if value not in list(meanings):
+        hint = did_you_mean(str(value), map(str, meanings))
+        raise UserError(f"{name} is {value!r}: expected {', '.join(map(str, meanings))}.{hint}")
+    return meanings[value]

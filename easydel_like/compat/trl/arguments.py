@@ -1,0 +1,196 @@
+"""TRL's and PEFT's argument classes, with their defaults."""
+
+import dataclasses
+import enum
+from typing import Any, Self
+
+from easydel_core.errors import UserError
+from easydel_like.compat.arguments import CheckedKeywords, RunKeys, changed, fields_with
+
+OLD_NAMES = {
+    "max_seq_length": "max_length",
+    "evaluation_strategy": "eval_strategy",
+    "activation_checkpointing": "gradient_checkpointing",
+}
+# Switches for torch, CUDA or transformers' own plumbing.
+NO_EFFECT = dict.fromkeys(
+    """
+    tf32 bf16_full_eval fp16_full_eval gradient_checkpointing_kwargs activation_checkpointing_kwargs
+    activation_offloading torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps
+    use_liger_kernel use_liger liger_kernel_config use_cache use_cpu no_cuda use_mps_device padding_free
+    dataset_num_proc dataset_batch_size num_of_sequences chars_per_token shuffle_dataset group_by_length
+    dataloader_num_workers dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend fsdp fsdp_config
+    deepspeed accelerator_config parallelism_config tpu_num_cores debug disable_tqdm logging_dir label_names
+    full_determinism do_train do_eval do_predict prediction_loss_only eval_accumulation_steps eval_use_gather_object
+    batch_eval_metrics include_for_metrics include_tokens_per_second save_only_model save_on_each_node
+    enable_jit_checkpoint restore_callback_states_from_checkpoint hub_token hub_model_id hub_private_repo
+    hub_always_push hub_revision trackio_space_id trackio_bucket_id trackio_static_space_id save_compressed
+    """.split()  # noqa: SIM905
+) | {
+    "remove_unused_columns": True, "dataloader_pin_memory": True, "dataloader_in_order": True, "save_safetensors": True,
+    "average_tokens_across_devices": True, "log_on_each_node": True, "logging_nan_inf_filter": True,
+    "skip_memory_metrics": True, "eval_do_concat_batches": True, "log_level": "passive", "local_rank": -1,
+    "log_level_replica": "warning", "ddp_timeout": 1800, "hub_strategy": "every_save", "length_column_name": "length",
+    "include_num_input_tokens_seen": "no", "pad_to_multiple_of": "auto", "half_precision_backend": "auto",
+}  # fmt: skip
+UNSUPPORTED = {
+    "fp16": "TPUs compute in bfloat16: set bf16=True.",
+    "push_to_hub": "Upload output_dir with `hf upload`.",
+    "auto_find_batch_size": "`easydel-like plan --auto` finds a batch that fits.",
+    "dataloader_drop_last": "A short last batch is filled with weightless rows. Remove it.",
+    "ignore_data_skip": "A resumed run finds its place in the data at no cost. Remove it.",
+    "recipe_args": "Write the values into the recipe.",
+    **dict.fromkeys(("neftune_noise_alpha", "optim_target_modules", "eval_delay"), ""),
+}
+
+_OtherFields: Any = fields_with(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD_NAMES]))
+
+
+@dataclasses.dataclass
+class SFTConfig(RunKeys, _OtherFields):
+    """docs/trl.md lists what differs from TRL's class."""
+
+    output_dir: str | None = None
+    _: dataclasses.KW_ONLY
+    model_init_kwargs: dict[str, Any] | None = None
+    trust_remote_code: bool = False
+    chat_template_path: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    bf16: bool | None = None
+    gradient_checkpointing: bool | str | None = None
+
+    dataset_text_field: str | None = "text"
+    dataset_kwargs: dict[str, Any] | None = None
+    max_length: int | None = 1024
+    truncation_mode: str = "keep_start"
+    packing: bool = False
+    packing_strategy: str = "bfd"
+    eval_packing: bool | None = None
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    train_sampling_strategy: str = "random"
+    seed: int = 42
+    data_seed: int | None = None
+
+    per_device_train_batch_size: int = 8
+    per_device_eval_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    num_train_epochs: float = 3.0
+    max_steps: int = -1
+
+    optim: str = "adamw_torch_fused"
+    optim_args: str | None = None
+    learning_rate: float = 2e-5
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, Any] | None = None
+    warmup_steps: float = 0
+    warmup_ratio: float | None = None
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float | None = 1.0
+    label_smoothing_factor: float = 0.0
+    loss_type: str = "nll"
+    router_aux_loss_coef: float | None = None
+
+    logging_strategy: str = "steps"
+    logging_steps: float = 10
+    logging_first_step: bool = False
+    report_to: str | list[str] | None = "none"
+    run_name: str | None = None
+    project: str = "huggingface"
+    eval_strategy: str = "no"
+    eval_steps: float | None = None
+    eval_on_start: bool = False
+    save_strategy: str = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        # Only here can a value that was passed be told from the default.
+        for old, new in OLD_NAMES.items():
+            if keywords.get(old) is not None and keywords.get(new) not in (None, keywords[old]):
+                raise _conflict(old, new)
+        return super().__new__(cls, *arguments, **keywords)
+
+    def __post_init__(self) -> None:
+        for old, new in OLD_NAMES.items():
+            if (value := getattr(self, old)) is not None:
+                if changed(self, new) and getattr(self, new) != value:
+                    raise _conflict(old, new)
+                setattr(self, new, value)
+        self.output_dir = self.output_dir or "trainer_output"
+        if self.load_best_model_at_end:
+            self.metric_for_best_model = self.metric_for_best_model or "loss"
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def _conflict(old: str, new: str) -> UserError:
+    return UserError(f"{old} and {new} mean the same but differ. Keep one.")
+
+
+def as_sft_config(args: Any, overrides: dict[str, Any]) -> tuple[SFTConfig, list[str]]:
+    """A plain `SFTConfig` from a subclass or any object with such fields, and the other fields that it sets."""
+    if not dataclasses.is_dataclass(args) and not hasattr(args, "output_dir"):
+        raise UserError(f"args is {args!r:.60}: expected an SFTConfig, or an object with its fields.")
+    names = [field.name for field in dataclasses.fields(SFTConfig)]
+    values = {name: _plain(getattr(args, name)) for name in names if hasattr(args, name)}
+    for old, new in OLD_NAMES.items():
+        if old in overrides or new in overrides:
+            values = {name: value for name, value in values.items() if name not in (old, new)}
+        elif values.get(old) is not None and new in values and not changed(args, new):
+            del values[new]
+    own = [field.name for field in dataclasses.fields(args)] if dataclasses.is_dataclass(args) else vars(args)
+    others = [name for name in own if name not in names and not name.startswith("_") and hasattr(args, name)]
+    return SFTConfig(**values | overrides), changed(args, *others)
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+class TaskType(enum.StrEnum):
+    CAUSAL_LM = "CAUSAL_LM"
+
+
+# `keys_from_peft` refuses those that it does not know to be harmless.
+_OtherLoraFields: Any = fields_with(
+    dict.fromkeys(
+        """
+        base_model_name_or_path revision inference_mode fan_in_fan_out layers_pattern lora_bias loftq_config eva_config
+        corda_config megatron_config trainable_token_indices target_parameters layer_replication use_qalora
+        alora_invocation_tokens
+        """.split()  # noqa: SIM905
+    )
+)
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoraConfig(CheckedKeywords, _OtherLoraFields):
+    """PEFT's own class works too."""
+
+    task_type: str | None = None
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    modules_to_save: list[str] | None = None
+    layers_to_transform: list[int] | int | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    bias: str = "none"
+    use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: bool | str = True
+    ensure_weight_tying: bool = False
