@@ -22,8 +22,9 @@ def peek(dataset: Any) -> tuple[Keys, Mapping[str, Any]]:
         dataset = list(itertools.islice(dataset, 1))
         whole = itertools.chain(dataset, whole)
     is_path = isinstance(dataset, str | os.PathLike)
-    first = next(read_rows(DatasetSpec(path=os.fspath(dataset)) if is_path else DatasetSpec(data=dataset)), None)
-    return {"path" if is_path else "data": whole}, first.fields if first else {}
+    entry: Keys = {"path": os.fspath(dataset)} if is_path else {"data": dataset}
+    first = next(read_rows(DatasetSpec(**entry)), None)
+    return entry if is_path else {"data": whole}, first.fields if first else {}
 
 
 def holds_chat(row: Mapping[str, Any]) -> bool:

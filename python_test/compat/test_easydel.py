@@ -114,7 +114,9 @@ def test_a_model_from_a_config_trains_and_is_exported_when_time_runs_out(tmp_pat
     output = trainer.train(model_parameters=FrozenDict({"params": params}))
     assert (trainer.config.use_scan_mlp, trainer.config.scan_mlp_chunk_size, output.state.step) == (True, 10, 1)
     assert figures(output.history) == pytest.approx([loss_of(model, params, rows)], rel=1e-5)
-    assert tensors_in(tmp_path / "run")["lm_head.weight"].shape == (VOCABULARY, 32)
+    on_host = jax.tree.map(lambda gather, array: gather(array), output.gather_fns, output.state.params)["params"]
+    np.testing.assert_array_equal(tensors_in(tmp_path / "run")["lm_head.weight"], on_host["lm_head"]["kernel"].T)
+    assert jax.tree.leaves(output.state.opt_state)
 
 
 def test_defaults_are_easydels_but_for_float32_weights(loaded):

@@ -69,3 +69,18 @@ def test_the_real_classes_and_callbacks_work(tmp_path):
         callbacks=[transformers.EarlyStoppingCallback(2)],
     )  # fmt: skip
     assert trainer.train().global_step == 3
+
+
+def test_only_tokens_that_the_user_adds_make_the_embeddings_train(tmp_path):
+    import transformers
+
+    folder = str(write_model(tmp_path / "base", "qwen2"))
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)  # it brings an <|endoftext|> of its own
+
+    def saved_whole():
+        trainer = ours.SFTTrainer(folder, None, None, ROWS, None, tokenizer, peft_config=ours.LoraConfig())
+        return trainer._trainer.config.lora_modules_to_save
+
+    assert saved_whole() == []
+    tokenizer.add_tokens(["<new>"])
+    assert saved_whole() == ["embed_tokens", "lm_head"]

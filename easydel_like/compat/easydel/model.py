@@ -17,7 +17,7 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.loading import Form, load_weights
 from easydel_like.hub.tensors import model_tensors
-from easydel_like.hub.weights import StoredWeights
+from easydel_like.hub.weights import StoredWeights, WeightSource
 from easydel_like.models import execution
 from easydel_like.models.config import WITHOUT_EFFECT, PretrainedConfig
 from easydel_like.models.model import LanguageModel, ModelOutput
@@ -94,7 +94,7 @@ class AutoEasyDelModelForCausalLM:
         files = ModelFiles(pretrained_model_name_or_path, revision)
         config = configured(hosts.together(files.model_config).replace(axis_dims=sharding_axis_dims), config_kwargs)
         config.origin = files.location, revision
-        source = hosts.together(lambda: StoredWeights(config, model_tensors(files), files.name))
+        source: WeightSource = hosts.together(lambda: StoredWeights(config, model_tensors(files), files.name))
         forms = dict.fromkeys(source.parameters, Form(jnp.dtype(param_dtype)))
         weights, _ = load_weights(source, forms, make_mesh(config.axis_dims))
         return EasyDelModelForCausalLM(config, dtype, param_dtype, _do_init=False), unflatten_dict(weights, sep="/")

@@ -7,7 +7,7 @@ from typing import Any
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported, run_keys
 from easydel_like.compat.trl.arguments import NO_EFFECT, UNSUPPORTED, SFTConfig
-from easydel_like.config import RunConfig
+from easydel_like.config import load_config
 from easydel_like.data import load_tokenizer
 from easydel_like.hub import peft
 from easydel_like.hub.files import ModelFiles
@@ -125,7 +125,7 @@ def _tokenizer(args: SFTConfig) -> Keys:
     keys: Keys = {"special_tokens": {name: getattr(args, name) for name in changed(args, "eos_token", "pad_token")}}
     if not (path := args.chat_template_path) or os.path.isfile(path):
         return keys | {"chat_template_jinja": path}
-    source = load_tokenizer(RunConfig(base_model=path, trust_remote_code=args.trust_remote_code))
+    source = load_tokenizer(load_config(base_model=path, trust_remote_code=args.trust_remote_code))
     if not source.chat_template:
         raise UserError(f"chat_template_path is {path}, whose tokenizer has no chat template. Name one that has.")
     special = {"eos_token": source.eos_token, "additional_special_tokens": list(source.get_added_vocab())}
