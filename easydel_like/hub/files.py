@@ -1,9 +1,11 @@
 """The files of a model or an adapter, in a folder, a bucket or on the hub."""
 
+import atexit
 import inspect
 import json
 import os
 import re
+import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +19,8 @@ from easydel_like.models.config import PretrainedConfig, config_from_dict
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIGS = ("config.json", "adapter_config.json")
+TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
+NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def as_path(name: str | os.PathLike[str]) -> epath.Path:
@@ -41,6 +45,19 @@ def is_same_folder(first: str | os.PathLike[str], second: str | os.PathLike[str]
 def entries(folder: epath.Path) -> list[epath.Path]:
     """None if it is absent, as an empty folder in a bucket always is."""
     return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def tokenizer_copy(address: str) -> str:
+    """A local folder with a remote one's tokenizer, since transformers reads no buckets. It lasts for the process."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for path in entries(as_path(address)):
+        if path.suffix in TOKENIZER_SUFFIXES:
+            path.copy(epath.Path(folder, path.name))
+    for path in entries(as_path(address) / NAMED_TEMPLATES):
+        Path(folder, NAMED_TEMPLATES).mkdir(exist_ok=True)
+        path.copy(epath.Path(folder, NAMED_TEMPLATES, path.name))
+    return folder
 
 
 class ModelFiles:
@@ -104,7 +121,7 @@ class ModelFiles:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, utils
 
         takes_bar = "tqdm_class" in inspect.signature(hf_hub_download).parameters  # older hubs draw their own
-        bar: dict[str, Any] = {"tqdm_class": DownloadBar} if takes_bar and not utils.are_progress_bars_disabled() else {}
+        bar: Any = {"tqdm_class": DownloadBar} if takes_bar and not utils.are_progress_bars_disabled() else {}
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision, **bar))
         except errors.LocalEntryNotFoundError:

@@ -66,7 +66,7 @@ class Loop:
                 self._evaluate()
                 save = save or (run.config.load_best_model_at_end and outputs.best.step == run.step)
                 # A single host needs no vote to follow a callback that has just seen the evaluation.
-                stop = max(stop, self._patience, Stop(run.should_stop and jax.process_count() == 1))
+                stop = max(stop, self._patience, Stop(bool(run.should_stop) and jax.process_count() == 1))
         saves_on_stop = stop.leaves_unfinished or (stop and run.config.save_strategy != "no")
         if outputs.is_shared and (save or saves_on_stop or outputs.timeline.saves(run.step)):
             self._save()

@@ -57,10 +57,9 @@ def _open_checkpoint(path: epath.Path, overrides: dict[str, Any]) -> TunedModel:
     config = RunConfig(**stored).replace(**_translated(overrides))
     base, assets = config_from_dict(manifest["base_config"]), read_assets(path, manifest)
     job = make_job(config, base.replace(vocab_size=manifest["vocab_size"]))
+    has_base = job.adaptation and config.base_model
     try:
-        files = (
-            ModelFiles(config.base_model, config.revision_of_model) if job.adaptation and config.base_model else None
-        )
+        files = ModelFiles(config.base_model, config.revision_of_model) if has_base else None
     except UserError as error:
         raise UserError(f"{error} If the base model of {path} has moved, give it with --base-model.") from None
     tuned = TunedModel(job, _tokenizer_in(assets, base), base, files, None, json.loads(assets[GENERATION_CONFIG]))

@@ -30,7 +30,7 @@ RUN_FORMAT_VERSION = 1
 class Outputs:
     def __init__(self, timeline: Timeline, tuned: TunedModel, step: TrainStep, data_fingerprint: str) -> None:
         """Checks the folder, and changes no result in it."""
-        self._tuned, self._step, self._data_fingerprint = tuned, step, data_fingerprint
+        self._tuned, self.step, self._data_fingerprint = tuned, step, data_fingerprint
         config, self.folder = timeline.config, as_path(timeline.config.output_dir)
         for folder in (self.folder, self.folder / storage.MERGED):
             together(storage.refuse_base_folder, config, folder)
@@ -58,7 +58,7 @@ class Outputs:
         most = len(steps) if config.save_interval or config.load_best_model_at_end else saves
         at_once = min(most, config.save_total_limit + 1 + self._follows_best) if config.save_total_limit else saves
         added = max(at_once - len(storage.checkpoint_steps(self.folder)), min(saves, 1))
-        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self._step.abstract_state))
+        size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self.step.abstract_state))
         storage.require_room(self.folder, export_bytes(self._tuned), size, added)
 
     @property
@@ -70,7 +70,7 @@ class Outputs:
         return {
             "library_version": __version__,
             "config": self.config.model_dump(mode="json"),
-            "total_steps": self._step.total_steps,
+            "total_steps": self.step.total_steps,
             "rows_per_update": job.rows_per_update,
             "data_fingerprint": self._data_fingerprint,
             "vocab_size": job.arch.vocab_size,
@@ -89,7 +89,7 @@ class Outputs:
         if not self._candidates:
             return None
         tuned.trained = None
-        self.newest, state, manifest = resume.resume(self._candidates, self._step.abstract_state, self._manifest())
+        self.newest, state, manifest = resume.resume(self._candidates, self.step.abstract_state, self._manifest())
         tuned.trained, tuned.expected_checksums = state.trained, (manifest["base_checksums"], self.newest)
         tuned.require_same_base()  # if it is loaded already; otherwise loading does
         self.best, self.first_step = Best(**manifest["best"]), manifest["step"]
@@ -110,7 +110,7 @@ class Outputs:
         folders = [self.folder, *(path.parent for path in self._candidates[:1])]
         paths = [storage.checkpoint_path(folder, self.best.step) for folder in folders]
         path = next((path for path in paths if path.exists()), paths[0])
-        return restore(path, read_manifest(path), self._step.abstract_state)
+        return restore(path, read_manifest(path), self.step.abstract_state)
 
     def begin(self, header: dict[str, str]) -> None:
         """Clears what the run replaces. Every host has finished reading by the time that it does."""

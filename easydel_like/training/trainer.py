@@ -125,8 +125,13 @@ class Trainer:
             config = config.replace(resume_from_checkpoint=os.fspath(resume_from_checkpoint))
         if not len(self.data.train):
             raise UserError("There is no training data. Add datasets: [{path: FILE}].")
+        interruption, samples = Interruption(config.training_time), Samples(self.tuned, self.data)
+        callbacks = [*configured_loggers(config), *self.callbacks]
+        outputs = self._check(config)
         try:
-            return self._train(config, Interruption(config.training_time))
+            return self._train(self._start(outputs, callbacks), interruption, samples)
+        except OSError:  # the weights are sound, and `save` can put them elsewhere
+            raise
         except BaseException:
             self._release_state()
             self.tuned.release()
@@ -136,9 +141,7 @@ class Trainer:
         if self._updates:
             self._updates.set_state(None)
 
-    def _train(self, config: RunConfig, interruption: Interruption) -> TrainResult:
-        samples = Samples(self.tuned, self.data)
-        loop = self._prepare_loop(config)
+    def _train(self, loop: Loop, interruption: Interruption, samples: Samples) -> TrainResult:
         run, outputs = loop.run, loop.outputs
         with interruption:
             loop.notify("on_start")
@@ -156,17 +159,21 @@ class Trainer:
         checkpoint = str(outputs.newest) if outputs.newest else None
         return TrainResult(str(outputs.folder), run.step, self.history, stop.name.lower() if stop else None, checkpoint)
 
-    def _prepare_loop(self, config: RunConfig) -> Loop:
-        """All that can be refused comes before anything in the output folder changes."""
+    def _check(self, config: RunConfig) -> Outputs:
+        """Touches neither the weights nor the results in the output folder."""
         job, timeline = self.job, Timeline(config, self.batches.steps_per_epoch)
-        metric_names, callbacks = self._evaluator.metric_names, [*configured_loggers(config), *self.callbacks]
+        metric_names = self._evaluator.metric_names
         Best.check(config, metric_names if config.eval_strategy != "no" else [])
         if not metric_names and (config.eval_steps or config.evals_per_epoch or config.eval_on_start):
             log.info("No effect here: the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks).")
         shape = BatchShape.holding(*self.batches.shape(timeline.total_steps), job.mesh, job.rows_per_pass)
         step = TrainStep(job, shape, timeline.total_steps)
         hosts.together(lambda: self.tuned.base)  # checks the names and shapes of its tensors
-        outputs = Outputs(timeline, self.tuned, step, self.data.fingerprint)
+        return Outputs(timeline, self.tuned, step, self.data.fingerprint)
+
+    def _start(self, outputs: Outputs, callbacks: list[Callback]) -> Loop:
+        """The output folder changes last, when nothing is left to refuse."""
+        step, timeline = outputs.step, outputs.timeline
         summary = header.header(step, self.data, self.batches)
         log.info("\n".join(f"{name + ':':<12}{line}" for name, line in summary.items()))
         header.warn_of_waste(step)
@@ -177,7 +184,8 @@ class Trainer:
         self.history = outputs.history
         is_main_host = jax.process_index() == 0
         run = Run(outputs.config, timeline.total_steps, timeline.steps_per_epoch, is_main_host, outputs.first_step)
-        return Loop(run, self._updates, outputs, Callbacks(callbacks, run), self.evaluate if metric_names else None)
+        evaluate = self.evaluate if self._evaluator.metric_names else None
+        return Loop(run, self._updates, outputs, Callbacks(callbacks, run), evaluate)
 
     def _finish(self, loop: Loop, samples: Samples) -> None:
         step, outputs, merged = loop.run.step, loop.outputs, loop.outputs.folder / storage.MERGED

@@ -1,5 +1,6 @@
 """A model with its tokenizer and its weights on the devices: what is trained, evaluated, tried and exported."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from easydel_core.errors import UserError, some_of
 from easydel_core.lora import LoraWeight, Tensors, Tree, merge
 from easydel_like.config import RunConfig
 from easydel_like.data import MissingTokenizer, load_tokenizer
-from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.files import ModelFiles, is_remote, tokenizer_copy
 from easydel_like.hub.loading import load_weights
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import model_tensors
@@ -197,6 +198,8 @@ def tokenizer_for(config: RunConfig, model: PretrainedConfig, given: Any = None)
     """The run's tokenizer, if there is one, and its length if it has tokens that the base model never saw."""
 
     def optional(config: RunConfig, given: Any = None) -> Any:
+        if given is None and is_remote(source := config.tokenizer_config or config.base_model):
+            config = config.replace(tokenizer_config=tokenizer_copy(source))
         try:
             return (
                 load_tokenizer(config, given)
@@ -217,4 +220,10 @@ def tokenizer_for(config: RunConfig, model: PretrainedConfig, given: Any = None)
         RunConfig(base_model=config.base_model, **config.model_dump(include={"revision_of_model", "trust_remote_code"}))
     )
     known = model.vocab_size if original is None else len(original)
+    if given is not None and original is not None and len(given) > known and type(given) is not type(original):
+        # A family's class may bring default tokens that the files lack. The user did not add those.
+        with contextlib.suppress(OSError, ValueError):
+            known = max(
+                known, len(type(given).from_pretrained(original.name_or_path, revision=config.revision_of_model))
+            )
     return tokenizer, len(tokenizer) if len(tokenizer) > known else None

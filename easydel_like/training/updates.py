@@ -13,7 +13,7 @@ class Updates:
     def __init__(self, tuned: TunedModel, step: TrainStep, batches: Batches, resumed: TrainState | None) -> None:
         self.job, self._tuned, self._step, self._batches = tuned.job, tuned, step, batches
         with stage("Compiling the step"):  # before loading, so that a job that does not fit fails early
-            self._compiled = step.compile()
+            step.compile()
         if tuned.frozen is None:
             tuned.load()
         assert tuned.trained is not None
@@ -24,7 +24,8 @@ class Updates:
 
     def __call__(self, batch: Batch) -> StepMetrics:
         """Returns before the devices have finished."""
-        state, metrics = self._compiled(self.state, self._tuned.frozen, batch)
+        assert self.state is not None
+        state, metrics = self._step(self.state, self._tuned.frozen, batch)
         self.set_state(state)
         return metrics
 

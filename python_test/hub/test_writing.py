@@ -1,0 +1,101 @@
+import json
+import os
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+from safetensors.numpy import load, load_file
+
+from easydel_like.hub import writing
+from easydel_like.hub.writing import holds_export, write_folder
+from support import tensors_in
+from training.fake_bucket import bucket
+from training.processes import files_limited_to
+
+FILES = {"config.json": b"{}", "templates/tools.jinja": b"tools", "easydel_like.json": b"{}"}
+
+
+def tensors(start=0):
+    """Of 4,000 bytes each."""
+    return {f"t{n}": jnp.arange(1000, dtype="float32").reshape(10, 100) + start + n for n in range(5)}
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr(writing, "SHARD_BYTES", 8000)
+
+
+def test_shards_are_indexed_and_written_as_they_fill(tmp_path, small_shards):
+    on_disk = []
+
+    def watched():
+        for item in tensors().items():
+            on_disk.append(len(contents(tmp_path)))
+            yield item
+
+    write_folder(epath.Path(tmp_path), watched(), FILES)
+    assert on_disk == [0, 0, 0, 1, 1]
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["metadata"] == {"total_size": 20000}
+    assert index["weight_map"] == {f"t{n}": f"model-0000{n // 2 + 1}-of-00003.safetensors" for n in range(5)}
+    for name, file in index["weight_map"].items():
+        np.testing.assert_array_equal(load_file(tmp_path / file)[name], tensors()[name])
+        assert (tmp_path / file).stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
+def test_an_adapter_is_one_file_and_a_list_of_names_splits_a_tensor(tmp_path, small_shards):
+    items = [*tensors().items(), (["a", "b"], jnp.array([[1.0], [2.0]]))]
+    write_folder(epath.Path(tmp_path), items, {"adapter_config.json": b"{}"})
+    assert contents(tmp_path).keys() == {"adapter_config.json", "adapter_model.safetensors"}
+    assert tensors_in(tmp_path)["b"].tolist() == [2.0]
+
+
+def test_a_new_export_replaces_all_of_the_old_and_nothing_else(tmp_path):
+    with mock.patch.object(writing, "SHARD_BYTES", 8000):
+        write_folder(epath.Path(tmp_path), tensors().items(), FILES | {"chat_template.jinja": b"old"})
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / writing.STAGING).mkdir()
+    (tmp_path / writing.STAGING / "7").write_text("left by a kill")
+    write_folder(epath.Path(tmp_path), tensors(9).items(), FILES)
+    assert contents(tmp_path).keys() == {*FILES, "model.safetensors", "notes.txt"}
+
+
+def test_a_full_disk_leaves_the_earlier_export_as_it_was(tmp_path):
+    write_folder(epath.Path(tmp_path), tensors().items(), FILES)
+    before = contents(tmp_path)
+    with files_limited_to(10000), pytest.raises(OSError, match=r"The export to .* failed .*too large"):
+        write_folder(epath.Path(tmp_path), tensors(9).items(), FILES)
+    assert contents(tmp_path) == before
+
+
+def test_at_no_moment_does_a_mixture_look_whole(tmp_path, small_shards):
+    folder, moments = epath.Path(tmp_path), []
+
+    def look():
+        visible = {name: content for name, content in contents(tmp_path).items() if not name.startswith(".")}
+        moments.append(visible if holds_export(folder) else None)
+
+    def watched(change):
+        return lambda *arguments, **keywords: (change(*arguments, **keywords), look())[0]
+
+    write_folder(folder, tensors().items(), FILES)
+    old = contents(tmp_path)
+    with mock.patch.multiple(os, **{name: watched(getattr(os, name)) for name in ("replace", "remove", "unlink")}):
+        write_folder(folder, tensors(9).items(), FILES)
+    assert moments.count(None) > 5 and all(moment in (old, None, contents(tmp_path)) for moment in moments)
+
+
+def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
+    write_folder(epath.Path(tmp_path), tensors().items(), FILES)
+    with bucket() as (folder, objects):
+        write_folder(folder, tensors(9).items(), {"adapter_config.json": b"{}"})
+        assert load(objects["fake/run/adapter_model.safetensors"]).keys() == tensors().keys()
+        write_folder(folder, tensors().items(), FILES)
+    assert {name.removeprefix("fake/run/"): content for name, content in objects.items()} == contents(tmp_path)
+    assert list(objects)[-1] == "fake/run/config.json"

@@ -1,0 +1,61 @@
+"""An object store in a dict. Like a bucket, it has no folders but the prefixes of its objects."""
+
+import contextlib
+import io
+from unittest import mock
+
+import fsspec
+from etils import epath
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, objects, name):
+        super().__init__()
+        self._objects, self._name = objects, name
+
+    def close(self):
+        if not self.closed:
+            self._objects[self._name] = self.getvalue()
+        super().close()
+
+
+class Bucket(fsspec.AbstractFileSystem):
+    protocol, cachable = "az", False
+
+    def __init__(self):
+        super().__init__()
+        self.objects = {}
+
+    def ls(self, path, detail=True, **_):
+        path, found = self._strip_protocol(path), {}
+        for name, content in self.objects.items():
+            if name == path or name.startswith(path + "/"):
+                child = "/".join(name.split("/")[: path.count("/") + 2])
+                found[child] = {"name": child, "size": len(content), "type": "file" if child == name else "directory"}
+        if not found:
+            raise FileNotFoundError(path)
+        return list(found.values()) if detail else list(found)
+
+    def _open(self, path, mode="rb", **_):
+        if "w" in mode:
+            return _Upload(self.objects, path)
+        if path not in self.objects:
+            raise FileNotFoundError(path)
+        return io.BytesIO(self.objects[path])
+
+    def _rm(self, path):
+        self.objects.pop(self._strip_protocol(path), None)
+
+    def cp_file(self, source, target, **_):
+        self.objects[self._strip_protocol(target)] = self.objects[self._strip_protocol(source)]
+
+
+@contextlib.contextmanager
+def bucket():
+    """A folder's address and the objects. epath treats every scheme alike, and this one has no client here."""
+    store, local = Bucket(), fsspec.filesystem("file")
+    with (
+        mock.patch.dict("os.environ", EPATH_USE_TF="0"),
+        mock.patch.object(epath.backend.fsspec_backend, "fs", lambda path: store if "://" in str(path) else local),
+    ):
+        yield epath.Path("az://fake/run"), store.objects

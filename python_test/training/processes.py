@@ -1,0 +1,111 @@
+"""Real hosts on 127.0.0.1. Run as a script, this is one of them: it does a list of jobs and notes how each went."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import easydel_like
+from support import environment
+
+
+class Signal(easydel_like.Callback):
+    """Sends this process a real signal during an update."""
+
+    on_every_host = True
+
+    def __init__(self, name, step, times=1):
+        self.number, self.step, self.times = signal.Signals[name], step, times
+
+    def on_step(self, run):
+        for _ in range(self.times * (run.step == self.step)):
+            signal.raise_signal(self.number)
+
+
+@contextlib.contextmanager
+def started(commands, folder):
+    """A host for each command, with two devices. They write `N.out` and `N.err` in `folder`."""
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    shared = {"PYTHONPATH": str(Path(__file__).parents[1]), "JAX_NUM_PROCESSES": str(len(commands))}
+    shared |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    hosts = []
+    try:
+        for number, command in enumerate(commands):
+            with open(folder / f"{number}.out", "w") as out, open(folder / f"{number}.err", "w") as err:
+                variables = environment(2, JAX_PROCESS_ID=str(number), USE_TORCH="0", **shared)
+                hosts.append(subprocess.Popen(command, env=variables, stdout=out, stderr=err))
+        yield hosts
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+
+
+def log_of(folder, host):
+    """Without Gloo's greetings."""
+    return "".join(line for line in (folder / f"{host}.err").read_text().splitlines(True) if "[Gloo]" not in line)
+
+
+def wait_for(condition, *processes, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.01)
+
+
+def on_two_hosts(folder, jobs):
+    """Each job is a pair of configurations. Returns a pair of outcomes for each."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    with started([[sys.executable, __file__, folder]] * 2, folder) as hosts:
+        statuses = [host.wait(600) for host in hosts]
+    assert statuses == [0, 0], [(folder / f"{number}.err").read_text()[-3000:] for number in (0, 1)]
+    outcomes = [json.loads((folder / f"{number}.json").read_text()) for number in (0, 1)]
+    return {name: [each[name] for each in outcomes] for name in jobs}
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes past it fail, as on a full disk. Python ignores the signal that would go with that."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def _do(*, signal=None, prompt=None, fail=None, **keys):
+    """`fail` names a function that raises as if the storage had."""
+    from easydel_like.hub.tensors import StoredTensor
+
+    sizes, read = [], StoredTensor.read
+
+    def counting(tensor, index=()):
+        part = read(tensor, index)
+        sizes.append(part.size)
+        return part
+
+    try:
+        trainer = easydel_like.Trainer(keys, callbacks=[Signal(*signal)] if signal else [])
+        failing = mock.patch(fail, side_effect=OSError("Broken disk")) if fail else contextlib.nullcontext()
+        with mock.patch.object(StoredTensor, "read", counting), failing:
+            result = trainer.train()
+    except (easydel_like.UserError, OSError) as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    answer = prompt and trainer.generate(prompt, max_new_tokens=6)
+    return vars(result) | {"answer": answer, "elements_read": sum(sizes)}
+
+
+if __name__ == "__main__":
+    folder, host = Path(sys.argv[1]), int(os.environ["JAX_PROCESS_ID"])
+    outcomes = {name: _do(**pair[host]) for name, pair in json.loads((folder / "jobs.json").read_text()).items()}
+    (folder / f"{host}.json").write_text(json.dumps(outcomes))

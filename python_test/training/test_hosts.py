@@ -1,0 +1,213 @@
+import json
+import shutil
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import easydel_like
+from easydel_core import mesh
+from easydel_like import UserError
+from easydel_like.reporting.metrics_file import read_metrics
+from easydel_like.training import hosts
+from support import LORA, command, figures, job_keys, tensors_in, token_rows, write_model, write_rows
+from training.processes import log_of, on_two_hosts, started, wait_for
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """A machine that may use TPUs, with a made-up PCI bus and a runtime that only records how it is started."""
+    for name in (*hosts.CLUSTER_VARIABLES, "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "MEGASCALE_NUM_SLICES"):
+        monkeypatch.delenv(name, raising=False)
+    fake = mock.Mock(**{"config.jax_platforms": None, "distributed.is_initialized.return_value": False})
+    fake.process_index.return_value = 0
+    monkeypatch.setattr(hosts, "jax", fake)
+    monkeypatch.setattr(hosts, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("sys.excepthook", mock.Mock())
+
+    def start(pci=("0x8086", "0x005e"), **variables):
+        (tmp_path / "card").mkdir()
+        (tmp_path / "card/vendor").write_text(pci[0] + "\n")
+        (tmp_path / "card/device").write_text(pci[1] + "\n")
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        hosts.start_runtime()
+        return fake.distributed.initialize.called
+
+    return SimpleNamespace(start=start, jax=fake)
+
+
+V4, GOOGLE_NETWORK_CARD = ("0x1ae0", "0x005e"), ("0x1ae0", "0x0042")
+
+
+@pytest.mark.parametrize(
+    ("setup", "joins"),
+    [
+        ({}, False),
+        ({"pci": GOOGLE_NETWORK_CARD}, False),
+        ({"pci": V4}, True),
+        ({"pci": V4, "TPU_SKIP_MDS_QUERY": "1"}, False),
+        ({"pci": V4, "TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True),
+    ],
+)
+def test_only_what_may_be_a_pod_looks_for_a_cluster(machine, setup, joins):
+    assert machine.start(**setup) == joins
+
+
+def test_a_run_on_the_cpu_of_a_pod_stays_alone(machine):
+    machine.jax.config.jax_platforms = "cpu"
+    assert not machine.start(pci=V4)
+
+
+def test_half_a_cluster_description_is_refused(machine):
+    with pytest.raises(UserError, match="JAX_PROCESS_ID together"):
+        machine.start(JAX_COORDINATOR_ADDRESS="127.0.0.1:1", JAX_NUM_PROCESSES="2")
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [(ValueError("no address"), "TPU_WORKER_HOSTNAMES=localhost"), (RuntimeError("call before"), "start_runtime")],
+)
+def test_a_failure_to_join_names_the_remedy(machine, error, remedy):
+    machine.jax.distributed.initialize.side_effect, machine.jax.process_count.return_value = error, 4
+    with pytest.raises(UserError, match=remedy):
+        machine.start(pci=V4)
+
+
+def test_only_dp_crosses_slices(monkeypatch):
+    chips = [
+        mock.Mock(
+            platform="tpu", device_kind="TPU v4", slice_index=n % 2, coords=(n // 2 % 2, n // 4, 0), core_on_chip=0
+        )
+        for n in range(8)
+    ]
+    monkeypatch.setattr(mesh, "Mesh", lambda grid, *_, **__: grid)
+    slices = np.vectorize(lambda chip: chip.slice_index)(mesh.make_mesh((1, -1, 2, 1), chips))
+    assert slices.shape == (2, 2, 2, 1) and (slices[0] == 0).all() and (slices[1] == 1).all()
+    with pytest.raises(UserError, match="dp spans the 2 slices"):
+        mesh.make_mesh((1, 8, 1, 1), chips)
+
+
+@pytest.fixture(scope="module")
+def pod(tmp_path_factory):
+    """Seven rows for three epochs: once in this process, and in every way on one pair of hosts."""
+    folder = tmp_path_factory.mktemp("pod")
+    full = job_keys(
+        folder, datasets=[{"path": write_rows(folder / "seven.jsonl", token_rows(7))}], global_batch_size=4,
+        test_datasets=[{"path": write_rows(folder / "held.jsonl", token_rows(3, seed=1))}], max_steps=None,
+        num_epochs=3, shuffle=True, save_strategy=None,
+    )  # fmt: skip
+    lora = full | LORA | {"lora_dropout": 0.1, "merge_lora": True}
+    alone = {}
+    for name, keys in {"full": full, "lora": lora}.items():
+        trainer = easydel_like.Trainer(keys | {"output_dir": str(folder / f"alone-{name}")})
+        alone[name] = vars(trainer.train()) | {"answer": trainer.generate("hello", max_new_tokens=6)}
+    shutil.copytree(folder / "alone-lora/checkpoint-2", folder / "moved/checkpoint-2")
+
+    def pair(keys, name, first=(), second=()):
+        return [keys | {"output_dir": str(folder / name)} | dict(own) for own in (first, second)]
+
+    other_rows = [{"path": write_rows(folder / "other.jsonl", token_rows(7, seed=3))}]
+    elsewhere = {"output_dir": str(folder / "elsewhere")}
+    jobs = {
+        "settings": pair(lora, "refused", second={"learning_rate": 1.0}),
+        "data": pair(lora, "refused", second={"datasets": other_rows}),
+        "weights": pair(lora, "refused", second={"base_model": str(write_model(folder / "other", seed=1))}),
+        "absent": pair(lora, "refused", second={"datasets": [{"path": str(folder / "absent.jsonl")}]}),
+        "unshared": pair(lora | {"save_steps": 2}, "refused", second=elsewhere),
+        "full": pair(full | {"prompt": "hello"}, "full", second=elsewhere),
+        "lora": pair(lora | {"prompt": "hello"}, "lora"),
+        "moved": pair(lora | {"auto_resume_from_checkpoints": True}, "moved"),
+        "export": pair(
+            lora | {"auto_resume_from_checkpoints": True}, "lora", {"fail": "easydel_like.hub.writing._save"}
+        ),
+    }
+    return SimpleNamespace(folder=folder, alone=alone, lora=lora, two=on_two_hosts(folder, jobs))
+
+
+def assert_close_tensors(first, second):
+    assert tensors_in(first)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=5e-5), tensors_in(first), tensors_in(second))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_two_hosts_match_one(pod, kind):
+    alone = pod.alone[kind]
+    for host in pod.two[kind]:
+        assert (host["step"], host["answer"]) == (6, alone["answer"])
+        for name, lines in {"loss": 6, "grad_norm": 6, "eval_loss": 3}.items():
+            ours, theirs = ([line[name] for line in run["history"] if name in line] for run in (host, alone))
+            assert len(ours) == lines
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+        tokens = sum(len(row["input_ids"]) for row in token_rows(7))
+        assert np.reshape(figures(host["history"], "tokens"), (3, 2)).sum(1).tolist() == [tokens] * 3
+    assert_close_tensors(pod.folder / kind, alone["output_dir"])
+    assert len(read_metrics(pod.folder / kind)) == 9
+
+
+@pytest.mark.slow
+def test_each_host_reads_only_its_own_slices(pod):
+    size = sum(tensor.size for tensor in tensors_in(pod.folder / "base").values())
+    assert all(0.5 * size <= host["elements_read"] < 0.55 * size for host in pod.two["full"])
+
+
+@pytest.mark.slow
+def test_the_first_host_alone_logs_and_writes(pod):
+    assert not (pod.folder / "elsewhere").exists() and not list((pod.folder / "full").glob("checkpoint-*"))
+    assert "is not shared by the hosts" in (pod.folder / "0.err").read_text()
+    assert [log_of(pod.folder, 1), *((pod.folder / name).read_text() for name in ("0.out", "1.out"))] == ["", "", ""]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ("settings", "learning_rate is 0.003 on host 0 and 1.0 on host 1"),
+        ("data", "the training data is '7 examples"),
+        ("weights", "base_model's weights is"),
+        ("absent", "On host 1: "),
+        ("unshared", "save_steps needs checkpoints"),
+    ],
+)
+def test_all_hosts_stop_at_the_start_and_say_why(pod, job, words):
+    assert all(host["error"].startswith("UserError") and words in host["error"] for host in pod.two[job])
+
+
+@pytest.mark.slow
+def test_a_failed_export_is_an_error_on_every_host_and_keeps_the_earlier_one(pod):
+    first, second = (host["error"] for host in pod.two["export"])
+    assert "Broken disk" in first and "see the log of host 0" in second
+    assert_close_tensors(pod.folder / "lora/merged", pod.folder / "alone-lora/merged")
+
+
+@pytest.mark.slow
+def test_a_run_moves_between_one_host_and_two(pod, tmp_path):
+    assert len(figures(pod.two["moved"][0]["history"])) == 4
+    assert_close_tensors(pod.folder / "moved", pod.folder / "alone-lora")
+    easydel_like.train(pod.lora, output_dir=str(tmp_path), resume_from_checkpoint=str(pod.folder / "lora/checkpoint-4"))
+    assert_close_tensors(tmp_path, pod.folder / "alone-lora")
+
+
+@pytest.mark.slow
+def test_a_killed_host_ends_the_other_with_an_error(tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(job_keys(tmp_path, max_steps=10**4)))
+    with started([command("train", tmp_path / "job.yaml")] * 2, tmp_path) as pair:
+        wait_for(lambda: read_metrics(tmp_path / "out"), *pair)
+        pair[1].kill()
+        assert pair[0].wait(2 * hosts.HEARTBEAT_SECONDS) != 0
+    assert "Traceback" not in log_of(tmp_path, 0)
+    assert not (tmp_path / "out/config.json").exists()
+
+
+@pytest.mark.slow
+def test_the_command_exits_with_2_on_hosts_that_disagree(tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(job_keys(tmp_path)))
+    with started([command("train", tmp_path / "job.yaml", "--seed", seed) for seed in (1, 2)], tmp_path) as pair:
+        assert [host.wait(120) for host in pair] == [2, 2]
+    for number in (0, 1):
+        assert log_of(tmp_path, number).startswith("error: The hosts disagree: seed is 1 on host 0")
