@@ -10,6 +10,7 @@ from easydel_like.cli.commands import app
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("USE_TORCH", "0")  # importing it would take seconds, for nothing
     try:
         app(prog_name="easydel-like")
     except UserError as error:

@@ -50,21 +50,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def options(
-    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    if context.invoked_subcommand not in ("plan", "report") and "--help" not in sys.argv:
-        _import_transformers_without_torch()
-
-
-def _import_transformers_without_torch() -> None:
-    """transformers notes once whether torch is installed, and if so spends seconds on importing it for nothing."""
-    if "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            import transformers  # noqa: F401
-        finally:
-            del sys.modules["torch"]
+    pass
 
 
 @command

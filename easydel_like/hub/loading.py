@@ -42,7 +42,7 @@ def load_weights(source: WeightSource, forms: Mapping[str, Form], mesh: Mesh) ->
             shared = _shared(source, path, form, places)
             weight, total = None, 0
             if parameter.stacked and shared is None:
-                weight = jax.tree.map(lambda x, place: jnp.zeros(x.shape, x.dtype, device=place), abstract, places)
+                weight = jax.jit(_blank, static_argnums=(0, 1), out_shardings=places)(parameter.shape, form)
             store = jax.jit(_store, static_argnums=3, donate_argnums=0, out_shardings=(places, None))
             for layer in parameter.layers:
                 piece = source.piece(path, layer, mesh)
@@ -58,6 +58,11 @@ def load_weights(source: WeightSource, forms: Mapping[str, Form], mesh: Mesh) ->
 def checksum_of(source: WeightSource, path: str, mesh: Mesh) -> int:
     """The one that `load_weights` gives, without keeping the weight."""
     return sum(int(_digest(source.piece(path, layer, mesh), layer)) for layer in source.parameters[path].layers)
+
+
+def _blank(shape: tuple[int, ...], form: Form) -> Any:
+    abstract = jax.eval_shape(form.convert, jax.ShapeDtypeStruct(shape, jnp.float32))
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract)
 
 
 @jax.jit

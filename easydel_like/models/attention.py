@@ -38,10 +38,9 @@ class SelfAttention(Layer):
     ) -> tuple[jax.Array, Cache | None]:
         arch = self.arch
         q, k, v = self.project(x, tokens)
-        if rope is not None:
-            q, k = rotate(q, rope), rotate(k, rope)
         scale = (arch.attention_scale or arch.head_dim**-0.5) / (number + 1 if arch.scale_by_layer else 1)
-        q, k, v = (constrain(part.astype(x.dtype), HEADS) for part in (q * scale, k, v))
+        q, k = ((q * scale).astype(x.dtype), k) if rope is None else (rotate(q, rope, scale), rotate(k, rope, 1.0))
+        q, k, v = (constrain(part, HEADS) for part in (q, k, v))
         window = arch.window if arch.windowed_layers else None
         if cache is not None:
             start = tokens.index[0, 0]

@@ -8,10 +8,12 @@ import jax
 from easydel_core.attention import AttentionKernel
 from easydel_core.errors import UserError
 from easydel_core.kernels.ring import ATTENTION
-from easydel_core.mesh import on_tpu, shards_of
+from easydel_core.mesh import device_kind, on_tpu, shards_of
 from easydel_core.projection import LOW_RANK
 from easydel_like.config import axolotl_keys
 
+# Where the Pallas loss's schedule is shorter than XLA's estimate for its twin: see benchmarks/kernel_schedule.py.
+FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5")
 # What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered weights and
 # elementwise results are never kept: they are large, and cheap to make again.
 KEPT: dict[bool | str, tuple[str, ...]] = {
@@ -56,7 +58,7 @@ class Execution:
 
     @property
     def pallas_loss(self) -> bool:
-        return self.kernels == "pallas"
+        return self.kernels == "pallas" or (self.kernels == "auto" and device_kind() in FUSED_LOSS_WINS)
 
     def attention_kernel(self, has_dropout: bool) -> AttentionKernel:
         mechanism = self.attn_mechanism

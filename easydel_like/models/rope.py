@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from easydel_core.errors import UserError
+from easydel_core.mesh import pad_axis
 
 Fields = Mapping[str, Any]
 
@@ -24,21 +25,34 @@ class Rope:
     long_after: int = 0
 
     def tables(self, position: jax.Array, example_length: jax.Array) -> jax.Array:
-        """Cosines and sines, [2, batch, length, 1, pairs]."""
-        frequencies = jnp.array(self.frequencies)
+        """Each feature's cosine and signed sine, [2, batch, length, 1, rotated features]."""
+        frequencies = jnp.array(self.frequencies * 2)
         if self.long_frequencies is not None:
             is_long = example_length[..., None] > self.long_after
-            frequencies = jnp.where(is_long, jnp.array(self.long_frequencies), frequencies)
+            frequencies = jnp.where(is_long, jnp.array(self.long_frequencies * 2), frequencies)
         angles = (position[..., None] * frequencies)[:, :, None]
-        return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        signs = np.repeat([-1.0, 1.0], len(self.frequencies))
+        return self.gain * jnp.stack([jnp.cos(angles), signs * jnp.sin(angles)])
 
 
-def rotate(x: jax.Array, tables: jax.Array) -> jax.Array:
-    """x: [batch, length, heads, depth]. Feature i pairs with i + pairs; any beyond them pass through."""
-    cos, sin = tables
-    pairs = cos.shape[-1]
-    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+@jax.custom_vjp
+def rotate(x: jax.Array, tables: jax.Array, scale: jax.Array | float) -> jax.Array:
+    """`scale` times x, [batch, length, heads, depth], with each feature turned with its partner half a table away.
+
+    Partners are swapped by a matmul, which is exact and fuses. Slicing off halves would leave a TPU's lanes half empty.
+    """
+    depth, rotated = x.shape[-1], tables.shape[-1]
+    cos, sin = pad_axis(tables[0], 3, depth, 1), pad_axis(tables[1], 3, depth)
+    swap = np.pad(np.roll(np.eye(rotated), rotated // 2, axis=0), (0, depth - rotated))
+    return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
+
+
+def _rotate_back(saved: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, None, None]:
+    tables, scale = saved
+    return rotate(gradient, jnp.stack([tables[0], -tables[1]]), scale), None, None
+
+
+rotate.defvjp(lambda x, tables, scale: (rotate(x, tables, scale), (tables, scale)), _rotate_back)
 
 
 def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:

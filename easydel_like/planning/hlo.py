@@ -27,7 +27,7 @@ class Work:
 class _Module:
     def __init__(self, text: str) -> None:
         self.instructions: dict[str, list[str]] = defaultdict(list)
-        self.entry = ""
+        self.entry, self._channels = "", set[int]()
         for match in re.finditer(rf"^(ENTRY )?{NAME} \(.*?\{{\n(.*?)^\}}$", text, re.M | re.S):
             self.instructions[match[2]] = re.split(r"\n(?=  (?:ROOT )?%)", match[3])
             self.entry = match[2] if match[1] else self.entry
@@ -42,7 +42,7 @@ class _Module:
             elif "tpu_custom_call" in line:
                 total.kernel_flops += _number(r'"flops":"?(\d+)', line)
             elif collective := COLLECTIVE.search(line):
-                total.collective_bytes += _bytes(collective[1])
+                total.collective_bytes += _bytes(collective[1]) * self._is_first_mention(line)
             else:
                 cycles = _number(r'"estimated_cycles":"(\d+)', line)
                 inner = re.search(f"(?:calls|call\\(.*to_apply)={NAME}", line)
@@ -50,6 +50,15 @@ class _Module:
                 work.cycles = cycles if 0 < cycles < UNKNOWN_CYCLES else work.cycles
                 total.add(work)
         return total
+
+    def _is_first_mention(self, line: str) -> bool:
+        """A collective that runs beside several fusions is written out in each of them."""
+        if "async_collective_fusion_config" not in line:
+            return True
+        channel = _number(r"channel_id=(\d+)", line)
+        is_new = channel not in self._channels
+        self._channels.add(channel)
+        return is_new
 
     def _turns(self, condition: str, body: str) -> int:
         """Of a loop that counts up to a constant; one that overlaps its collectives counts in twos. Otherwise 1."""

@@ -142,6 +142,8 @@ def make_job(
     bf16 = mesh.devices.flat[0].platform != "cpu" if config.bf16 == "auto" else config.bf16
     config = config.replace(sharding_array=mesh.devices.shape, recipe=config.recipe and recipe_text(config.recipe))
     settings = {key: getattr(config, key) for key in execution.FIELDS if key != "axis_dims"}
+    for key in config.overrides_of_model_config.keys() & settings.keys():
+        raise UserError(f"{key} is a key of its own. Move it out of overrides_of_model_config.")
     model = base.replace(axis_dims=mesh.devices.shape, **settings)
     vocabulary = grown_vocabulary or 0
     if config.lora_model_dir:

@@ -16,8 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from easydel_core import noise
 from easydel_core.lora import Tensors, Tree, merge
 from easydel_core.loss import ratio
+from easydel_core.mesh import gather
 from easydel_core.optimizers import global_norm, recorded_metrics, tensor_norms
+from easydel_core.projection import field_axes
 from easydel_like.data import Batch
+from easydel_like.models.parameters import owner
 from easydel_like.training.chips import compiler_options
 from easydel_like.training.feed import BatchShape
 from easydel_like.training.job import Job
@@ -47,7 +50,7 @@ class TrainStep:
     shape: BatchShape
     total_steps: int
 
-    def __call__(self, state: TrainState, frozen: Tree, batch: Batch) -> tuple[TrainState, StepMetrics]:
+    def train_step(self, state: TrainState, frozen: Tree, batch: Batch) -> tuple[TrainState, StepMetrics]:
         job = self.job
         passes = passes_of(job, batch, noise.fold(jnp.asarray(np.uint32(job.config.seed).view(np.int32)), state.step))
         totals = passes.weights.sum(), (passes.tokens.example_length > 0).sum()
@@ -57,7 +60,8 @@ class TrainStep:
             sums = measure(job, merge(trained, frozen), rows)[0]
             return ratio(sums.loss, totals[0]) + job.aux_loss_coefficient * ratio(sums.aux_loss, totals[1]), sums
 
-        grads, sums = self._summed(jax.grad(loss, has_aux=True), (state.trained, frozen, totals), passes)
+        grads, sums = self._summed(jax.grad(loss, has_aux=True), (self._staged(state.trained), frozen, totals), passes)
+        grads = optax.tree.cast_like(grads, state.trained)
         norms = tensor_norms(grads, job.stacked)
         grad_norm = global_norm(norms)
         before = self._moved(state.opt_state, "device")
@@ -67,6 +71,20 @@ class TrainStep:
             sums, grad_norm, norms, rate, after.skipped, after.skipped_in_a_row, recorded_metrics(after)
         )  # type: ignore
         return TrainState(state.step + 1, optax.apply_updates(state.trained, updates), after), metrics  # type: ignore[arg-type]
+
+    def _staged(self, trained: Tensors) -> Tensors:
+        """The layers' matrices in the dtype of their matmuls, once for all passes; adapters, being small, gathered too.
+
+        One pass's gradient of them then takes half the memory, and has lost nothing: a matmul made it in that dtype.
+        """
+        job, staged = self.job, dict(trained)
+        for name, tensor in trained.items():
+            parameter, field = owner(name, job.parameters)
+            adds_up_slices = job.config.use_scan_mlp and "/mlp/" in name
+            if parameter.is_projection and field != "magnitude" and not adds_up_slices:
+                tensor = tensor.astype(job.model.dtype)
+            staged[name] = gather(tensor, field_axes(field, parameter.axes)) if field else tensor
+        return staged
 
     def _summed(self, gradient: Callable[..., Any], shared: tuple[Any, ...], passes: Pass) -> tuple[Tensors, Sums]:
         """Adds up `gradient(*shared, one pass)` in float32, holding one pass's activations at a time."""
@@ -90,7 +108,7 @@ class TrainStep:
             )(shared, passes)
         else:
             grads, sums = accumulate(shared, passes)
-        return optax.tree.cast_like(grads, shared[0]), sums
+        return grads, sums
 
     @cached_property
     def schedule(self) -> optax.Schedule:
@@ -135,12 +153,26 @@ class TrainStep:
         step, opt_state = start(trained)
         return TrainState(step, trained, opt_state)
 
+    @cached_property
+    def _jitted(self) -> Any:
+        mesh = self.job.mesh
+        return jax.jit(
+            partial(TrainStep.train_step, self),
+            donate_argnums=0,
+            out_shardings=(shardings(self.abstract_state), NamedSharding(mesh, PartitionSpec())),
+            compiler_options=compiler_options(mesh),
+        )
+
     def compile(self) -> jax.stages.Compiled:
-        mesh, state = self.job.mesh, self.abstract_state
-        outputs = (shardings(state), NamedSharding(mesh, PartitionSpec()))
-        with jax.set_mesh(mesh):
-            step = jax.jit(partial(TrainStep.__call__, self), donate_argnums=0, out_shardings=outputs)
-            return step.lower(state, self.job.abstract[1], self.shape.abstract(mesh)).compile(compiler_options(mesh))
+        """From shapes alone. Calls to the step then reuse the result."""
+        with jax.set_mesh(self.job.mesh):
+            inputs = self.abstract_state, self.job.abstract[1], self.shape.abstract(self.job.mesh)
+            return self._jitted.lower(*inputs).compile()
+
+    def __call__(self, state: TrainState, frozen: Tree, batch: Batch) -> tuple[TrainState, StepMetrics]:
+        """Donates `state`. It goes through `jit`, since a `Compiled` refuses int4 arguments on jax 0.10's CPU."""
+        with jax.set_mesh(self.job.mesh):
+            return self._jitted(state, frozen, batch)
 
 
 def shardings(abstract: Any) -> Any:
@@ -149,4 +181,4 @@ def shardings(abstract: Any) -> Any:
 
 def bytes_per_device(abstract: Any, memory: str = "device") -> int:
     leaves = [x for x in jax.tree.leaves(abstract) if (x.sharding.memory_kind == "pinned_host") == (memory != "device")]
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype) for x in leaves) // 8

@@ -5,7 +5,7 @@ A dimension that a mesh axis does not divide is replicated over that axis.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,9 +50,13 @@ def resolve_mesh_shape(sizes: Sequence[int], devices: int, slices: int = 1) -> t
     return tuple(sizes)
 
 
+def slice_count(devices: Iterable[Any]) -> int:
+    return len({getattr(device, "slice_index", 0) if device.platform == "tpu" else 0 for device in devices})
+
+
 def make_mesh(sizes: Sequence[int] = (1, -1, 1, 1), devices: Sequence[Any] | None = None) -> Mesh:
     devices = list(jax.devices() if devices is None else devices)
-    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+    slices = slice_count(devices)
     shape = resolve_mesh_shape(sizes, len(devices), slices)
     if slices > 1:
         within = (shape[0] // slices, *shape[1:])
@@ -74,12 +78,14 @@ def shards_of(axis: str) -> int:
     return math.prod(sizes.get(name, 1) for name in IN_USE[axis])
 
 
-def on_tpu() -> bool:
-    """Whether the ambient mesh is made of TPUs, present or not."""
+def device_kind() -> str:
+    """Of the ambient mesh's devices, present or not, such as "TPU v4"."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.abstract_device is None:
-        return jax.default_backend() == "tpu"
-    return "TPU" in mesh.abstract_device.device_kind
+    return (jax.devices()[0] if mesh.empty or mesh.abstract_device is None else mesh.abstract_device).device_kind
+
+
+def on_tpu() -> bool:
+    return "TPU" in device_kind()
 
 
 def layout(
@@ -122,7 +128,7 @@ def gather(weight: jax.Array, axes: Axes) -> jax.Array:
 
 def per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`shard_map` over every open axis."""
-    if not open_axes():
+    if jax.sharding.get_abstract_mesh().size <= 1:
         return function
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(open_axes()), check_vma=False)
 

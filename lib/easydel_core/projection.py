@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from easydel_core import noise
 from easydel_core.lora import LoraWeight, Weight
-from easydel_core.mesh import Axes, constrain, gather, layout, mesh_axes_in, per_device
+from easydel_core.mesh import Axes, constrain, device_kind, gather, layout, mesh_axes_in, per_device
 from easydel_core.quantization import QuantizedWeight
 
 LOW_RANK = "low_rank"  # the name of `x @ a` to a recomputation policy
@@ -49,9 +49,9 @@ def linears(
     low_rank: dict[int, jax.Array] = {}
     for group in filter(None, [sharing, *([i] for i in adapters if i not in sharing)]):
         factors = [adapters[i].a for i in group]
-        joined = in_use(jnp.concatenate(factors, -1), field_axes("a", axes[group[0]]), x.dtype)
+        joined = constrain(jnp.concatenate(factors, -1).astype(x.dtype), field_axes("a", axes[group[0]]))
         ends = np.cumsum([factor.shape[-1] for factor in factors])[:-1]
-        parts = jnp.split(checkpoint_name(inputs[group[0]] @ joined, LOW_RANK), ends, -1)
+        parts = jnp.split(checkpoint_name(_thin_matmul(inputs[group[0]], joined), LOW_RANK), ends, -1)
         low_rank.update(zip(group, parts, strict=True))
     return [
         _adapted(x, inputs[i], low_rank[i], weight, axes[i])
@@ -61,10 +61,31 @@ def linears(
     ]
 
 
+def _thin_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return _cpu_matmul(x, factor) if device_kind() == "cpu" else x @ factor
+
+
+@jax.custom_vjp
+def _cpu_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return x @ factor
+
+
+def _cpu_matmul_gradients(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA's CPU backend transposes one operand of the factor's gradient in memory. This makes it the thin one."""
+    x, factor = saved
+    is_down = factor.shape[1] < factor.shape[0]
+    thin, wide = (d_y, x) if is_down else (x, d_y)
+    product = jax.lax.optimization_barrier(jnp.tensordot(thin, wide, [tuple(range(x.ndim - 1))] * 2))
+    return d_y @ factor.T, product.T if is_down else product
+
+
+_cpu_matmul.defvjp(lambda x, factor: (x @ factor, (x, factor)), _cpu_matmul_gradients)
+
+
 def _adapted(x: jax.Array, dropped: jax.Array, low_rank: jax.Array, weight: LoraWeight, axes: Axes) -> jax.Array:
     base = in_use(weight.w, axes, x.dtype)
     if weight.keep_zeros is None:
-        update = low_rank @ in_use(weight.scale * weight.b, field_axes("b", axes), x.dtype)
+        update = _thin_matmul(low_rank, constrain((weight.scale * weight.b).astype(x.dtype), field_axes("b", axes)))
     else:
         update = dropped @ weight.delta(base).astype(x.dtype)  # a masked update has no low-rank form
     plain = x @ base

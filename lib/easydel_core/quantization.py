@@ -24,39 +24,33 @@ LARGEST_CODES = (-8.0, -8.3, -7.7, -7.4, 7.0, 7.3, 6.7)
 class QuantizedWeight:
     """Stands for a matrix [..., inputs, outputs]."""
 
-    codes: jax.Array  # int8 [..., inputs, outputs]; in 4 bits, a byte holds one code from each half of its block
+    codes: jax.Array  # int8 or int4 [..., inputs, outputs]; XLA expands a native int4 inside the matmul that reads it
     scales: jax.Array  # float32 [..., blocks, outputs]
-    bits: int = struct.field(pytree_node=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack, rows, outputs = self.codes.shape
-        return (*stack, rows * 8 // self.bits, outputs)
+        return self.codes.shape
 
     def materialize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         *stack, blocks, outputs = self.scales.shape
-        codes = self.codes.reshape(*stack, blocks, -1, outputs)
-        if self.bits == 4:
-            values = _decode(jnp.concatenate([(codes << 4) >> 4, codes >> 4], axis=-2).astype(jnp.float32))
-        else:
-            values = codes.astype(jnp.float32)
+        codes = self.codes.reshape(*stack, blocks, -1, outputs).astype(jnp.float32)
+        values = _decode(codes) if self.codes.dtype == jnp.int4 else codes
         return (values * self.scales[..., None, :]).astype(dtype).reshape(self.shape)
 
 
 def quantize(weight: jax.Array, bits: int) -> QuantizedWeight:
     """weight: [..., inputs, outputs]. Blocks shrink below 64 where that does not divide the inputs."""
+    if bits not in (4, 8):
+        raise UserError(f"Weights can be held in 4 or 8 bits, not {bits}.")
     *stack, inputs, outputs = weight.shape
-    if bits not in (4, 8) or (bits == 4 and inputs % 2):
-        raise UserError(f"Cannot hold {inputs} inputs in {bits} bits. Use 8 bits, or 4 with an even number of inputs.")
     blocks = weight.astype(jnp.float32).reshape(*stack, -1, math.gcd(inputs, BLOCK), outputs)
     if bits == 8:
         scales = jnp.abs(blocks).max(-2, keepdims=True) / 127
         codes = jnp.round(_ratio(blocks, scales)).astype(jnp.int8)
     else:
         scales = _best_scales(blocks)
-        low, high = jnp.split(_encode(_ratio(blocks, scales)).astype(jnp.int8), 2, axis=-2)
-        codes = (high << 4) | (low & 15)
-    return QuantizedWeight(codes.reshape(*stack, -1, outputs), scales[..., 0, :], bits)
+        codes = _encode(_ratio(blocks, scales)).astype(jnp.int4)
+    return QuantizedWeight(codes.reshape(weight.shape), scales[..., 0, :])
 
 
 def _ratio(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -140,7 +140,7 @@ def backward(
     starts, ends = span(live_blocks(queries, keys, block_q, block_k).any(0))
 
     def add_block(total: jax.Array, j: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(total, _block(total, j, block_k, 2) + part, j * block_k, 2)
+        return lax.dynamic_update_slice_in_dim(total, _block(total, j, block_k, 3) + part, j * block_k, 3)
 
     def query_block(d_kv: tuple[jax.Array, ...], i: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
         q_i, d_out_i, lse_i, delta_i = (_block(_grouped(x, k.shape[1]), i, block_q, 3) for x in (q, d_out, lse, delta))
@@ -155,12 +155,13 @@ def backward(
             d_scores = through_cap(weights * (d_weights - delta_i[..., None]), scores, options.soft_cap)
             return (
                 d_q + _dot("bhgqk,bhkd->bhgqd", d_scores, k_j),
-                add_block(d_k, j, _dot("bhgqk,bhgqd->bhkd", d_scores, q_i)),
-                add_block(d_v, j, _dot("bhgqk,bhgqd->bhkd", weights * kept, d_out_i)),
+                add_block(d_k, j, _dot("bhgqd,bhgqk->bhdk", q_i, d_scores.astype(q.dtype))),
+                add_block(d_v, j, _dot("bhgqd,bhgqk->bhdk", d_out_i, (weights * kept).astype(q.dtype))),
             )
 
         d_q, d_k, d_v = lax.fori_loop(starts[i], ends[i], key_block, (jnp.zeros(q_i.shape), *d_kv))
         return (d_k, d_v), d_q.astype(q.dtype)
 
-    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), jnp.arange(len(starts)))
-    return _joined(d_q, q.shape), d_k.astype(k.dtype), d_v.astype(v.dtype)
+    # Gradients of keys and values add up as [depth, keys], which spares a CPU from transposing each tile.
+    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape)), jnp.arange(len(starts)))
+    return _joined(d_q, q.shape), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype)

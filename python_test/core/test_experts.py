@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from easydel_core import make_mesh
+from easydel_core.experts import mix_experts, route
+from easydel_core.kernels import grouped_matmul
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return jnp.asarray(RNG.normal(size=shape) / 3, jnp.float32)
+
+
+def every_expert(x, logits, gate, up, down):
+    probabilities = jax.nn.softmax(logits)
+    kept = jnp.where(probabilities >= jnp.sort(probabilities)[..., -2:-1], probabilities, 0)
+    hidden = jax.nn.silu(jnp.einsum("bld,edf->blef", x, gate)) * jnp.einsum("bld,edf->blef", x, up)
+    return jnp.einsum("blef,efd,ble->bld", hidden, down, kept / kept.sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("pallas", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (1, 2, 2, 2)])
+def test_no_token_is_dropped_even_when_all_choose_one_expert(pallas, sizes):
+    logits = normal(2, 10, 6) + jnp.array([0, 9, 0, 0, -9, 0])
+    inputs, cotangent = (
+        (normal(2, 10, 8), logits, normal(6, 8, 12), normal(6, 8, 12), normal(6, 12, 8)),
+        normal(2, 10, 8),
+    )
+
+    def routed(x, logits, *matrices):
+        chosen, shares, _ = route(logits, jnp.ones((2, 10)), 2, normalize=True)
+        return mix_experts(x, chosen, shares, matrices, jax.nn.silu, pallas=pallas)
+
+    def with_gradients(function):
+        return jax.jit(jax.value_and_grad(lambda inputs: (function(*inputs) * cotangent).sum()))(inputs)
+
+    expected = jax.device_get(with_gradients(every_expert))
+    with jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)])):
+        got = with_gradients(routed)
+    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-5), got, expected)
+
+
+def test_the_plain_twin_does_about_the_routed_work():
+    rows, width, experts = 4096, 128, 64
+    compiled = jax.jit(grouped_matmul.plain).lower(
+        normal(rows, width), normal(experts, width, width), jnp.ones(experts, int)
+    )
+    assert compiled.cost_analysis()["flops"] < 2.5 * (2 * rows * width * width)
+
+
+def test_the_balance_loss_follows_its_formula_and_ignores_padding():
+    logits, real = normal(1, 9, 4), jnp.arange(9)[None] < 6
+    probabilities = np.asarray(jax.nn.softmax(logits[0, :6]))
+    shares = np.bincount(np.argsort(-probabilities)[:, :2].ravel(), minlength=4) / 6
+    loss = route(logits, real, 2, normalize=False)[2].balance_loss()
+    assert loss == pytest.approx(4 * (shares * probabilities.mean(0)).sum(), rel=1e-5)
