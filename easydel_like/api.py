@@ -100,7 +100,7 @@ def generate(source: Path, prompts: Any, *, base_model: str | None = None, **opt
 
 @releasing_arrays()
 def export(source: Path, out: Path, *, merge: bool = False, **keys: Any) -> None:
-    """Writes a checkpoint or an adapter as PEFT or Hugging Face files. `keys` may set `export_dtype` or `base_model`."""
+    """Writes a checkpoint or an adapter as PEFT or Hugging Face files. `keys` may set `export_dtype` and so on."""
     hosts.start_runtime()
     folder, overwrite = as_path(out), keys.pop("overwrite_output_dir", False)
     tuned = open_model(source, **keys)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -144,7 +143,12 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, to try a result."""
-    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    sampling: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+    }
     answers = easydel_like.generate(model, prompt, chat=chat, seed=seed, **sampling, **_keys(context))
     pairs = [{"prompt": text, "text": answer} for text, answer in zip(prompt, answers, strict=True)]
     _print("\n".join(map(json.dumps, pairs)) if as_json else "\n\n".join(answers))
@@ -158,4 +162,4 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of a run, or of several side by side."""
-    print(easydel_like.report(*output_dirs, output=output), file=sys.stdout)
+    print(easydel_like.report(*output_dirs, output=output))

@@ -16,8 +16,8 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
     model = ModelFiles(config.base_model, config.revision_of_model).model_config(config.overrides_of_model_config)
     tokenizer, grown = tokenizer_for(config, model)
     # The mesh is not known here, so a per-device batch counts one device.
-    rows = config.global_batch_size or (config.micro_batch_size or 1) * config.gradient_accumulation_steps  # type: ignore[operator]
-    assert isinstance(rows, int)
+    passes = config.gradient_accumulation_steps
+    rows = config.global_batch_size or int(config.micro_batch_size or 1) * int(passes)
     data = prepare(
         config, tokenizer, max(model.vocab_size, grown or 0), rows_needed=config.max_steps and config.max_steps * rows
     )
@@ -35,7 +35,5 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
         shuffle=False, seed=0,
     )  # fmt: skip
     when = "" if config.sample_packing else ", with sample_packing: true"
-    print(
-        f"Packing efficiency{when}: {packed.efficiency:.1%} in {packed.steps_per_epoch:,} rows of {config.sequence_len}",
-        file=stream,
-    )
+    size = f"{packed.steps_per_epoch:,} rows of {config.sequence_len}"
+    print(f"Packing efficiency{when}: {packed.efficiency:.1%} in {size}", file=stream)

@@ -83,7 +83,7 @@ class DataKeys(Section):
     eval_sample_packing: bool | None = None
     """The same for evaluation. Unset, it follows `sample_packing`."""
     pad_to_sequence_len: bool = False
-    """Without packing, give each example a whole row. Otherwise an update's examples share the fewest, shortest rows."""
+    """Without packing, give each example a whole row. Otherwise an update's examples share as few as can be."""
     train_on_inputs: bool = False
     """Supervise prompts too."""
     ignore_token_zero: bool = False
@@ -155,12 +155,12 @@ class OptimizerKeys(Section):
 
     optimizer: Literal["adamw", "lion", "adafactor", "sgd"] = "adamw"
     """Axolotl's spellings, such as `adamw_torch`, work too. From Python it may be an optax transform."""
-    optax_transform: Any = Field(None, exclude=True)
+    optax_transform: Any = Field(default=None, exclude=True)
     """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to one."""
     learning_rate: NonNegative = 2e-5
     """The peak rate."""
     lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"] = "cosine"
-    """What follows the warm-up. As in transformers, `constant` has no warm-up."""
+    """What follows the warm-up. `constant` has a warm-up only if a key asks for one."""
     warmup_steps: Annotated[int, Field(ge=0)] | None = None
     """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -237,7 +237,7 @@ class EvaluationKeys(Section):
     """Evaluation"""
 
     eval_strategy: Literal["no", "steps", "epoch", "end"] | None = None
-    """Unset, it follows `eval_steps` or `evals_per_epoch`, or else is `epoch`. All but `no` also evaluate at the end."""
+    """Unset: `steps` with `eval_steps` or `evals_per_epoch`, else `epoch`. All but `no` also evaluate at the end."""
     eval_steps: Positive | None = None
     """Updates between evaluations; below 1, a share of the run."""
     evals_per_epoch: Count | None = None
@@ -299,7 +299,7 @@ class OutputKeys(Section):
     logging_steps: Count | None = None
     """Updates between lines of `metrics.jsonl`. Unset, 0.5% of the run, from 1 to 10."""
     save_strategy: Literal["no", "steps", "epoch", "end"] | None = None
-    """Unset, it follows `save_steps` or `saves_per_epoch`, or else is `epoch`. All but `no` also save at the end."""
+    """Unset: `steps` with `save_steps` or `saves_per_epoch`, else `epoch`. All but `no` also save at the end."""
     save_steps: Positive | None = None
     """Updates between checkpoints; below 1, a share of the run."""
     saves_per_epoch: Count | None = None

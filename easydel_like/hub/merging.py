@@ -1,5 +1,6 @@
 """A trained model as Hugging Face tensors, a piece at a time, with any adapter merged in float32."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from easydel_core.lora import LoraWeight, as_array
+from easydel_core.lora import ABSENT, LoraWeight, as_array
 from easydel_like.console import log, progress
 from easydel_like.hub.loading import Form
 from easydel_like.hub.weights import WeightSource
@@ -41,7 +42,11 @@ def model_tensors(
                 else:
                     assert base is not None
                     piece = base.piece(path, layer, mesh)
-                    adapter = layer_of(weight.replace(w=None), layer) if isinstance(weight, LoraWeight) else None
+                    adapter = (
+                        layer_of(dataclasses.replace(weight, w=ABSENT), layer)
+                        if isinstance(weight, LoraWeight)
+                        else None
+                    )
                 tensor, sizes = _merged(piece, adapter, form.bits, jnp.dtype(dtypes[path]), parameter.transposed)
                 if adapter is not None:
                     update_size, lost_size = update_size + float(sizes[0]), lost_size + float(sizes[1])
@@ -64,7 +69,7 @@ def _merged(
         piece = as_array(Form(jnp.float32, bits).convert(piece), jnp.float32)
     sizes = None
     if adapter is not None:
-        base, piece = piece.astype(jnp.float32), adapter.replace(w=piece).materialize()  # type: ignore[attr-defined]
+        base, piece = piece.astype(jnp.float32), dataclasses.replace(adapter, w=piece).materialize()
         precision = jnp.finfo(dtype)  # XLA may drop a cast down and up again
         rounded = jax.lax.reduce_precision(piece, precision.nexp, precision.nmant)
         sizes = jnp.stack([jnp.square(piece - base).sum(), jnp.square(rounded - piece).sum()])

@@ -40,7 +40,9 @@ def keys_from_peft(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
     for name, value in fields.items():
         if value and name not in KEYS and name not in DESCRIPTIVE and value != FIXED.get(name):
             raise UserError(f"{source} sets {name} to {value!r}, which is not supported. Use an adapter without it.")
-    given = {"r": 8, "lora_alpha": 8} | {name: fields[name] for name in KEYS if fields.get(name) is not None}
+    given: dict[str, Any] = {"r": 8, "lora_alpha": 8} | {
+        name: fields[name] for name in KEYS if fields.get(name) is not None
+    }
     try:
         keys = AdapterKeys(**{KEYS[name]: value for name, value in given.items()})
     except ValidationError as error:

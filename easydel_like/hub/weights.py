@@ -22,7 +22,8 @@ TIED_HEAD = "lm_head.weight"
 
 
 class WeightSource(Protocol):
-    parameters: Mapping[str, Parameter]
+    @property
+    def parameters(self) -> Mapping[str, Parameter]: ...
 
     def dtype(self, path: str) -> np.dtype: ...
 

@@ -51,9 +51,8 @@ class SelfAttention(Layer):
             queries = visible_range(tokens.index, tokens.position, window, sliding)
             slots = lax.broadcasted_iota(jnp.int32, cache.keys.shape[:2], 1)
             options = blockwise.Options(1, 1, arch.attention_soft_cap)
-            out = blockwise.whole(*(part.swapaxes(1, 2) for part in (q, *cache)), queries, slots, options).swapaxes(
-                1, 2
-            )
+            q, k, v = (part.swapaxes(1, 2) for part in (q, *cache))
+            out = blockwise.whole(q, k, v, queries, slots, options).swapaxes(1, 2)
         else:
             out = attention(
                 q, k, v, tokens.index, tokens.position, self.execution.attention_kernel(arch.attention_dropout > 0),

@@ -104,6 +104,6 @@ def _generate(
     empty = jnp.zeros((arch.layers, rows, start + limit, arch.kv_heads, arch.head_dim), module.dtype)
     empty = constrain(empty, (None, "batch", None, "heads", None))
     chosen, cache = predict(Tokens.of(ids, mask), Cache(empty, empty), 0)
-    state = (1, chosen, cache, *record(0, chosen, lengths[:, 0] > 0, jnp.full((rows, limit), -1)))
+    state: Any = (1, chosen, cache, *record(0, chosen, lengths[:, 0] > 0, jnp.full((rows, limit), -1)))
     new = lax.while_loop(lambda state: (state[0] < limit) & state[3].any(), advance, state)[-1]
     return lax.with_sharding_constraint(new, PartitionSpec())

@@ -113,7 +113,7 @@ def parameters_of(config: PretrainedConfig) -> dict[str, Parameter]:
 
 
 def owner(name: str, parameters: Mapping[str, Parameter]) -> tuple[Parameter, str]:
-    """The parameter that an array's path lies in, and the last part of the path if it is a field of a wrapped weight."""
+    """The parameter that an array's path lies in, and the array's field if the weight is a wrapped one."""
     path = name
     while path not in parameters:
         path = path[: path.rindex("/")]

@@ -88,6 +88,7 @@ class Predictor:
         gathers = moved((2 + is_full) * self._layer_weights / tp, fsdp * sp, FLOPS_PER_BYTE)
         ring = moved(5 * tokens * sp * self._keys_and_values / tp, sp)
         all_reduces = moved(2 * (4 + ("attention_output" not in kept)) * tokens * arch.hidden_size, tp)
+        compute += gathers / max(fsdp * sp - 1, 1)  # its own shard is copied out of the stack, at about the same cost
         layer = max(compute, gathers) + UNHIDDEN_SHARE * gathers + ring + all_reduces
         return choice.gradient_accumulation_steps * arch.layers * layer + moved(
             4 * self._trained * dp / self._job.mesh.size, dp

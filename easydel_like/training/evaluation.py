@@ -51,7 +51,7 @@ class Evaluator:
             packing = config.sample_packing if config.eval_sample_packing is None else config.eval_sample_packing
             batches = self._batches(self._examples, config.sequence_len, packing, config.pad_to_sequence_len)
             results = self._run(params, batches, min(batches.steps_per_epoch, config.max_eval_steps or 2**62))
-            totals = Sums(*np.sum([sums for sums, _ in results], axis=0, dtype=np.float64))
+            totals = Sums(*np.array([sums for sums, _ in results], np.float64).sum(0))
             record = {f"eval_{name}": value for name, value in loss_record(self._job, totals).items()}
         for task in self._tasks:
             batches = self._batches(task.examples, int(task.examples.lengths.max()), False, True)
@@ -66,7 +66,9 @@ class Evaluator:
         )  # fmt: skip
 
     def _run(self, params: Tree, batches: Batches, steps: int) -> list[Any]:
-        mesh, results, pending = self._job.mesh, [], []
+        mesh = self._job.mesh
+        results: list[Any] = []
+        pending: list[Any] = []
         shape = BatchShape.holding(*batches.shape(steps), mesh, self._rows)
         with progress("Evaluating", steps, " batches") as bar:
             bar.leave = False
@@ -74,7 +76,8 @@ class Evaluator:
                 batch = device_batch(batches, step, shape, mesh)
                 with jax.set_mesh(mesh):
                     latest = self._step(params, batch)
-                results, pending = results + jax.device_get(pending), [latest]
+                results += jax.device_get(pending)
+                pending = [latest]
                 bar.update()
         return results + jax.device_get(pending)
 

@@ -42,13 +42,14 @@ def header(step: TrainStep, data: PreparedData, batches: Batches) -> dict[str, s
     trained, frozen = parameter_counts(job)
     mesh = ", ".join(f"{name}={job.mesh.shape[name]}" for name in MESH_AXES)
     bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
+    devices = f"{job.mesh.size} × {job.mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s)"
+    batch = f"{job.rows_per_update} {'packed rows' if config.sample_packing else 'examples'}"
     return {
-        "Devices": f"{job.mesh.size} × {job.mesh.devices.flat[0].device_kind} on {jax.process_count()} host(s); mesh {mesh}",
+        "Devices": f"{devices}; mesh {mesh}",
         "Model": f"{config.base_model or 'in memory'} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{trained:,} trained, {frozen:,} frozen{bits}",
-        "Batch": f"effective batch {job.rows_per_update} {'packed rows' if config.sample_packing else 'examples'}, run as "
-        f"{shape.passes} × {shape.rows} rows of {shape.length} tokens; {step.total_steps} updates, "
-        f"{batches.steps_per_epoch} an epoch",
+        "Batch": f"effective batch {batch}, run as {shape.passes} × {shape.rows} rows of {shape.length} tokens; "
+        f"{step.total_steps} updates, {batches.steps_per_epoch} an epoch",
         "Kernels": kernels_in_use(job),
         "Data": f"{data.counts.summary()}; rows {batches.efficiency:.0%} full",
     }
@@ -56,7 +57,7 @@ def header(step: TrainStep, data: PreparedData, batches: Batches) -> dict[str, s
 
 def warn_of_waste(step: TrainStep) -> None:
     job, config = step.job, step.job.config
-    multiple = job.data_shards * config.gradient_accumulation_steps  # type: ignore[operator]
+    multiple = job.data_shards * int(config.gradient_accumulation_steps)
     if job.rows_per_update % multiple:
         log.warning(
             "global_batch_size %d does not divide over %d data-parallel device(s) and %s pass(es), so weightless rows "

@@ -12,7 +12,7 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
 from easydel_core.errors import UserError
-from easydel_core.lora import LoraWeight, Tensors, Tree, adapt, split
+from easydel_core.lora import ABSENT, LoraWeight, Tensors, Tree, adapt, split
 from easydel_core.loss import Objective
 from easydel_core.mesh import make_mesh
 from easydel_like.config import RunConfig
@@ -95,7 +95,7 @@ class Job:
                 dora=config.peft_use_dora, dropout=config.lora_dropout, dtype=config.param_dtype,
             )  # fmt: skip
             keep_zeros = jnp.asarray(self.sparse[path]) if path in self.sparse else None
-            adapters[path] = adapter.replace(w=None, keep_zeros=keep_zeros)  # type: ignore[attr-defined]
+            adapters[path] = dataclasses.replace(adapter, w=ABSENT, keep_zeros=keep_zeros)
         return adapters
 
     def halves(self, weights: Mapping[str, Any], adapters: Mapping[str, Any]) -> tuple[Tensors, Tree]:

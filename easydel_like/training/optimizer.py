@@ -16,12 +16,10 @@ LORAPLUS_EMBEDDING_RATE = 1e-6  # PEFT's default
 
 
 def warmup_steps(config: RunConfig, steps: int) -> int:
-    if config.lr_scheduler == "constant":
-        return 0
     if config.warmup_ratio:
         return math.ceil(round(config.warmup_ratio * steps, 6))
     if config.warmup_steps is None and config.warmup_ratio is None:
-        return min(100, int(0.03 * steps))
+        return 0 if config.lr_scheduler == "constant" else min(100, int(0.03 * steps))
     return config.warmup_steps or 0
 
 

@@ -60,7 +60,7 @@ class Recorder:
 
     @cached_property
     def _matmul_flops(self) -> tuple[float, float]:
-        """A multiply and an add for each weight: forward, for the input's gradient, and for its own if it is trained."""
+        """A multiply and an add for each weight: forward, for the input's gradient, and for its own if trained."""
         job = self._job
 
         def cost(path: str) -> float:
@@ -84,7 +84,7 @@ class Recorder:
         return names
 
     def _per_tensor(self, template: str, values: Mapping[str, Any]) -> Record:
-        record = {}
+        record: Record = {}
         for array, tensors in self._names.items():
             per_layer = np.atleast_1d(values[array]).tolist()
             record |= {template.format(name): per_layer[index] for index, name in tensors}

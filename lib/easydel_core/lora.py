@@ -1,4 +1,4 @@
-"""LoRA as a transform of a parameter tree: `rapture` wraps leaves, `split` and `merge` part and join what is trained."""
+"""LoRA as a transform of a parameter tree: `rapture` wraps leaves, and `split` parts off what is trained."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -14,6 +14,7 @@ from easydel_core.quantization import QuantizedWeight
 
 Tree = Any
 Tensors = dict[str, jax.Array]
+ABSENT: Any = None  # an array that is held elsewhere
 FACTORS = ("a", "b", "magnitude")
 
 

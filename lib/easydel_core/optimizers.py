@@ -4,7 +4,7 @@ Where a tree stacks layers, `stacked` is a matching tree of bools: a true leaf's
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import optax
 from flax import struct
 
 Tree = Any
-Transform = optax.GradientTransformation
+Transform: TypeAlias = optax.GradientTransformation
 
 
 def _flags(stacked: Tree | None, tree: Tree) -> Tree:
@@ -50,7 +50,7 @@ class FactoredState(NamedTuple):
 
 
 def scale_by_adafactor(stacked: Tree | None = None) -> Transform:
-    """transformers' Adafactor with a given rate: g / sqrt(v), with v factored and β2 = 1 - t^-0.8, cut to an RMS of 1."""
+    """transformers' Adafactor at a given rate: g / sqrt(v), with v factored and β2 = 1 - t^-0.8, cut to RMS 1."""
 
     def means(square: jax.Array, layers: bool) -> tuple[jax.Array, ...]:
         return (square.mean(-1), square.mean(-2)) if square.ndim - layers >= 2 else (square,)
@@ -138,7 +138,8 @@ def selective(inner: Transform) -> Transform:
         updates, new = inner.update(grads, state, params)
 
         def mirrors_grads(node: Any) -> bool:
-            return jax.tree.structure(node) == jax.tree.structure(grads) and all(
+            structure: Any = jax.tree.structure(node)
+            return structure == jax.tree.structure(grads) and all(
                 x.shape == grad.shape for x, grad in zip(jax.tree.leaves(node), jax.tree.leaves(grads), strict=True)
             )
 
@@ -202,7 +203,7 @@ class GuardState(NamedTuple):
 def skip_non_finite(inner: Transform) -> optax.GradientTransformationExtraArgs:
     """Where the gradient's norm is not finite, changes nothing and counts the step.
 
-    It selects element by element, which fuses with the update; `optax.apply_if_finite` branches, which copies the state.
+    It selects element by element, which fuses with the update, where `optax.apply_if_finite` would branch.
     """
     inner_with_extras = optax.with_extra_args_support(inner)
 

@@ -58,9 +58,9 @@ def test_many_bfloat16_chunks_give_the_gradient_of_one():
     x, table, targets, weights = problem(length=512, vocabulary=64)
 
     def gradient(chunk):
-        loss = lambda table: linear_cross_entropy(x.astype(jnp.bfloat16), table, targets, weights, chunk_tokens=chunk)[
-            0
-        ]
+        def loss(table):
+            return linear_cross_entropy(x.astype(jnp.bfloat16), table, targets, weights, chunk_tokens=chunk)[0]
+
         return jax.grad(loss)(table)
 
     np.testing.assert_allclose(gradient(8), gradient(2048), atol=1e-3)

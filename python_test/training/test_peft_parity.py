@@ -16,14 +16,48 @@ PROBE = np.random.default_rng(1).integers(256, size=(2, 16))
 CASES = {
     "full, with a padding row": ("gemma2", {"pad_token_id": int(token_rows()[0]["input_ids"][0])}, None, {}),
     "balance loss": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.3}, None, {}),
-    "dora on gpt2": ("gpt2", NO_DROPOUT, {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["ln_1"]}, {}),
-    "lora+": ("phi3", {}, {"target_modules": ["qkv_proj", "embed_tokens"], "use_rslora": True}, {"loraplus_lr_ratio": 4, "loraplus_lr_embedding": 1e-3}),
+    "dora on gpt2": (
+        "gpt2",
+        NO_DROPOUT,
+        {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["ln_1"]},
+        {},
+    ),
+    "lora+": (
+        "phi3",
+        {},
+        {"target_modules": ["qkv_proj", "embed_tokens"], "use_rslora": True},
+        {"loraplus_lr_ratio": 4, "loraplus_lr_embedding": 1e-3},
+    ),
     "tied tables": ("qwen2", {}, {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}, {}),
-    "tied, saved apart": ("qwen2", {}, {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}, {}),
-    "tied, saved as one": ("qwen2", {}, {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, {}),
-    "one layer": ("llama", {}, {"target_modules": ["k_proj", "v_proj"], "layers_to_transform": 0, "use_dora": True}, {}),
-    "patterns": ("olmo2", {}, {"target_modules": r".*(1\.mlp|attn)\.[a-z]+_proj", "rank_pattern": {"0.self_attn.k_proj": 2}, "alpha_pattern": {"v_proj": 3}}, {}),
-}  # fmt: skip
+    "tied, saved apart": (
+        "qwen2",
+        {},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        {},
+    ),
+    "tied, saved as one": (
+        "qwen2",
+        {},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {},
+    ),
+    "one layer": (
+        "llama",
+        {},
+        {"target_modules": ["k_proj", "v_proj"], "layers_to_transform": 0, "use_dora": True},
+        {},
+    ),
+    "patterns": (
+        "olmo2",
+        {},
+        {
+            "target_modules": r".*(1\.mlp|attn)\.[a-z]+_proj",
+            "rank_pattern": {"0.self_attn.k_proj": 2},
+            "alpha_pattern": {"v_proj": 3},
+        },
+        {},
+    ),
+}
 
 
 def load(folder):

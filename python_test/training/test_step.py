@@ -58,11 +58,26 @@ def plain(tmp_path_factory):
     "keys",
     [
         {"sharding_array": [1, 1, 8, 1], "gradient_accumulation_steps": 8, "pad_to_sequence_len": True},
-        {"sharding_array": [2, 2, 2, 1], "gradient_accumulation_steps": 2, "pad_to_sequence_len": True, "gradient_checkpointing": True},
-        {"sharding_array": [1, 1, 2, 4], "use_scan_mlp": True, "scan_mlp_chunk_size": 3, "gradient_checkpointing": "save_attention"},
-        {"sharding_array": [1, 4, 1, 2], "kernels": "pallas", "attn_mechanism": "splash", "gradient_checkpointing": "save_gate"},
+        {
+            "sharding_array": [2, 2, 2, 1],
+            "gradient_accumulation_steps": 2,
+            "pad_to_sequence_len": True,
+            "gradient_checkpointing": True,
+        },
+        {
+            "sharding_array": [1, 1, 2, 4],
+            "use_scan_mlp": True,
+            "scan_mlp_chunk_size": 3,
+            "gradient_checkpointing": "save_attention",
+        },
+        {
+            "sharding_array": [1, 4, 1, 2],
+            "kernels": "pallas",
+            "attn_mechanism": "splash",
+            "gradient_checkpointing": "save_gate",
+        },
     ],
-)  # fmt: skip
+)
 def test_every_layout_makes_the_plain_updates(tmp_path, plain, keys):
     """Rows differ much in supervised tokens and end in the pad token, so a mask shifted the wrong way, a mean of means,
     a z-loss divided by the passes and an EOS masked as padding would each show."""
@@ -85,9 +100,11 @@ def test_dropout_is_the_same_on_every_layout(tmp_path):
 
 def test_lora_keeps_no_state_for_frozen_weights_compiles_once_and_logs_plain_floats(tmp_path):
     compiled = []
-    listener = lambda event, _, **details: (
-        compiled.append(details.get("fun_name")) if event.endswith("backend_compile_duration") else None
-    )
+
+    def listener(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details.get("fun_name"))
+
     trainer = Trainer(
         job_keys(tmp_path, **LORA, global_batch_size=12, max_steps=4, bf16=True, record_update_metrics=True)
     )
@@ -109,7 +126,13 @@ def test_lora_keeps_no_state_for_frozen_weights_compiles_once_and_logs_plain_flo
 
 def test_accumulation_holds_one_pass_at_a_time_and_replicas_exchange_gradients_once(tmp_path):
     def compiled(passes):
-        keys = job_keys(tmp_path, sequence_len=512, sharding_array=[8, 1, 1, 1], global_batch_size=8 * passes, gradient_accumulation_steps=passes)  # fmt: skip
+        keys = job_keys(
+            tmp_path,
+            sequence_len=512,
+            sharding_array=[8, 1, 1, 1],
+            global_batch_size=8 * passes,
+            gradient_accumulation_steps=passes,
+        )
         return step_of(Trainer(keys).job).compile()
 
     two, sixteen = compiled(2), compiled(16)

@@ -4,7 +4,7 @@ Queries are [batch, heads, queries, depth] and already scaled; keys and values a
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +142,7 @@ def backward(
     def add_block(total: jax.Array, j: jax.Array, part: jax.Array) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(total, _block(total, j, block_k, 3) + part, j * block_k, 3)
 
-    def query_block(d_kv: tuple[jax.Array, ...], i: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    def query_block(d_kv: Any, i: jax.Array) -> tuple[Any, jax.Array]:
         q_i, d_out_i, lse_i, delta_i = (_block(_grouped(x, k.shape[1]), i, block_q, 3) for x in (q, d_out, lse, delta))
         queries_i = Queries(*(_block(field, i, block_q, 1) for field in queries))
 

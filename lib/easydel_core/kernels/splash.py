@@ -6,6 +6,7 @@ builds splash's `MaskInfo` tables itself. Tests hold it against vanilla attentio
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,5 +77,5 @@ def attend(
         interpret=options.interpret,
     )
     q, k, v = (rearrange(x, "rows heads length depth -> heads (rows length) depth") for x in (q, k, v))
-    out = kernel(q, k, v, SegmentIds(*(ids.ravel() for ids in examples)))
+    out: Any = kernel(q, k, v, SegmentIds(*(ids.ravel() for ids in examples)))
     return rearrange(out, "heads (rows length) depth -> rows heads length depth", rows=rows)

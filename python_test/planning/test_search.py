@@ -1,0 +1,68 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import easydel_like
+from easydel_like import UserError
+from easydel_like.planning.hlo import work_of
+from easydel_like.training.chips import compiler_options
+from easydel_like.training.step import TrainStep
+from support import job_keys
+
+MODULE = """
+%test (p: (s32[])) -> pred[] {
+  %i = s32[] get-tuple-element(%p), index=0
+  %n = s32[] constant(6)
+  ROOT %less = pred[] compare(%i, %n), direction=LT
+}
+
+%body (p: (s32[])) -> (s32[]) {
+  %i = s32[] get-tuple-element(%p), index=0
+  %two = s32[] constant(2)
+  %next = s32[] add(%i, %two)
+  %all = bf16[4,8]{1,0} all-gather(%x), channel_id=1
+  %work = f32[8] fusion(%all), calls=%inner, backend_config={"estimated_cycles":"100"}
+  %kernel = f32[8] custom-call(%work), custom_call_target="tpu_custom_call", backend_config={"flops":"7"}
+  ROOT %out = (s32[]) tuple(%next)
+}
+
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %once = f32[8] fusion(%x), calls=%inner, backend_config={"estimated_cycles":"5"}
+  ROOT %loop = (s32[]) while(%start), condition=%test, body=%body
+}
+"""
+
+
+def test_work_in_a_loop_counts_once_for_each_turn():
+    assert vars(work_of(MODULE)) == {"cycles": 5 + 3 * 100, "kernel_flops": 3 * 7, "collective_bytes": 3 * 64}
+
+
+def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):
+    auto = dict.fromkeys(("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing"), "auto")
+    job = easydel_like.Trainer(job_keys(tmp_path, global_batch_size=2, **auto)).job
+    assert job.rows_per_update == 2
+    assert job.mesh.shape["tp"] > 1  # two rows cannot keep eight data-parallel devices busy
+    assert job.config.gradient_checkpointing is False
+
+
+def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch):
+    def fail(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+
+    monkeypatch.setattr(TrainStep, "compile", fail)
+    with pytest.raises(UserError, match=r"(?s)Out of memory.*gradient_checkpointing: true.*adapter: lora"):
+        easydel_like.train(job_keys(tmp_path))
+
+
+def test_the_users_own_compiler_flags_win(monkeypatch):
+    mesh = SimpleNamespace(devices=np.array([SimpleNamespace(device_kind="TPU v4")]))
+    assert "xla_enable_async_all_gather" in compiler_options(mesh)
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_enable_async_all_gather=false")
+    assert list(compiler_options(mesh)) == ["xla_enable_async_collective_permute"]
+
+
+def test_an_unknown_slice_is_refused_with_the_nearest(tmp_path):
+    with pytest.raises(UserError, match="Did you mean 'v4-32'"):
+        easydel_like.plan(job_keys(tmp_path), tpu="v4_32")

@@ -1,0 +1,92 @@
+"""Compiles for TPUs that are not there. Nothing here is a timing."""
+
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import easydel_like
+from easydel_core import linear_cross_entropy, make_mesh
+from easydel_like.planning.hlo import work_of
+from easydel_like.planning.slices import slice_devices
+from support import FAMILIES, LORA, model_config, run_command
+
+pytestmark = pytest.mark.tpu_compiler
+
+MIB = 2**20
+WIDE = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 8,
+    "num_hidden_layers": 8,
+    "vocab_size": 32000,
+}
+
+
+def keys_for(folder, family="llama", model=WIDE, **keys):
+    (folder / "config.json").write_text(json.dumps(model_config(family, **model).as_given()))
+    return {"base_model": str(folder), "sequence_len": 1024, "gradient_checkpointing": True} | keys
+
+
+def kernels_in(plan):
+    return {line.split("=")[0].strip(" %").split(".")[0] for line in plan.hlo.splitlines() if "tpu_custom_call" in line}
+
+
+@pytest.mark.parametrize("tpu", ["v4-8", "v5e-4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
+    plan = easydel_like.plan(keys_for(tmp_path, family, {}, sequence_len=128, **LORA), tpu=tpu)
+    kernels = " ".join(kernels_in(plan))
+    assert plan.fits
+    assert ("flash_attention_dkv" if family == "gpt2" else "splash_mha_dkv") in kernels
+    assert ("gmm" in kernels) == (family in ("mixtral", "qwen3_moe"))
+
+
+def test_a_small_workload_keeps_its_memory_and_offloading_moves_the_moments(tmp_path):
+    keys = keys_for(tmp_path, micro_batch_size=2)
+    plan, offloaded = (easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on) for on in (False, True))
+    parameters = 8 * (2.5 * 1024**2 + 3 * 1024 * 4096) + 2 * 32000 * 1024
+    assert plan.memory["optimizer_bytes"] == pytest.approx(2 * 4 * parameters / 4, rel=0.01)
+    assert plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 300 * MIB  # weights, gradients, moments, and the rest
+    assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(plan.memory["optimizer_bytes"], rel=0.01)
+    assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.5 * plan.memory["optimizer_bytes"]
+
+
+def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_in_four_bits(tmp_path):
+    plan = easydel_like.plan(keys_for(tmp_path, **LORA, load_in_4bit=True, sharding_array=[1, 1, 1, 4]), tpu="v4-8")
+    gathered = [line.partition(" all-gather")[0] for line in plan.hlo.splitlines() if " all-gather" in line]
+    of_mlp = [result for result in gathered if "1024,4096]" in result]
+    assert of_mlp
+    assert all("s4[" in result for result in of_mlp)
+    assert "collective-permute-start" in plan.hlo
+    assert "flash_attention_forward" in kernels_in(plan)
+
+
+@pytest.mark.parametrize(
+    ("tpu", "dtype"), [("v4-8", "bfloat16"), ("v5e-4", "float32"), ("v5p-8", "bfloat16"), ("v6e-4", "bfloat16")]
+)
+def test_the_fused_loss_compiles_and_declares_its_three_matmuls(tpu, dtype):
+    mesh = make_mesh((1, 2, 2, 1), slice_devices(tpu))
+    shapes = [((2, 512, 4096), dtype), ((8192, 4096), dtype), ((2, 512), jnp.int32), ((2, 512), jnp.float32)]
+    inputs = [jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, PartitionSpec())) for shape in shapes]
+    loss = jax.grad(partial(linear_cross_entropy, soft_cap=30.0, pallas=True), (0, 1), has_aux=True)
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest" if dtype == "float32" else None):
+        text = jax.jit(loss).lower(*inputs).compile().as_text()
+    assert work_of(text).kernel_flops == 3 * 2 * 1024 * 8192 * 4096 / 4
+
+
+def test_a_job_that_does_not_fit_is_a_result_with_advice_and_auto_makes_it_fit(tmp_path):
+    keys = keys_for(tmp_path, **LORA, global_batch_size=512, gradient_checkpointing=False)
+    (tmp_path / "job.yaml").write_text(json.dumps(keys))
+    done = run_command("plan", tmp_path / "job.yaml", "--tpu", "v5e-4", "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["fits"]) == (1, False)
+    assert result["peak_hbm_bytes"] > result["hbm_limit_bytes"]
+    assert "gradient_checkpointing: true" in result["advice"][0]
+    found = easydel_like.plan(keys, tpu="v5e-4", auto=True)
+    assert found.fits
+    assert found.settings["global_batch_size"] == 512
+    assert 0 < found.estimates["mfu"] < 1
