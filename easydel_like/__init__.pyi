@@ -15,8 +15,8 @@ from .compat.easydel import TrainArguments as TrainArguments
 from .compat.easydel import compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy
 from .compat.easydel import conversations_formatting_function as conversations_formatting_function
 from .config import RunConfig as RunConfig
-from .config import load_config as load_config
 from .config import UserError as UserError
+from .config import load_config as load_config
 from .models.architecture import Architecture as Architecture
 from .models.config import PretrainedConfig as PretrainedConfig
 from .models.config import register_family as register_family

@@ -22,3 +22,12 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/run
+  newest-jax:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test

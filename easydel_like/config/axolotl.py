@@ -159,7 +159,6 @@ def _overruled(keys: Keys) -> list[str]:
         ("the optax transform sets it", "optax_transform" in keys, known.BUILT_IN_OPTIMIZER_KEYS),
         ("only warmup_stable_decay uses it", schedule != "warmup_stable_decay", known.DECAY_KEYS),
         ("the rate is constant", schedule in ("constant", "constant_with_warmup"), ["min_lr_ratio"]),
-        ("use constant_with_warmup", schedule == "constant", ["warmup_steps", "warmup_ratio"]),
         ("loraplus_lr_ratio is unset", "loraplus_lr_ratio" not in keys, ["loraplus_lr_embedding"]),
         ("use_scan_mlp is off", not keys.get("use_scan_mlp"), ["scan_mlp_chunk_size"]),
     ]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import axolotl
@@ -13,7 +13,7 @@ from easydel_like.config.schema import RunConfig, TaskSpec
 from easydel_like.config.yaml_file import read_yaml
 
 ConfigSource = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
-ENTRY_KEYS = {"datasets": DatasetSpec, "test_datasets": DatasetSpec, "eval_tasks": TaskSpec}
+ENTRY_KEYS: dict[str, type[BaseModel]] = {"datasets": DatasetSpec, "test_datasets": DatasetSpec, "eval_tasks": TaskSpec}
 
 
 def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunConfig:

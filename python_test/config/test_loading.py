@@ -89,7 +89,7 @@ def test_spellings(text, expected):
     [
         ({}, 30),
         ({"lr_scheduler": "constant"}, 0),
-        ({"lr_scheduler": "constant", "warmup_steps": 5}, 0),
+        ({"lr_scheduler": "constant", "warmup_steps": 5}, 5),
         ({"lr_scheduler": "constant_with_warmup", "warmup_steps": 5}, 5),
     ],
 )
@@ -102,7 +102,6 @@ def test_warm_up_is_axolotls_and_survives_an_override(keys, steps):
     [
         ({"lora_r": 8}, "lora_r (there is no adapter)"),
         ({"max_steps": 5, "num_epochs": 2}, "num_epochs (max_steps is set)"),
-        ({"lr_scheduler": "constant", "warmup_steps": 5}, "warmup_steps (use constant_with_warmup)"),
         ({"datasets": [{"path": "rows", "trust_remote_code": True}]}, "trust_remote_code in datasets"),
     ],
 )

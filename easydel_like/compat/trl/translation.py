@@ -138,6 +138,9 @@ def _optimizer(args: SFTConfig, idle: list[str]) -> Keys:
     pairs = (pair.partition("=") for pair in (args.optim_args or "").replace(" ", "").split(",") if pair)
     keys |= {"optim_args": {name: value for name, _, value in pairs}}
     keys |= {"optimizer": args.optim, "lr_scheduler": args.lr_scheduler_type, "max_grad_norm": args.max_grad_norm or 0}
+    if args.lr_scheduler_type == "constant":  # transformers gives it no warm-up
+        idle += [f"{name} (use constant_with_warmup)" for name in changed(args, "warmup_steps", "warmup_ratio")]
+        return keys
     if args.warmup_steps:
         idle += [f"{name} (warmup_steps is set)" for name in changed(args, "warmup_ratio")]
     return keys | (
