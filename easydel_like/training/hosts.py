@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 def start_runtime() -> None:
     """Joins the other hosts, if there are any. Calling it again does nothing."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
     join_hosts()
@@ -53,13 +53,12 @@ def join_hosts() -> None:
     if not address and not _may_be_tpu_pod():
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    cluster: Any = (address, int(count), int(number)) if address else ()
+    cluster: dict[str, Any] = {}
+    if address:
+        cluster = {"coordinator_address": address, "num_processes": int(count), "process_id": int(number)}
+        cluster["cluster_detection_method"] = "deactivate"
     try:
-        jax.distributed.initialize(
-            *cluster,
-            cluster_detection_method="deactivate" if address else None,
-            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        )
+        jax.distributed.initialize(**cluster, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
     except ValueError as error:
         raise UserError(
             f"The other hosts cannot be found ({error}). Set {', '.join(CLUSTER_VARIABLES)}; or, if this is the only "
@@ -88,7 +87,7 @@ def _keep_stdout_for_python() -> None:
 
 def _may_be_tpu_pod() -> bool:
     """Looks only at this machine. Kaggle and Colab have one host, and no metadata service to ask."""
-    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+    if "tpu" not in (jax.config.jax_platforms or "tpu"):  # type: ignore[attr-defined]
         return False
     if hostnames := os.environ.get("TPU_WORKER_HOSTNAMES"):
         return "," in hostnames or "MEGASCALE_NUM_SLICES" in os.environ

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -51,8 +52,10 @@ def started(commands, folder):
 
 
 def log_of(folder, host):
-    """Without Gloo's greetings."""
-    return "".join(line for line in (folder / f"{host}.err").read_text().splitlines(True) if "[Gloo]" not in line)
+    """Without Gloo's greetings, whose pieces the threads of two devices interleave."""
+    greeting = re.compile(r"(\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of [a-z ]*:|[\d\s])*")
+    lines = (folder / f"{host}.err").read_text().splitlines(keepends=True)
+    return "".join(line for line in lines if not greeting.fullmatch(line))
 
 
 def wait_for(condition, *processes, seconds=300):
