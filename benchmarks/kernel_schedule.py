@@ -54,6 +54,7 @@ def main(name: str, tokens: int = 4096, rows: int = 8192, width: int = 4096) -> 
         ideal = 2 * tokens * rows * width / chip.flops_per_cycle
         cores, total = 2 if chip.name in ("v4", "v5p") else 1, 0.0
         for kernel, tile in TILES.items():
+            tile = (*tile[:2], min(tile[2], fused_loss.SMALL_VMEM_WIDTH)) if chip.name == "v4" else tile
             (schedule,) = Path(dumps).glob(f"*cross_entropy_{kernel}*final_hlo-static-per-bundle-utilization.txt")
             bundles = len(schedule.read_text().partition("== UTILIZATION:")[2].strip().splitlines())
             cycles = bundles * tokens * rows * width / math.prod(tile) / cores

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles, as_path
-from easydel_like.hub.writing import holds_export
+from easydel_like.hub.writing import USAGE, holds_export
 from easydel_like.planning.advice import advice_for, is_out_of_memory
 from easydel_like.planning.plan import Plan, compile_plan
 from easydel_like.planning.search import search
@@ -21,7 +20,7 @@ from easydel_like.planning.slices import slice_devices
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.training import exporting, hosts, storage, trainer
 from easydel_like.training.job import SEARCHED_KEYS, Job, make_job
-from easydel_like.training.opening import open_model
+from easydel_like.training.opening import keys_of_adapter, open_model, without_master_weights
 from easydel_like.training.release import releasing_arrays
 from easydel_like.training.result import TrainResult
 from easydel_like.training.tuned import tokenizer_for
@@ -42,7 +41,7 @@ class Trainer(trainer.Trainer):
             model = options.get("model")
             found = search(_job_maker(config, None, model and model.config, options.get("tokenizer")), config, keys)
             log.info("Chosen for `auto`: %s", ", ".join(f"{key}: {value}" for key, value in found.settings.items()))
-            config = config.replace(micro_batch_size=None, **found.settings)
+            config = load_config(config, micro_batch_size=None, **found.settings)
         super().__init__(config, **options)
 
     @releasing_arrays()
@@ -80,10 +79,18 @@ def evaluate(config: ConfigSource | None = None, /, **keys: Any) -> Record:
         settings = settings.replace(test_datasets=settings.datasets)
     if not settings.val_set_size:
         settings = settings.replace(datasets=[])
-    if not settings.lora_model_dir and holds_export(epath.Path(settings.output_dir)):
+    if settings.lora_model_dir:
+        own = keys_of_adapter(ModelFiles(settings.lora_model_dir))
+        settings = load_config(
+            settings, **{key: own[key] for key in own.keys() - settings.model_fields_set if own[key]}
+        )
+    elif holds_export(as_path(settings.output_dir)) and ModelFiles(settings.base_model).find(USAGE) is None:
         key = "lora_model_dir" if settings.adapter else "base_model"
         log.warning("This measures the model before training. For the result, set %s to %s.", key, settings.output_dir)
-    return Trainer(settings).evaluate()
+    hosts.start_runtime()
+    evaluator = Trainer(without_master_weights(settings))
+    with _advising(evaluator.job):
+        return evaluator.evaluate()
 
 
 @releasing_arrays()
@@ -95,7 +102,9 @@ def generate(source: Path, prompts: Any, *, base_model: str | None = None, **opt
     """
     hosts.start_runtime()
     keys = {name: options.pop(name) for name in list(options) if name in RunConfig.model_fields and name != "seed"}
-    return open_model(source, **keys | ({"base_model": base_model} if base_model else {})).generate(prompts, **options)
+    tuned = open_model(source, for_inference=True, **keys | ({"base_model": base_model} if base_model else {}))
+    with _advising(tuned.job):
+        return tuned.generate(prompts, **options)
 
 
 @releasing_arrays()
@@ -103,7 +112,10 @@ def export(source: Path, out: Path, *, merge: bool = False, **keys: Any) -> None
     """Writes a checkpoint or an adapter as PEFT or Hugging Face files. `keys` may set `export_dtype` and so on."""
     hosts.start_runtime()
     folder, overwrite = as_path(out), keys.pop("overwrite_output_dir", False)
+    merge = bool(keys.pop("merge_lora", False)) or merge
     tuned = open_model(source, **keys)
+    if "export_dtype" in keys and tuned.job.adaptation and not merge:
+        raise UserError("An adapter is always written in float32. Add --merge, or leave the dtype out.")
     storage.refuse_base_folder(tuned.job.config, folder)
     storage.probe(folder)
     if hosts.from_all_hosts(holds_export(folder))[0] and not overwrite:

@@ -272,7 +272,7 @@ class TaskSpec(Section):
     path: str
     """A file, a folder or a hub id, as in `datasets`."""
     label: str | None = None
-    """The task's name in the metrics. Unset, the file's."""
+    """The task's name in the metrics. Unset, the subset's or the file's."""
     name: str | None = None
     """A hub data set's subset."""
     split: str | None = None
@@ -361,6 +361,8 @@ class RunConfig(
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{first} and {second} are both set. Keep one.")
         if self.micro_batch_size == "auto" or self.gradient_accumulation_steps == "auto":
+            if isinstance(self.micro_batch_size, int) or self.gradient_accumulation_steps not in (1, "auto"):
+                raise ValueError("`auto` chooses both micro_batch_size and gradient_accumulation_steps. Keep only it.")
             if self.global_batch_size is None:
                 raise ValueError("An `auto` micro-batch must not change the maths. Set global_batch_size.")
         elif self.micro_batch_size and self.global_batch_size:

@@ -30,7 +30,7 @@ KEYS = {
 # Fields that describe the adapter, or that matter only beside an option that is refused.
 DESCRIPTIVE = {
     "base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "fan_in_fan_out",
-    "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config",
+    "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config", "eva_config",
 }  # fmt: skip
 FIXED = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
 
@@ -72,6 +72,10 @@ def _in_peft(name: str, model: PretrainedConfig) -> str:
     return model.decoder_module + name.removeprefix("model") if name.startswith("model.") else name
 
 
+def _from_peft(name: str, model: PretrainedConfig) -> str | None:
+    return name if model.decoder_module == "model" else model.standard_name(name)
+
+
 def _factor_names(parameter: Parameter, layer: int | None) -> dict[str, str]:
     ending = "lora_embedding_{}" if parameter.kind == "embedding" else "lora_{}.weight"
     names = {"a": ending.format("A"), "b": ending.format("B"), "magnitude": "lora_magnitude_vector"}
@@ -96,6 +100,13 @@ class StoredAdapter:
         )
         self.keys = keys_from_peft(self.fields | started, f"{files.name}/{CONFIG}")
         self._files = files
+
+    def keys_for(self, model: PretrainedConfig) -> dict[str, Any]:
+        """With module names as our model has them: PEFT finds a multimodal checkpoint's decoder elsewhere."""
+        targets = self.keys["lora_target_modules"]
+        if not isinstance(targets, list):
+            return self.keys
+        return self.keys | {"lora_target_modules": list(filter(None, (_from_peft(name, model) for name in targets)))}
 
     def tensors(self, model: PretrainedConfig) -> dict[str, StoredTensor]:
         """By the names that the model gives its modules."""

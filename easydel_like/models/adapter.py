@@ -63,7 +63,7 @@ def _pattern(expression: str) -> re.Pattern[str]:
 
 def _saves(name: str, parameter: Parameter, layer: int | None) -> bool:
     """PEFT saves each module whose name ends so, and all that is in it."""
-    return f"{name}." in f"{parameter.module(layer)}."
+    return f".{name}." in f".{parameter.module(layer)}."
 
 
 def _is_saved(keys: AdapterKeys, parameter: Parameter) -> bool:
@@ -108,6 +108,10 @@ def _check_names(keys: AdapterKeys, parameters: Mapping[str, Parameter], matrice
     for name in keys.lora_modules_to_save:
         if not any(_saves(name, parameter, layer) for parameter in parameters.values() for layer in parameter.layers):
             raise UserError(f"lora_modules_to_save: {name!r} matches no module.{did_you_mean(name, endings)}")
+    for key in ("lora_rank_pattern", "lora_alpha_pattern"):
+        for name in getattr(keys, key):
+            if not any(_matches(rf"(.*\.)?({name})", module) for module in modules):
+                raise UserError(f"{key}: {name!r} matches no module.{did_you_mean(name, endings)}")
     depth = max(len(parameter.layers) for parameter in matrices)
     layers = keys.peft_layers_to_transform
     for layer in [layers] if isinstance(layers, int) else layers or ():

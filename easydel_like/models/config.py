@@ -20,6 +20,7 @@ COMMON_DEFAULTS = {
     "pad_token_id": None, "eos_token_id": None, "layer_types": None,
 }  # fmt: skip
 NEVER_SUPPORTED = ("quantization_config", "use_bidirectional_attention", "add_cross_attention", "per_layer_config")
+OPTIONAL = ("rope_scaling", "rope_parameters", "original_max_position_embeddings", "num_local_experts")
 # EasyDeL's switches for choices that are made for you here.
 WITHOUT_EFFECT = re.compile(r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend")
 SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
@@ -65,7 +66,7 @@ class PretrainedConfig:
         return self
 
     def __init__(self, **keywords: Any) -> None:
-        for name, value in keywords.items():
+        for name, value in sorted(keywords.items(), key=lambda item: item[0] == "rope_parameters"):
             setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -84,11 +85,15 @@ class PretrainedConfig:
         elif name != "model_type":
             self.fields[name] = value
             # In transformers 5's spelling the nested value would win, and the new one be ignored.
-            if name == "rope_theta" and "rope_theta" in (self.fields.get("rope_parameters") or {}):
-                self.fields["rope_parameters"] = self.fields["rope_parameters"] | {name: value}
+            if name == "rope_theta" and self.fields.get("rope_parameters"):
+                nested = self.fields["rope_parameters"] = copy.deepcopy(self.fields["rope_parameters"])
+                nested.get("full_attention", nested)[name] = value
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.fields}, {self.execution})"
+
+    def knows(self, name: str) -> bool:
+        return hasattr(self, name) or name in (*NEVER_SUPPORTED, *OPTIONAL)
 
     def get(self, name: str, default: Any = None) -> Any:
         return getattr(self, name, default)

@@ -12,6 +12,7 @@ from easydel_core.mesh import device_kind, on_tpu, shards_of
 from easydel_core.projection import LOW_RANK
 from easydel_like.config import axolotl_keys
 
+WITHOUT_PALLAS = ("TPU v2", "TPU v3")  # Mosaic has no bfloat16 matmul for them
 # Where the Pallas loss's schedule is shorter than XLA's estimate for its twin: see benchmarks/kernel_schedule.py.
 FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5")
 # What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered weights and
@@ -54,7 +55,7 @@ class Execution:
     @property
     def pallas(self) -> bool:
         """Like the choices below, this follows the ambient mesh's devices and not the default backend."""
-        return self.kernels == "pallas" or (self.kernels == "auto" and on_tpu())
+        return self.kernels == "pallas" or (self.kernels == "auto" and on_tpu() and device_kind() not in WITHOUT_PALLAS)
 
     @property
     def pallas_loss(self) -> bool:

@@ -68,9 +68,8 @@ class Predictor:
         working = 4 * in_mlp * split_widths["gate"] + 8 * tokens * arch.hidden_size
         gathered = 1.5 * self._layer_weights / tp
         gradients = self._trained * (2 * self._itemsize + 4 * (choice.gradient_accumulation_steps > 1))
-        return (
-            (self._resident + gradients) / (fsdp * tp * sp) + self._itemsize * (kept + working + gathered) + LOSS_BYTES
-        )
+        passing = max(self._itemsize * (working + gathered), LOSS_BYTES)
+        return (self._resident + gradients) / (fsdp * tp * sp) + self._itemsize * kept + passing
 
     def time(self, choice: Choice) -> float:
         """In the time of one FLOP."""
@@ -89,7 +88,7 @@ class Predictor:
         ring = moved(5 * tokens * sp * self._keys_and_values / tp, sp)
         all_reduces = moved(2 * (4 + ("attention_output" not in kept)) * tokens * arch.hidden_size, tp)
         compute += gathers / max(fsdp * sp - 1, 1)  # its own shard is copied out of the stack, at about the same cost
-        layer = max(compute, gathers) + UNHIDDEN_SHARE * gathers + ring + all_reduces
+        layer = max(compute, gathers) + UNHIDDEN_SHARE * min(compute, gathers) + ring + all_reduces
         return choice.gradient_accumulation_steps * arch.layers * layer + moved(
             4 * self._trained * dp / self._job.mesh.size, dp
         )

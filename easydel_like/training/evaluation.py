@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,8 @@ def _evaluation_step(job: Job, params: Tree, batch: Batch) -> tuple[Sums, jax.Ar
 class Evaluator:
     def __init__(self, job: Job, examples: Examples | None, tasks: list[Task]) -> None:
         self._job, self._examples, self._tasks = job, examples, tasks
+        for name in filter(lambda name: self.metric_names.count(name) > 1, self.metric_names):
+            raise UserError(f"Two of eval_tasks would both be logged as {name}. Give each a label.")
         self._rows = round_up((job.config.eval_batch_size or 0) * job.data_shards or job.rows_per_pass, job.data_shards)
         self._step = jax.jit(
             partial(_evaluation_step, job),
@@ -45,17 +48,22 @@ class Evaluator:
         names = [f"eval_{name}" for name in LOSS_METRICS] if self._examples is not None else []
         return names + [task.metric_name for task in self._tasks]
 
-    def __call__(self, params: Tree) -> Record:
+    def __call__(self, params: Tree, between_batches: Callable[[], None] = lambda: None) -> Record:
+        """`between_batches` may raise, to abandon the evaluation."""
         config, record = self._job.config, {}
         if self._examples is not None:
             packing = config.sample_packing if config.eval_sample_packing is None else config.eval_sample_packing
             batches = self._batches(self._examples, config.sequence_len, packing, config.pad_to_sequence_len)
-            results = self._run(params, batches, min(batches.steps_per_epoch, config.max_eval_steps or 2**62))
+            results = self._run(
+                params, between_batches, batches, min(batches.steps_per_epoch, config.max_eval_steps or 2**62)
+            )
             totals = Sums(*np.array([sums for sums, _ in results], np.float64).sum(0))
             record = {f"eval_{name}": value for name, value in loss_record(self._job, totals).items()}
         for task in self._tasks:
             batches = self._batches(task.examples, int(task.examples.lengths.max()), False, True)
-            per_row = np.concatenate([rows for _, rows in self._run(params, batches, batches.steps_per_epoch)])
+            per_row = np.concatenate(
+                [rows for _, rows in self._run(params, between_batches, batches, batches.steps_per_epoch)]
+            )
             record[task.metric_name] = task.score(-per_row[: len(task.examples)])
         return record
 
@@ -65,7 +73,7 @@ class Evaluator:
             shuffle=False, seed=0,
         )  # fmt: skip
 
-    def _run(self, params: Tree, batches: Batches, steps: int) -> list[Any]:
+    def _run(self, params: Tree, between_batches: Callable[[], None], batches: Batches, steps: int) -> list[Any]:
         mesh = self._job.mesh
         results: list[Any] = []
         pending: list[Any] = []
@@ -73,6 +81,7 @@ class Evaluator:
         with progress("Evaluating", steps, " batches") as bar:
             bar.leave = False
             for step in range(steps):
+                between_batches()
                 batch = device_batch(batches, step, shape, mesh)
                 with jax.set_mesh(mesh):
                     latest = self._step(params, batch)

@@ -1,6 +1,7 @@
 """A tuned model as a PEFT adapter or a Hugging Face model."""
 
 import copy
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from easydel_core.lora import named_weights
 from easydel_like.hub import peft
 from easydel_like.hub.loading import checksum_of
 from easydel_like.hub.merging import model_tensors
-from easydel_like.hub.writing import as_json, write_folder
+from easydel_like.hub.writing import USAGE, as_json, write_folder
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.reporting.model_card import model_card
 from easydel_like.training.tuned import TunedModel
@@ -37,10 +38,19 @@ def export_bytes(tuned: TunedModel) -> int:
 
 
 def export(
-    tuned: TunedModel, folder: epath.Path, *, merge: bool = False, results: Mapping[str, Any] | None = None
+    tuned: TunedModel,
+    folder: epath.Path,
+    *,
+    merge: bool = False,
+    results: Mapping[str, Any] | None = None,
+    step: int | None = None,
 ) -> None:
-    """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card."""
+    """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card.
+
+    `step` is how far the run had come.
+    """
     job, files = tuned.job, dict(tuned.assets)
+    files[USAGE] = as_json(json.loads(files[USAGE]) | {"step": step})
     is_adapter = job.adaptation is not None and not merge
     weights, notes = _weights(tuned, merge), []
     if job.adaptation and is_adapter:
@@ -85,7 +95,4 @@ def _weights(tuned: TunedModel, merge: bool) -> dict[str, Any]:
 def model_fields(tuned: TunedModel) -> dict[str, Any]:
     fields = tuned.job.model.config.to_dict()
     fields.pop("auto_map", None)  # it points to code that is not exported
-    for token in ("bos_token", "eos_token"):
-        if token in tuned.job.config.special_tokens:
-            fields[f"{token}_id"] = getattr(tuned.tokenizer, f"{token}_id")
-    return fields
+    return fields | tuned.token_ids

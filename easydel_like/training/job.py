@@ -148,7 +148,7 @@ def make_job(
     vocabulary = grown_vocabulary or 0
     if config.lora_model_dir:
         start = StoredAdapter(ModelFiles(config.lora_model_dir))
-        config, vocabulary = config.replace(**start.keys), max(vocabulary, start.vocab_size(base))
+        config, vocabulary = config.replace(**start.keys_for(base)), max(vocabulary, start.vocab_size(base))
     if vocabulary > model.vocab_size:
         model.vocab_size = vocabulary
     adaptation = None

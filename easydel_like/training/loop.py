@@ -22,12 +22,22 @@ class TrainingDiverged(RuntimeError):
     """Several updates in a row had a gradient that was not finite."""
 
 
+class _Abandoned(Exception):
+    """Carries the `Stop` that ended an evaluation."""
+
+
 class Loop:
     def __init__(
-        self, run: Run, updates: Updates, outputs: Outputs, notify: Callbacks, evaluate: Callable[[], Record] | None
+        self,
+        run: Run,
+        updates: Updates,
+        outputs: Outputs,
+        notify: Callbacks,
+        evaluate: Callable[[Callable[[], None]], Record] | None,
     ) -> None:
         self.run, self.updates, self.outputs, self.notify, self._measure = run, updates, outputs, notify, evaluate
         self._votes, self._recorder = Votes(updates.job.mesh), Recorder(updates.job)
+        self._evaluation_votes = Votes(updates.job.mesh)
         self._pending: tuple[int, StepMetrics] | None = None
         self._clock = self._saved_at = time.monotonic()
 
@@ -60,10 +70,12 @@ class Loop:
         run, outputs = self.run, self.outputs
         stop, save, evaluate = self._agree(interruption)
         if evaluate or outputs.timeline.evaluates(run.step):
-            if stop.leaves_unfinished and run.step < run.total_steps:
+            is_last = run.step == run.total_steps
+            if is_last or not stop.leaves_unfinished:
+                stop = max(stop, self._evaluate(None if is_last else interruption))
+            if stop.leaves_unfinished and not is_last:
                 outputs.owes_evaluation = True  # there may be only seconds left, so the resumed run does it
             else:
-                self._evaluate()
                 save = save or (run.config.load_best_model_at_end and outputs.best.step == run.step)
                 # A single host needs no vote to follow a callback that has just seen the evaluation.
                 stop = max(stop, self._patience, Stop(bool(run.should_stop) and jax.process_count() == 1))
@@ -97,18 +109,29 @@ class Loop:
         self.notify("on_checkpoint", str(self.outputs.newest))
         self._clock = self._saved_at = time.monotonic()
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, interruption: Interruption | None = None) -> Stop:
+        """Returns the signal that cut it short, if one did."""
         self.outputs.owes_evaluation = False
         if self._measure is None:
-            return
+            return Stop.NONE
         self._report_pending()
-        record = self._position(self.run.step) | self._measure()
+
+        def heed_signals() -> None:
+            (reason,) = self._evaluation_votes([int(interruption.reason if interruption else 0)])
+            if reason >= Stop.SIGINT:
+                raise _Abandoned(Stop(reason))
+
+        try:
+            record = self._position(self.run.step) | self._measure(heed_signals if interruption else lambda: None)
+        except _Abandoned as abandoned:
+            return abandoned.args[0]
         if self.run.step:  # the untrained model has no checkpoint to go back to
             self.outputs.best.update(self.run.config, record)
         shown = (name for name in record if name.endswith(("eval_loss", "accuracy", "_acc", "_len_norm")))
         log.info("Step %d: %s", self.run.step, ", ".join(f"{name} {record[name]:.4f}" for name in shown))
         self.write(record)
         self._clock = time.monotonic()
+        return Stop.NONE
 
     def _report_pending(self) -> None:
         if self._pending is None:

@@ -31,7 +31,7 @@ class TrainResult:
         from easydel_like.training.opening import open_model
 
         unfinished = self.stopped_by in ("time_limit", "sigint", "sigterm") and self.checkpoint
-        return open_model(unfinished or self.output_dir).generate(prompts, **options)
+        return open_model(unfinished or self.output_dir, for_inference=True).generate(prompts, **options)
 
     def _repr_html_(self) -> str:
         """A notebook shows the report's charts."""

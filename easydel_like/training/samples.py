@@ -25,7 +25,7 @@ def is_chat(examples: Examples, tokenizer: Any) -> bool | None:
     except Exception:  # there is no template, or one that raises what it likes
         return False
     texts = (tokenizer.decode(examples[index].input_ids) for index in {0, len(examples) // 2, len(examples) - 1})
-    return bool(between) and any(between[0] in text for text in texts)
+    return bool(between) and any(all(part in text for part in between[:2]) for text in texts)
 
 
 class Samples:

@@ -25,6 +25,7 @@ from easydel_like.training.chips import compiler_options
 from easydel_like.training.feed import BatchShape
 from easydel_like.training.job import Job
 from easydel_like.training.objective import Pass, Sums, measure, passes_of
+from easydel_like.training.offload import streamed, tensor_in
 from easydel_like.training.optimizer import optimizer_for, schedule_for
 
 
@@ -64,13 +65,19 @@ class TrainStep:
         grads = optax.tree.cast_like(grads, state.trained)
         norms = tensor_norms(grads, job.stacked)
         grad_norm = global_norm(norms)
-        before = self._moved(state.opt_state, "device")
-        updates, after = self.optimizer.update(grads, before, state.trained, grad_norm=grad_norm)
-        rate = self.schedule(state.step - before.skipped)
-        metrics = StepMetrics(
-            sums, grad_norm, norms, rate, after.skipped, after.skipped_in_a_row, recorded_metrics(after)
-        )  # type: ignore
-        return TrainState(state.step + 1, optax.apply_updates(state.trained, updates), after), metrics  # type: ignore[arg-type]
+
+        def update(opt_state: Any) -> tuple[Any, Any]:
+            updates, opt_state = self.optimizer.update(grads, opt_state, state.trained, grad_norm=grad_norm)
+            return optax.apply_updates(state.trained, updates), opt_state
+
+        if self.offloads:
+            trained, after = streamed(update, state.opt_state, self.abstract_state.opt_state, state.trained, grad_norm)
+        else:
+            trained, after = update(state.opt_state)
+        rate = jnp.asarray(self.schedule(state.step - state.opt_state.skipped))
+        skips = after.skipped, after.skipped_in_a_row
+        metrics = StepMetrics(sums, grad_norm, norms, rate, *skips, recorded_metrics(after))
+        return TrainState(state.step + 1, trained, after), metrics
 
     def _staged(self, trained: Tensors) -> Tensors:
         """The layers' matrices in the dtype of their matmuls, once for all passes; adapters, being small, gathered too.
@@ -122,25 +129,19 @@ class TrainStep:
     def offloads(self) -> bool:
         return self.job.config.fsdp_offload_params and self.job.mesh.devices.flat[0].platform == "tpu"
 
-    def _moved(self, opt_state: Any, memory: str) -> Any:
-        def move(x: jax.Array, like: Any) -> jax.Array:
-            is_on_host = like.sharding.memory_kind == "pinned_host"
-            return jax.device_put(x, like.sharding.with_memory_kind(memory)) if is_on_host else x
-
-        return jax.tree.map(move, opt_state, self.abstract_state.opt_state)
-
     @cached_property
     def abstract_state(self) -> TrainState:
         """A moment lies where its tensor does, or in the host's memory; everything else is replicated."""
-        trained, replicated = self.job.abstract[0], NamedSharding(self.job.mesh, PartitionSpec())
+        trained: Any = self.job.abstract[0]
+        replicated = NamedSharding(self.job.mesh, PartitionSpec())
 
         def placed(path: tuple[Any, ...], x: Any) -> jax.ShapeDtypeStruct:
-            tensor = next((trained[part.key] for part in path if getattr(part, "key", None) in trained), None)
-            sharding = tensor.sharding if tensor is not None and tensor.shape == x.shape else replicated
-            offloaded = self.offloads and sharding is not replicated and x.ndim > 2
-            return jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=sharding.with_memory_kind("pinned_host") if offloaded else sharding
-            )
+            name, sharding = tensor_in(path, trained), replicated
+            if name and trained[name].shape == x.shape:
+                is_matrix = x.ndim - self.job.stacked[name] > 1
+                sharding = trained[name].sharding
+                sharding = sharding.with_memory_kind("pinned_host") if self.offloads and is_matrix else sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
         opt_state = jax.tree.map_with_path(placed, jax.eval_shape(self.optimizer.init, trained))
         return TrainState(jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated), trained, opt_state)  # type: ignore[arg-type]

@@ -30,7 +30,9 @@ def load_task(spec: TaskSpec, tokenizer: Any, sequence_len: int) -> Task:
     if tokenizer is None:
         raise UserError("eval_tasks needs a tokenizer, and the model has none. Set tokenizer_config.")
     examples, divisors, counts, answers = [], [], [], []
-    for row in read_rows(DatasetSpec(**spec.model_dump(include={"path", "name", "split"}, exclude_none=True))):
+    for row in read_rows(
+        DatasetSpec(**spec.model_dump(include={"path", "name", "split"}, exclude_none=True)), evaluation=True
+    ):
         contexts, choices, answer = _question(row, spec)
         for context, choice in zip(contexts, choices, strict=True):
             choice = " " + choice.removeprefix(" ")
@@ -44,7 +46,7 @@ def load_task(spec: TaskSpec, tokenizer: Any, sequence_len: int) -> Task:
         answers.append(answer)
     if not answers:
         raise UserError(f"The task {spec.path} has no rows. Check the file, and split.")
-    label = spec.label or PurePath(spec.path).name.partition(".")[0]
+    label = spec.label or spec.name or PurePath(spec.path).name.partition(".")[0]
     return Task(f"eval_{label}_{spec.metric}", Examples.from_lists(examples), np.array(divisors), counts, answers)
 
 

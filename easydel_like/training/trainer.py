@@ -56,6 +56,7 @@ class Trainer:
         agreement.require_same_settings(config)
         self.callbacks = checked_callbacks(callbacks)
         self._updates: Updates | None = None
+        self._went_back_to: int | None = None
         self.history: list[Record] = []
         self.tuned = hosts.together(TunedModel.describe, config, model.config if model else None, params, tokenizer)
         self.job = self.tuned.job
@@ -113,8 +114,9 @@ class Trainer:
         """Exports the current weights: the adapter, or the whole model if there is none or with `merge`."""
         path = as_path(folder or self.config.output_dir)
         storage.refuse_base_folder(self.config, path)
-        figures = latest(self.history)
-        export(self.tuned, path, merge=merge, results={name: figures.get(name) for name in CARD_FIGURES})
+        last = latest(self.history).get("step")
+        figures = latest([line for line in self.history if line["step"] <= (self._went_back_to or last)])
+        export(self.tuned, path, merge=merge, results={name: figures.get(name) for name in CARD_FIGURES}, step=last)
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainResult:
         """Trains, and exports to `output_dir`. The argument replaces the configuration's; True means the newest."""
@@ -177,14 +179,15 @@ class Trainer:
         summary = header.header(step, self.data, self.batches)
         log.info("\n".join(f"{name + ':':<12}{line}" for name, line in summary.items()))
         header.warn_of_waste(step)
-        self._updates = None  # an earlier run's optimiser state
+        self._updates = self._went_back_to = None  # an earlier run's optimiser state
+        self.tuned.is_lost = False
         self._updates = Updates(self.tuned, step, self.batches, outputs.restore())
         header.warn_of_untrained_tokens(self.tuned, self.data)
         hosts.together(outputs.begin, summary)
         self.history = outputs.history
         is_main_host = jax.process_index() == 0
         run = Run(outputs.config, timeline.total_steps, timeline.steps_per_epoch, is_main_host, outputs.first_step)
-        evaluate = self.evaluate if self._evaluator.metric_names else None
+        evaluate = (lambda heed: self._evaluator(self.params, heed)) if self._evaluator.metric_names else None
         return Loop(run, self._updates, outputs, Callbacks(callbacks, run), evaluate)
 
     def _finish(self, loop: Loop, samples: Samples) -> None:
@@ -193,6 +196,7 @@ class Trainer:
             log.info("Going back to step %d, which had the best %s.", outputs.best.step, Best.metric(self.config))
             self._release_state()
             loop.updates.set_state(outputs.restore_best())
+            self._went_back_to = outputs.best.step
         samples.record(self.tuned, outputs.folder, "after")
         if self.job.sparse:
             record = sparsity_record(named_weights(self.params), self.job.parameters)

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from easydel_core.errors import UserError, some_of
+from easydel_core.errors import UserError, did_you_mean, some_of
 from easydel_core.lora import LoraWeight, Tensors, Tree, merge
 from easydel_like.config import RunConfig
+from easydel_like.config.axolotl import note_no_effect
 from easydel_like.data import MissingTokenizer, load_tokenizer
 from easydel_like.hub.files import ModelFiles, is_remote, tokenizer_copy
 from easydel_like.hub.loading import load_weights
@@ -41,6 +42,8 @@ class TunedModel:
     given_params: Any = None
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     chat: bool | None = None  # whether it was trained on the chat template
+    token_ids: dict[str, int] = dataclasses.field(default_factory=dict)  # config fields that special_tokens changed
+    is_lost: bool = False
     trained: Tensors | None = None
     frozen: Tree = None
     base_checksums: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -57,11 +60,17 @@ class TunedModel:
         if model is None:
             assert files is not None
             model = files.model_config()
+        if unread := [name for name in config.overrides_of_model_config if not model.knows(name)]:
+            note_no_effect(
+                [f"overrides_of_model_config.{name} ({model.model_type} has no such field)" for name in unread]
+            )
         model = model.replace(**config.overrides_of_model_config)
         tokenizer, grown = tokenizer_for(config, model, tokenizer)
         job = make_job(config, model, grown_vocabulary=grown)
         tuned = cls(job, tokenizer, model, files, params, files.json(GENERATION_CONFIG, optional=True) if files else {})
         tuned.add_stop_ids([])
+        changed = {"bos_token", "eos_token"} & config.special_tokens.keys()
+        tuned.token_ids = {f"{token}_id": getattr(tokenizer, f"{token}_id") for token in changed}
         return tuned
 
     @cached_property
@@ -70,9 +79,8 @@ class TunedModel:
         job = self.job
         if job.adaptation is None or not job.config.lora_model_dir:
             return {}, {}
-        return StoredAdapter(ModelFiles(job.config.lora_model_dir)).read(
-            job.model.config, job.parameters, job.adaptation
-        )
+        self._adapter_files = ModelFiles(job.config.lora_model_dir)  # its downloads last as long as it does
+        return StoredAdapter(self._adapter_files).read(job.model.config, job.parameters, job.adaptation)
 
     @cached_property
     def base(self) -> WeightSource:
@@ -97,6 +105,11 @@ class TunedModel:
 
     def load(self, *, frozen: bool = True) -> None:
         """Loads whichever halves are absent. Without `frozen`, leaves the frozen base's arrays out."""
+        if self.is_lost:
+            raise UserError(
+                f"The weights were let go when training failed. Train again, or open a checkpoint in "
+                f"{self.job.config.output_dir} with easydel_like.generate or export."
+            )
         job = self.job
         wanted = {path: form for path, form in job.forms.items() if (self.trained is None if form.trained else frozen)}
         weights, checksums = load_weights(self.base, wanted, job.mesh) if wanted else ({}, {})
@@ -129,6 +142,7 @@ class TunedModel:
     def release(self) -> None:
         """Lets go of the devices' memory, which a notebook's traceback would otherwise hold."""
         self.trained = self.frozen = None
+        self.is_lost = True
 
     @property
     def stop_ids(self) -> list[int]:
@@ -139,15 +153,15 @@ class TunedModel:
         own = [*_as_list(self.base_config.eos_token_id), *_as_list(getattr(self.tokenizer, "eos_token_id", None))]
         if stops := list(dict.fromkeys([*self.stop_ids, *own, *map(int, ids)])):
             self.generation_config |= {"eos_token_id": stops if len(stops) > 1 else stops[0]}
-        self.generation_config.pop(
-            "_from_model_config", None
-        )  # with it, transformers would rebuild this from config.json
+        # With this flag, transformers would rebuild the file from config.json.
+        self.generation_config.pop("_from_model_config", None)
         self.__dict__.pop("assets", None)
 
     @cached_property
     def assets(self) -> dict[str, bytes]:
         """The small files that go with every export and checkpoint."""
-        usage = {"format_version": 1, "chat": self.chat, "config": self.job.config.model_dump(include=BASE_KEYS)}
+        usage: dict[str, Any] = {"format_version": 1, "chat": self.chat, "token_ids": self.token_ids}
+        usage["config"] = self.job.config.model_dump(include=BASE_KEYS)
         files = {GENERATION_CONFIG: as_json(self.generation_config), USAGE: as_json(usage)}
         if self.job.config.recipe:
             files[RECIPE] = self.job.config.recipe.encode()
@@ -166,6 +180,9 @@ class TunedModel:
         With `chat`, a text is a user's turn. By default it is, unless the model was trained on plain text.
         `sampling` may set `max_new_tokens`, `temperature`, `top_k` and `top_p`.
         """
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        for name in sampling.keys() - known:
+            raise UserError(f"{name} is no option of generate.{did_you_mean(name, known)} It has {', '.join(known)}.")
         is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
         ids = [self.encode(prompt, chat) for prompt in ([prompts] if is_one else prompts)]  # type: ignore[arg-type]
         answers = self.continue_ids(ids, Sampling(**sampling), seed)

@@ -122,4 +122,5 @@ def test_the_text_tower_of_a_multimodal_gemma_takes_an_adapter_that_peft_loads(t
     with torch.no_grad():
         adapted = PeftModel.from_pretrained(whole, tmp_path / "out").eval()(torch.tensor(IDS)).logits.numpy()
     np.testing.assert_allclose(their_logits(tmp_path / "out/merged"), adapted, atol=2e-4)
+    np.testing.assert_allclose(our_logits(tmp_path / "out"), adapted, atol=2e-4)
     assert np.abs(adapted - their_logits(tmp_path / "base")).max() > 0.01

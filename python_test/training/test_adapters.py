@@ -36,6 +36,7 @@ def prune(tensors):
         ({"lora_target_modules": "(q"}, "no regular expression"),
         ({"lora_modules_to_save": ["lm_hed"]}, "lm_head"),
         ({"lora_modules_to_save": ["layers.0.mlp"]}, "some layers only"),
+        ({"lora_rank_pattern": {"v_prj": 2}}, "lora_rank_pattern"),
         ({"peft_layers_to_transform": [2]}, "0 to 1"),
         ({"recipe": RECIPE.replace("ConstantPruning", "SparseGPT")}, "SparseGPTModifier"),
         ({"recipe": RECIPE.replace("_proj", "_dense")}, "matches no weight"),

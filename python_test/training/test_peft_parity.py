@@ -32,7 +32,7 @@ CASES = {
     "tied, saved apart": (
         "qwen2",
         {},
-        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
         {},
     ),
     "tied, saved as one": (

@@ -247,7 +247,7 @@ def test_the_stored_formats_stay_as_promised(runs):
     assert manifest["best"] == {"value": None, "step": None, "evaluations_since": 0}
     run, usage = (json.loads((runs.out / name).read_text()) for name in ("run.json", "easydel_like.json"))
     assert run.keys() == {"format_version", "library_version", "header", "config"}
-    assert usage.keys() == {"format_version", "chat", "config"}
+    assert usage.keys() == {"format_version", "chat", "token_ids", "step", "config"}
     assert manifest["format_version"] == run["format_version"] == usage["format_version"] == 1
 
 

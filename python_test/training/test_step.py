@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import easydel_like
-from easydel_like import Trainer, TrainingDiverged
+from easydel_like import Trainer, TrainingDiverged, UserError
 from easydel_like.planning.plan import step_of
 from easydel_like.training.opening import open_model
 from support import EOS, LORA, figures, job_keys, tensors_in, token_rows, write_model, write_rows
@@ -147,8 +147,11 @@ def test_a_run_of_non_finite_steps_stops_and_names_a_tensor(tmp_path):
         tensors["model.norm.weight"][0] = np.inf
 
     keys = job_keys(tmp_path, write_model(tmp_path / "base", edit=poison), max_steps=9, max_skipped_steps=2)
+    trainer = Trainer(keys)
     with pytest.raises(TrainingDiverged, match=r"2 steps in a row .* first in \S+\.weight"):
-        easydel_like.train(keys)
+        trainer.train()
+    with pytest.raises(UserError, match="let go"):  # rather than export the untrained model
+        trainer.save()
     lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
     assert [(line["skipped_steps"], line["grad_norm"]) for line in lines] == [(1, None), (2, None)]
     assert not (tmp_path / "out/config.json").exists()

@@ -16,21 +16,28 @@ from jax.experimental.pallas import tpu as pltpu
 
 from easydel_core.kernels.blockwise import capped
 from easydel_core.kernels.logits import Slopes, Summary, gradient, summarize
-from easydel_core.mesh import on_tpu
+from easydel_core.mesh import device_kind, on_tpu
 
 LANES = 128
 TOKEN_MULTIPLE = 128
 ROW_MULTIPLE = 512
-# Tiles of (tokens, rows, width) that fit a v4's 16 MiB of VMEM.
+# Tiles of (tokens, rows, width), chosen from the schedules that benchmarks/kernel_schedule.py prints.
 PROJECTION_TILE = (512, 512, 2048)
 GRADIENT_TILE = (512, 512, 1024)
+VMEM_BYTES = 32 * 2**20
+SMALL_VMEM_WIDTH = 512  # a v4 has only half as much
 Ref = Any
+
+
+def _has_small_vmem() -> bool:
+    return device_kind() == "TPU v4"
 
 
 def _tile(limits: Sequence[int], x: jax.Array, table: jax.Array) -> list[int]:
     """For each dimension, its largest divisor within the limit that fills whole lanes; failing that, all of it."""
     sizes = (len(x), *table.shape)
-    limits = (*limits[:2], limits[2] * 2 // x.dtype.itemsize)
+    width = min(limits[2], SMALL_VMEM_WIDTH) if _has_small_vmem() else limits[2]
+    limits = (*limits[:2], width * 2 // x.dtype.itemsize)
     return [
         next((block for block in range(limit, 0, -LANES) if size % block == 0), size)
         for size, limit in zip(sizes, limits, strict=True)
@@ -138,7 +145,9 @@ def _call(
             scratch_shapes=scratch,
         ),
         input_output_aliases=aliases or {},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=semantics, vmem_limit_bytes=None if _has_small_vmem() else VMEM_BYTES
+        ),
         cost_estimate=cost,
         interpret=not on_tpu(),
         name=name,
