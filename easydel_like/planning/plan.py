@@ -110,9 +110,9 @@ def compile_plan(job: Job) -> Plan:
 
 
 def _peak_bytes(analysis: Any) -> int:
-    """A CPU's compiler does not count its temporaries in the peak."""
-    on_cpu = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
-    return analysis.peak_memory_in_bytes if analysis.generated_code_size_in_bytes else on_cpu
+    if not analysis.generated_code_size_in_bytes:  # a CPU's compiler leaves its temporaries out of the peak
+        return analysis.argument_size_in_bytes + analysis.temp_size_in_bytes
+    return analysis.peak_memory_in_bytes - analysis.host_argument_size_in_bytes  # it counts offloaded state too
 
 
 def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:

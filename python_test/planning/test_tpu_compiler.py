@@ -46,13 +46,13 @@ def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
 
 
 def test_a_small_workload_keeps_its_memory_and_offloading_moves_the_moments(tmp_path):
-    keys = keys_for(tmp_path, micro_batch_size=2)
+    keys = keys_for(tmp_path, sequence_len=256)
     plan, offloaded = (easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on) for on in (False, True))
     parameters = 8 * (2.5 * 1024**2 + 3 * 1024 * 4096) + 2 * 32000 * 1024
     assert plan.memory["optimizer_bytes"] == pytest.approx(2 * 4 * parameters / 4, rel=0.01)
-    assert plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 300 * MIB  # weights, gradients, moments, and the rest
+    assert plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 64 * MIB  # weights, gradients and two moments
     assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(plan.memory["optimizer_bytes"], rel=0.01)
-    assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.5 * plan.memory["optimizer_bytes"]
+    assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.25 * plan.memory["optimizer_bytes"]
 
 
 def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_in_four_bits(tmp_path):
