@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,8 @@ class DamagedCheckpoint(UserError):
 
 def _briefly(cause: object) -> str:
     """TensorStore appends its whole specification in brackets."""
-    return " ".join(str(cause).split(" [")[0].split())[:300]
+    brief = re.sub(r'"/[^"]*/', '"', str(cause).split(" [")[0])  # long paths would push the reason out
+    return " ".join(brief.split())[:300]
 
 
 def named_arrays(state: TrainState) -> dict[str, Any]:

@@ -43,14 +43,10 @@ def export(
     *,
     merge: bool = False,
     results: Mapping[str, Any] | None = None,
-    step: int | None = None,
 ) -> None:
-    """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card.
-
-    `step` is how far the run had come.
-    """
+    """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card."""
     job, files = tuned.job, dict(tuned.assets)
-    files[USAGE] = as_json(json.loads(files[USAGE]) | {"step": step})
+    files[USAGE] = as_json(json.loads(files[USAGE]) | {"step": tuned.step})
     is_adapter = job.adaptation is not None and not merge
     weights, notes = _weights(tuned, merge), []
     if job.adaptation and is_adapter:

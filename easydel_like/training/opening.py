@@ -44,6 +44,7 @@ def open_model(source: str | os.PathLike[str], *, for_inference: bool = False, *
     tuned.generation_config |= files.json(GENERATION_CONFIG, optional=True)
     tuned.add_stop_ids([])
     tuned.chat, tuned.token_ids = usage.get("chat"), usage.get("token_ids", {}) | tuned.token_ids
+    tuned.step = usage.get("step")
     return tuned
 
 
@@ -92,6 +93,7 @@ def _open_checkpoint(path: epath.Path, overrides: dict[str, Any]) -> TunedModel:
     tuned.__dict__["assets"], tuned.stored_dtypes = assets, manifest["base_dtypes"]
     usage, tuned.expected_checksums = json.loads(assets[USAGE]), (manifest["base_checksums"], path)
     tuned.chat, tuned.token_ids = usage["chat"], usage["token_ids"]
+    tuned.step = manifest["step"]
     tuned.trained = restore(path, manifest, TrainState(None, job.abstract[0], None)).trained  # type: ignore[arg-type]
     return tuned
 

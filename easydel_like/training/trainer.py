@@ -114,9 +114,9 @@ class Trainer:
         """Exports the current weights: the adapter, or the whole model if there is none or with `merge`."""
         path = as_path(folder or self.config.output_dir)
         storage.refuse_base_folder(self.config, path)
-        last = latest(self.history).get("step")
+        self.tuned.step = last = latest(self.history).get("step")
         figures = latest([line for line in self.history if line["step"] <= (self._went_back_to or last)])
-        export(self.tuned, path, merge=merge, results={name: figures.get(name) for name in CARD_FIGURES}, step=last)
+        export(self.tuned, path, merge=merge, results={name: figures.get(name) for name in CARD_FIGURES})
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainResult:
         """Trains, and exports to `output_dir`. The argument replaces the configuration's; True means the newest."""

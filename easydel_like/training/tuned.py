@@ -43,6 +43,7 @@ class TunedModel:
     generation_config: dict[str, Any] = dataclasses.field(default_factory=dict)
     chat: bool | None = None  # whether it was trained on the chat template
     token_ids: dict[str, int] = dataclasses.field(default_factory=dict)  # config fields that special_tokens changed
+    step: int | None = None  # how far its run has come
     is_lost: bool = False
     trained: Tensors | None = None
     frozen: Tree = None

@@ -47,6 +47,7 @@ def linear_cross_entropy(
 
     x: [batch, length, width]; table: [vocabulary, width]. Only the sum has a gradient, to x and the table.
     """
+    x, table, targets, weights = map(jnp.asarray, (x, table, targets, weights))
     if pallas:
         x, table = pad_axis(x, 2, fused_loss.LANES), pad_axis(table, 1, fused_loss.LANES)
     total, scores = _loss(x, table, targets, weights, _Settings(objective, soft_cap, pallas, chunk_tokens))

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,9 +41,9 @@ def test_every_way_to_apply_an_adapter_equals_the_merged_matrix(dora, sparse):
 
 def test_adapters_that_share_an_input_share_a_matmul_and_never_form_the_update():
     weights, x = [trained_adapter(normal(8, 6)), normal(8, 4), trained_adapter(normal(8, 7))], normal(5, 8)
-    equations = jax.make_jaxpr(lambda x, weights: linears(x, weights, [(None, None)] * 3))(x, weights).eqns
-    widths = sorted(eqn.outvars[0].aval.shape for eqn in equations if eqn.primitive.name == "dot_general")
-    assert widths == [(5, 4), (5, 6), (5, 6), (5, 6), (5, 7), (5, 7)]
+    text = jax.jit(lambda x, weights: linears(x, weights, [(None, None)] * 3)).lower(x, weights).as_text()
+    results = sorted(re.findall(r"dot_general.*-> tensor<(\w+)xf32>", text))
+    assert results == ["5x4", "5x6", "5x6", "5x6", "5x7", "5x7"]  # three bases, two B, and both A at once
     np.testing.assert_allclose(linears(x, weights, [(None, None)] * 3)[2], x @ written_out(weights[2]), atol=1e-4)
 
 

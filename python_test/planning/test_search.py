@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 import easydel_like
-from easydel_like import UserError
+from easydel_like import UserError, load_config
 from easydel_like.planning.hlo import work_of
+from easydel_like.planning.prediction import Choice, Predictor
 from easydel_like.training.chips import compiler_options
+from easydel_like.training.job import make_job
 from easydel_like.training.step import TrainStep
-from support import job_keys
+from support import job_keys, model_config
 
 MODULE = """
 %test (p: (s32[])) -> pred[] {
@@ -43,8 +45,15 @@ def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):
     auto = dict.fromkeys(("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing"), "auto")
     job = easydel_like.Trainer(job_keys(tmp_path, global_batch_size=2, **auto)).job
     assert job.rows_per_update == 2
-    assert job.mesh.shape["tp"] > 1  # two rows cannot keep eight data-parallel devices busy
     assert job.config.gradient_checkpointing is False
+
+
+def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
+    model = model_config(hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
+    predictor = Predictor(make_job(load_config(base_model="any", global_batch_size=1, sequence_len=32768), model))
+    whole, split = (Choice(mesh, 1, True, False) for mesh in ((1, 8, 1, 1), (1, 1, 1, 8)))
+    assert predictor.time(split) < predictor.time(whole) / 4
+    assert predictor.memory(split) < predictor.memory(whole)
 
 
 def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch):
