@@ -27,7 +27,7 @@ def streamed(update: Update, opt_state: Any, abstract: Any, trained: Tensors, re
 
     def run(state: list[jax.Array]) -> tuple[Tensors, list[jax.Array]]:
         here = [jax.device_put(x, homes[i].with_memory_kind("device")) if i in away else x for i, x in enumerate(state)]
-        tensors, new_state = update(structure.unflatten(here))
+        tensors, new_state = update(jax.tree.unflatten(structure, here))
         return tensors, jax.tree.leaves(new_state)
 
     tensors, new = run(old)
@@ -39,4 +39,4 @@ def streamed(update: Update, opt_state: Any, abstract: Any, trained: Tensors, re
         own_tensors, own_state = run([own.get(i, x) for i, x in enumerate(old)])
         tensors[str(name)] = own_tensors[str(name)]
         previous = {i: jax.device_put(own_state[i], homes[i]) for i in own}
-    return tensors, structure.unflatten([previous.get(i, x) for i, x in enumerate(new)])
+    return tensors, jax.tree.unflatten(structure, [previous.get(i, x) for i, x in enumerate(new)])
