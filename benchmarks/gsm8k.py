@@ -1,6 +1,6 @@
 """Fine-tunes SmolLM2-135M-Instruct on GSM8K on this machine: against TRL on the clock, or with a quantised base.
 
-Usage: python benchmarks/gsm8k.py {race,quantised} TRAIN.jsonl TEST.jsonl
+Usage: python benchmarks/gsm8k.py {race,quantised} TRAIN.jsonl TEST.jsonl [BASE ...]
 
 The files are those of openai/grade-school-math (Cobbe et al.). `race` needs the `reference` extra.
 """
@@ -93,10 +93,10 @@ def with_nf4_base() -> dict[str, Any]:
     return {"model": model, "params": jax.tree.map_with_path(rounded, params)}
 
 
-def quantised(train: str, test: str) -> None:
+def quantised(train: str, test: str, *bases: str) -> None:
     import easydel_like
 
-    for name in ("unquantised", "load_in_8bit", "load_in_4bit", "NF4"):
+    for name in bases or ("unquantised", "load_in_8bit", "load_in_4bit", "NF4"):
         with tempfile.TemporaryDirectory() as folder:
             keys = job(train, folder) | {"test_datasets": rows_of(test, TEST_ROWS), "save_strategy": "no"}
             keys |= {name: True} if name.startswith("load") else {}

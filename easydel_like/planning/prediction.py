@@ -14,6 +14,8 @@ from easydel_like.training.job import Job
 FLOPS_PER_BYTE, FLOPS_PER_BYTE_ON_ONE_AXIS = 1000, 3000
 UNHIDDEN_SHARE = 0.1  # of a transfer that runs beside matmuls
 FLOPS_PER_ELEMENT = 10_000  # the memory traffic of a layer's norms and sums, or of one turn of a ring
+FLOPS_PER_KEPT_VALUE = 2400  # copying it into the layers' stack and out again
+MARGIN_PER_DOUBLING = 0.05  # of the passes, which doubles the weights' traffic: it must be clearly worth it
 LOSS_BYTES = 2**29  # a chunk of logits, and what is made from it
 
 
@@ -80,6 +82,7 @@ class Predictor:
         recomputed = sum(cost for name, cost in flops.items() if name not in kept)
         compute = tokens * ((2 + is_full) * forward + recomputed) / tp * (1.05 if choice.use_scan_mlp else 1)
         compute += tokens * FLOPS_PER_ELEMENT * (arch.hidden_size + (sp > 1) * sp * self._values["attention"][0] / tp)
+        compute += tokens * FLOPS_PER_KEPT_VALUE * sum(self._values[name][0] for name in kept) / tp
 
         def moved(values: float, devices: int, cost: int = FLOPS_PER_BYTE_ON_ONE_AXIS) -> float:
             return values * (1 - 1 / devices) * self._itemsize * cost
@@ -89,6 +92,5 @@ class Predictor:
         all_reduces = moved(2 * (4 + ("attention_output" not in kept)) * tokens * arch.hidden_size, tp)
         compute += gathers / max(fsdp * sp - 1, 1)  # its own shard is copied out of the stack, at about the same cost
         layer = max(compute, gathers) + UNHIDDEN_SHARE * min(compute, gathers) + ring + all_reduces
-        return choice.gradient_accumulation_steps * arch.layers * layer + moved(
-            4 * self._trained * dp / self._job.mesh.size, dp
-        )
+        passes, replicas = choice.gradient_accumulation_steps, moved(4 * self._trained * dp / self._job.mesh.size, dp)
+        return passes * (1 + MARGIN_PER_DOUBLING * math.log2(passes)) * arch.layers * layer + replicas
