@@ -45,7 +45,7 @@ def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):
     auto = dict.fromkeys(("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing"), "auto")
     job = easydel_like.Trainer(job_keys(tmp_path, global_batch_size=2, **auto)).job
     assert job.rows_per_update == 2
-    assert job.config.gradient_checkpointing is False
+    assert "auto" not in [getattr(job.config, key) for key in auto]
 
 
 def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
@@ -54,6 +54,9 @@ def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
     whole, split = (Choice(mesh, 1, True, False) for mesh in ((1, 8, 1, 1), (1, 1, 1, 8)))
     assert predictor.time(split) < predictor.time(whole) / 4
     assert predictor.memory(split) < predictor.memory(whole)
+    keeping = Choice((1, 1, 1, 8), 1, False, False)
+    assert predictor.time(keeping) < predictor.time(split)
+    assert predictor.memory(keeping) > predictor.memory(split)
 
 
 def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch):
