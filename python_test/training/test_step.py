@@ -98,20 +98,42 @@ def test_dropout_is_the_same_on_every_layout(tmp_path):
     )
 
 
-def test_lora_keeps_no_state_for_frozen_weights_compiles_once_and_logs_plain_floats(tmp_path):
+def test_the_step_compiles_once_with_a_short_last_batch_and_once_more_on_resuming(tmp_path):
     compiled = []
 
     def listener(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            compiled.append(details.get("fun_name"))
+        if event.endswith("backend_compile_duration") and "train_step" in str(details.get("fun_name")):
+            compiled.append(event)
 
+    keys = job_keys(tmp_path, **LORA, global_batch_size=12, max_steps=4, save_strategy="steps", save_steps=1)
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        easydel_like.train(keys)
+        assert len(compiled) == 1
+        resumed = {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-1"), "output_dir": str(tmp_path / "again")}
+        assert easydel_like.train(keys | resumed).metrics["step"] == 4
+        assert len(compiled) == 2
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.mark.parametrize(("keys", "expected"), [({}, 1 + 200 * 1e-4), ({"param_dtype": "bfloat16"}, 1)])
+def test_updates_too_small_for_bfloat16_add_up_unless_it_is_asked_for(tmp_path, keys, expected):
+    def set_to_one(tensors):
+        tensors["model.norm.weight"][:] = 1
+
+    base = write_model(tmp_path / "base", dtype=jnp.bfloat16, edit=set_to_one)
+    nudge = optax.stateless(lambda grads, _: optax.tree.full_like(grads, 1e-4))
+    keys = keys | {"optimizer": nudge, "max_steps": 200, "bf16": True, "export_dtype": "float32"}
+    easydel_like.train(job_keys(tmp_path, base, **keys))
+    np.testing.assert_allclose(tensors_in(tmp_path / "out")["model.norm.weight"], expected, atol=1e-5)
+
+
+def test_lora_keeps_no_state_for_frozen_weights_and_logs_plain_floats(tmp_path):
     trainer = Trainer(
         job_keys(tmp_path, **LORA, global_batch_size=12, max_steps=4, bf16=True, record_update_metrics=True)
     )
-    jax.monitoring.register_event_duration_secs_listener(listener)
     trainer.train()
-    jax.monitoring.unregister_event_duration_listener(listener)
-    assert sum("train_step" in str(name) for name in compiled) == 1
     adapter = tensors_in(tmp_path / "out")
     moments = [x for x in jax.tree.leaves(trainer.state.opt_state) if x.ndim > 1]
     assert sum(x.size for x in moments) == 2 * sum(x.size for x in adapter.values())
