@@ -63,7 +63,8 @@ class Mlp(Layer):
                 x = (x * (1 + experts.jitter * jitter)).astype(x.dtype)
             logits = router(x, tokens.seeds)[0]
             chosen, shares, load = route(logits, tokens.example_length > 0, experts.per_token, experts.normalize)
-            gate, up, down = (in_use(weight, axes, x.dtype) for weight, axes in weights)
+            # Without the barrier, jax 0.10 copies every layer's experts into the layout that suits one layer's gather.
+            gate, up, down = (in_use(jax.lax.optimization_barrier(weight), axes, x.dtype) for weight, axes in weights)
             return mix_experts(x, chosen, shares, (gate, up, down), ACTIVATIONS[arch.activation], pallas=pallas), load
 
         return apply

@@ -18,13 +18,15 @@ BLOCK = 64
 CURVATURE = 0.07
 # Where a block's largest value may land on the 4-bit grid; the choice with the least squared error is kept.
 LARGEST_CODES = (-8.0, -8.3, -7.7, -7.4, 7.0, 7.3, 6.7)
+# Older TPU compilers would write the scales out at the matrix's size in float32, unless the blocks are kept as blocks.
+FUSES_INTO_MATMUL = jax.__version_info__ >= (0, 12, 1)
 
 
 @struct.dataclass
 class QuantizedWeight:
     """Stands for a matrix [..., inputs, outputs]."""
 
-    codes: jax.Array  # int8 or int4 [..., inputs, outputs]; XLA expands a native int4 inside the matmul that reads it
+    codes: jax.Array  # int8 or int4 [..., inputs, outputs]
     scales: jax.Array  # float32 [..., blocks, outputs]
 
     @property
@@ -33,7 +35,8 @@ class QuantizedWeight:
 
     def materialize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         *stack, blocks, outputs = self.scales.shape
-        codes = self.codes.reshape(*stack, blocks, -1, outputs).astype(jnp.float32)
+        codes = self.codes.reshape(*stack, blocks, -1, outputs)
+        codes = (codes if FUSES_INTO_MATMUL else jax.lax.optimization_barrier(codes)).astype(jnp.float32)
         values = _decode(codes) if self.codes.dtype == jnp.int4 else codes
         return (values * self.scales[..., None, :]).astype(dtype).reshape(self.shape)
 

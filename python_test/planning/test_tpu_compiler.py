@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import easydel_like
-from easydel_core import linear_cross_entropy, make_mesh
+from easydel_core import QuantizedWeight, linear, linear_cross_entropy, make_mesh
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.slices import slice_devices
 from support import FAMILIES, LORA, model_config, run_command
@@ -63,6 +63,22 @@ def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_
     assert all("s4[" in result for result in of_mlp)
     assert "collective-permute-start" in plan.hlo
     assert "flash_attention_forward" in kernels_in(plan)
+
+
+@pytest.mark.parametrize("keys", [{}, {"load_in_4bit": True}])
+def test_the_stack_of_experts_is_never_copied(tmp_path, keys):
+    model = WIDE | {"num_hidden_layers": 32, "num_local_experts": 16, "intermediate_size": 2048}
+    attention = {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}
+    plan = easydel_like.plan(keys_for(tmp_path, "mixtral", model, **LORA | attention, **keys), tpu="v5e-4")
+    assert plan.memory["activations_and_gradients_bytes"] < 0.7 * plan.memory["frozen_weights_bytes"]
+
+
+def test_a_quantised_matrix_is_never_held_in_float32():
+    place = NamedSharding(make_mesh((1, 1, 1, 1), slice_devices("v5e-4")[:1]), PartitionSpec())
+    shapes = [((2048, 8192), jnp.bfloat16), ((8192, 16384), jnp.int4), ((128, 16384), jnp.float32)]
+    x, *parts = (jax.ShapeDtypeStruct(*shape, sharding=place) for shape in shapes)
+    compiled = jax.jit(linear).lower(x, QuantizedWeight(*parts)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 8192 * 16384
 
 
 @pytest.mark.parametrize(
