@@ -59,7 +59,7 @@ def time_step(sizes: dict[str, int], layers: int, length: int) -> None:
     model = easydel_like.LanguageModel(config, param_dtype=jnp.bfloat16)
     tokens = np.random.default_rng(0).integers(sizes["vocab_size"], size=(jax.device_count(), length))
     with tempfile.TemporaryDirectory() as folder:
-        job = {"base_model": "", "datasets": [{"input_ids": row} for row in tokens.tolist()], "sequence_len": length}
+        job = {"datasets": [{"input_ids": row} for row in tokens.tolist()], "sequence_len": length}
         job |= {"adapter": "lora", "lora_r": 16, "lora_alpha": 32, "lora_target_linear": True, "output_dir": folder}
         job |= {"gradient_checkpointing": True, "max_steps": REPEATS + 2, "logging_steps": 1, "save_strategy": "no"}
         history = easydel_like.Trainer(job, model=model, params=model.init_params()).train().history

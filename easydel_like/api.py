@@ -9,7 +9,7 @@ import jax
 
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config
-from easydel_like.config.loading import ConfigSource
+from easydel_like.config.loading import ConfigSource, read_config
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles, as_path
 from easydel_like.hub.writing import USAGE, holds_export
@@ -31,17 +31,18 @@ Path = str | os.PathLike[str]
 class Trainer(trainer.Trainer):
     """Trains, evaluates, generates and saves with the weights kept on the devices in between.
 
-    `model` and `params` stand in for `base_model`'s files, and `tokenizer` for its tokenizer.
+    `model` and `params` stand in for `base_model`, which may then be left out, and `tokenizer` for its tokenizer.
     """
 
     def __init__(self, config: ConfigSource, **options: Any) -> None:
-        config = load_config(config)
+        needs_base = options.get("model") is None or options.get("params") is None
+        config = read_config(config, {}, needs_base=needs_base)
         hosts.start_runtime()
         if keys := [key for key in SEARCHED_KEYS if getattr(config, key) == "auto"]:
             model = options.get("model")
             found = search(_job_maker(config, None, model and model.config, options.get("tokenizer")), config, keys)
             log.info("Chosen for `auto`: %s", ", ".join(f"{key}: {value}" for key, value in found.settings.items()))
-            config = load_config(config, micro_batch_size=None, **found.settings)
+            config = read_config(config, found.settings | {"micro_batch_size": None}, needs_base=needs_base)
         super().__init__(config, **options)
 
     @releasing_arrays()

@@ -18,7 +18,12 @@ ENTRY_KEYS: dict[str, type[BaseModel]] = {"datasets": DatasetSpec, "test_dataset
 
 def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunConfig:
     """Reads axolotl's vocabulary from a YAML file or a dict; keyword arguments replace its keys."""
-    where = ""
+    return read_config(source, overrides)
+
+
+def read_config(source: ConfigSource | None, overrides: Mapping[str, Any], *, needs_base: bool = True) -> RunConfig:
+    """A model whose weights are given in memory needs no `base_model`."""
+    where, defaults = "", {} if needs_base else {"base_model": ""}
     if isinstance(source, RunConfig):
         if not overrides:
             return source
@@ -28,7 +33,7 @@ def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunC
     else:
         keys, where = read_yaml(source), f"{os.fspath(source)}: "
     try:
-        return RunConfig(**axolotl.translate(keys, overrides))
+        return RunConfig(**defaults | axolotl.translate(keys, overrides))
     except ValidationError as error:
         raise UserError(where + "\n".join(_explain(error))) from None
     except UserError as error:

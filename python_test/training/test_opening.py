@@ -11,7 +11,7 @@ import easydel_like
 from easydel_like import UserError
 from easydel_like.training import evaluation
 from easydel_like.training.opening import open_model
-from support import LORA, job_keys, write_rows
+from support import LORA, job_keys, model_config, tensors_in, write_rows
 
 DONE = 259  # the template's end of turn
 
@@ -69,3 +69,15 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
     assert (result.stopped_by, result.step, len(calls)) == ("sigterm", 2, 1)
     open_model(tmp_path / "out")
     assert "checkpoint-2, which is the newest" in messages.text
+
+
+def test_weights_in_memory_need_no_base_model_and_a_config_alone_does(tmp_path):
+    model = easydel_like.LanguageModel(model_config())
+    keys = job_keys(tmp_path, max_steps=1, learning_rate=0, gradient_checkpointing="auto")
+    del keys["base_model"]
+    with pytest.raises(UserError, match="base_model is missing"):
+        easydel_like.Trainer(keys, model=model)
+    params = model.init_params()
+    easydel_like.Trainer(keys, model=model, params=params).train()
+    exported = tensors_in(tmp_path / "out")["lm_head.weight"]
+    assert (params["lm_head"]["kernel"] == exported.T).all()

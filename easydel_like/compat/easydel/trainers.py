@@ -18,8 +18,8 @@ from easydel_like.compat.data import evaluate_on, holds_chat, holds_pair, peek
 from easydel_like.compat.easydel.arguments import TrainArguments
 from easydel_like.compat.easydel.model import configured, require_backend
 from easydel_like.compat.easydel.translation import translate
-from easydel_like.config import load_config
 from easydel_like.config.axolotl import note_no_effect
+from easydel_like.config.loading import read_config
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.writing import holds_export, to_host
@@ -106,9 +106,7 @@ class CausalLanguageModelTrainer:
             keys["test_datasets"] = [self._entry(dataset_eval)]
         if self._idle:
             note_no_effect(list(dict.fromkeys(self._idle)))
-        # An empty value would count as unset, so a model with no files is named only after the check.
-        base_model = keys["base_model"]
-        self.config = load_config(keys, base_model=base_model or "in memory").replace(base_model=base_model)
+        self.config = read_config(keys, {}, needs_base=False)
 
     def _data_keys(self) -> Keys:
         self._idle += [f"{name} (labels say what is trained)" for name in changed(self.arguments, "train_on_inputs")]
