@@ -23,7 +23,8 @@ def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunC
 
 def read_config(source: ConfigSource | None, overrides: Mapping[str, Any], *, needs_base: bool = True) -> RunConfig:
     """A model whose weights are given in memory needs no `base_model`."""
-    where, defaults = "", {} if needs_base else {"base_model": ""}
+    where = ""
+    defaults: dict[str, Any] = {} if needs_base else {"base_model": ""}
     if isinstance(source, RunConfig):
         if not overrides:
             return source

@@ -112,8 +112,7 @@ def truncate(path):
 def test_damage_to_any_file_is_noticed_or_harmless(runs, tmp_path, damage):
     source, noticed = runs.out / f"checkpoint-{STEPS}", set()
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), runs.trainer.state)
-    files = sorted((path for path in source.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    for number, file in enumerate(files):
+    for number, file in enumerate(path for path in source.rglob("*") if path.is_file()):
         copy = epath.Path(shutil.copytree(source, tmp_path / str(number)))
         damage(Path(copy, file.relative_to(source)))
         try:
@@ -124,7 +123,9 @@ def test_damage_to_any_file_is_noticed_or_harmless(runs, tmp_path, damage):
             noticed.add(file)
         else:
             jax.tree.map(np.testing.assert_array_equal, state, runs.trainer.state)
-    assert {files[-1], source / "checkpoint.json", source / "assets/tokenizer.json"} <= noticed
+    assert {source / "checkpoint.json", source / "assets/tokenizer.json"} <= noticed
+    # Which of the store's data files hold live arrays, and which are superseded, depends on the writes' timing.
+    assert any(file.parent.name == "d" for file in noticed)
 
 
 def test_no_sound_checkpoint_is_an_error_and_loses_nothing(runs, out):
