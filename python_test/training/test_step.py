@@ -106,6 +106,7 @@ def test_the_step_compiles_once_with_a_short_last_batch_and_once_more_on_resumin
             compiled.append(event)
 
     keys = job_keys(tmp_path, **LORA, global_batch_size=12, max_steps=4, save_strategy="steps", save_steps=1)
+    keys |= {"bf16": True, "record_update_metrics": True}
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         easydel_like.train(keys)
