@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from easydel_core.errors import UserError
 from easydel_core.mesh import make_mesh
+from easydel_core.precision import precision_for
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.decoder import CausalLM
 from easydel_like.models.parameters import declare, parameters_of, shardings_of
@@ -26,11 +27,6 @@ class ModelOutput(NamedTuple):
 def without_root(params: Mapping[str, Any]) -> dict[str, Any]:
     """A plain nested dict, from one that may be frozen or under a "params" root."""
     return unfreeze(params.get("params", params))  # type: ignore[arg-type]
-
-
-def precision_for(dtype: DTypeLike) -> Any:
-    """A context in which float32 means float32: by default, accelerators round a matmul's inputs."""
-    return jax.default_matmul_precision("highest" if jnp.dtype(dtype) == jnp.float32 else None)
 
 
 def run_module(module: CausalLM, params: Any, tokens: Tokens, cache: Any = None) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from easydel_core.errors import UserError
 from easydel_core.mesh import pad_axis
+from easydel_core.precision import precision_for
 
 Fields = Mapping[str, Any]
 
@@ -44,7 +45,8 @@ def rotate(x: jax.Array, tables: jax.Array, scale: jax.Array | float) -> jax.Arr
     depth, rotated = x.shape[-1], tables.shape[-1]
     cos, sin = pad_axis(tables[0], 3, depth, 1), pad_axis(tables[1], 3, depth)
     swap = np.pad(np.roll(np.eye(rotated), rotated // 2, axis=0), (0, depth - rotated))
-    return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
+    with precision_for(x.dtype):
+        return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
 
 
 def _rotate_back(saved: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, None, None]:

@@ -12,7 +12,7 @@ from easydel_core.lora import Tree
 from easydel_core.loss import next_token_targets
 from easydel_core.mesh import constrain, shards_of
 from easydel_like.data import Batch
-from easydel_like.models.model import precision_for, run_module
+from easydel_like.models.model import run_module
 from easydel_like.models.tokens import Tokens
 from easydel_like.training.job import Job
 
@@ -55,11 +55,15 @@ def measure(job: Job, params: Tree, rows: Pass) -> tuple[Sums, jax.Array]:
     """The sums, of which `loss` and `aux_loss` have gradients, and each row's cross-entropy."""
     arch, weights, objective = job.arch, rows.weights, job.objective
     output = run_module(job.model.module, params, rows.tokens)
-    with precision_for(job.model.dtype):
-        loss, scores = linear_cross_entropy(
-            output.hidden, output.head, rows.targets, weights, objective,
-            soft_cap=arch.logit_soft_cap, pallas=job.model.config.execution.pallas_loss,
-        )  # fmt: skip
+    loss, scores = linear_cross_entropy(
+        output.hidden,
+        output.head,
+        rows.targets,
+        weights,
+        objective,
+        soft_cap=arch.logit_soft_cap,
+        pallas=job.model.config.execution.pallas_loss,
+    )
     real = rows.tokens.example_length > 0
     tokens, seen = real.sum(dtype=jnp.float32), (rows.tokens.position + 1.0) * real
     sliding = arch.windowed_layers

@@ -18,6 +18,7 @@ from easydel_core.lora import Tensors, Tree, merge
 from easydel_core.loss import ratio
 from easydel_core.mesh import gather
 from easydel_core.optimizers import global_norm, recorded_metrics, tensor_norms
+from easydel_core.precision import precision_for
 from easydel_core.projection import field_axes
 from easydel_like.data import Batch
 from easydel_like.models.parameters import owner
@@ -61,7 +62,9 @@ class TrainStep:
             sums = measure(job, merge(trained, frozen), rows)[0]
             return ratio(sums.loss, totals[0]) + job.aux_loss_coefficient * ratio(sums.aux_loss, totals[1]), sums
 
-        grads, sums = self._summed(jax.grad(loss, has_aux=True), (self._staged(state.trained), frozen, totals), passes)
+        shared = (self._staged(state.trained), frozen, totals)
+        with precision_for(job.model.dtype):
+            grads, sums = self._summed(jax.grad(loss, has_aux=True), shared, passes)
         grads = optax.tree.cast_like(grads, state.trained)
         norms = tensor_norms(grads, job.stacked)
         grad_norm = global_norm(norms)

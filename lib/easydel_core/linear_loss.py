@@ -19,6 +19,7 @@ from easydel_core.kernels import fused_loss, logits
 from easydel_core.kernels.logits import NO_ROW, Slopes, Summary
 from easydel_core.loss import Objective, TokenScores
 from easydel_core.mesh import layout, mesh_axes_in, pad_axis, per_device, round_up, shards_of
+from easydel_core.precision import precision_for
 
 LOGITS_PER_CHUNK = 2**25  # on each device
 MOST_TOKENS_PER_CHUNK = 4096
@@ -90,7 +91,8 @@ def _run(
     local = partial(_on_device, settings, vocabulary, mesh_axes_in(*tokens), mesh_axes_in(*rows), of_x, of_table)
     vectors = PartitionSpec(*tokens, None)
     sharded = per_device(local, (vectors, rows, tokens, tokens), (tokens, vectors, rows))
-    scores, d_x, d_table = sharded(x, padded, targets, weights)
+    with precision_for(x.dtype):
+        scores, d_x, d_table = sharded(x, padded, targets, weights)
     total = (weights * settings.objective(scores)).sum()
     return (total, scores), (d_x, d_table[:vocabulary].astype(table.dtype) if of_table else None)
 

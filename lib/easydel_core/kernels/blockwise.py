@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from easydel_core import noise
+from easydel_core.precision import precision_for
 
 MASKED = -1e30  # finite, so that a query which sees nothing in one block gives no NaN
 HEAD_STRIDE = 0x2545F491
@@ -63,7 +64,8 @@ def _grouped(x: jax.Array, kv_heads: int) -> jax.Array:
 
 
 def _dot(pattern: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(pattern, x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+    with precision_for(y.dtype):
+        return jnp.einsum(pattern, x.astype(y.dtype), y, preferred_element_type=jnp.float32)
 
 
 def _tile(

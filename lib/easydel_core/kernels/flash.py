@@ -25,17 +25,20 @@ from easydel_core.kernels.blockwise import (
     span,
     through_cap,
 )
+from easydel_core.precision import precision_for
 
 LANES = 128
 Ref = Any
 
 
 def _dot_transposed(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.dot_general(x, y, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    with precision_for(y.dtype):
+        return lax.dot_general(x, y, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
 
 
 def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.dot(x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+    with precision_for(y.dtype):
+        return jnp.dot(x.astype(y.dtype), y, preferred_element_type=jnp.float32)
 
 
 def _kept(queries: Queries, keys: jax.Array, head: jax.Array, options: Options) -> jax.Array | float:

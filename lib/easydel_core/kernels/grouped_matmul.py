@@ -1,12 +1,14 @@
 """Rows sorted by expert, each times its own expert's matrix: megablox `gmm`, and its plain twin."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox
 
 from easydel_core.mesh import on_tpu, pad_axis, round_up
+from easydel_core.precision import precision_for, with_precision_for
 
 LANES = 128
 
@@ -18,9 +20,9 @@ def pallas(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Arr
     widest = 2048 // x.dtype.itemsize
     inputs, outputs = (round_up(math.ceil(size / math.ceil(size / widest)), LANES) for size in matrices.shape[1:])
     tiling = (rows, min(inputs, outputs), min(inputs, outputs))  # the backward pass swaps the last two
-    return megablox.gmm(pad_axis(x, 0, rows), matrices, group_sizes, x.dtype, tiling, None, None, False, not on_tpu())[
-        : len(x)
-    ]
+    interpret = not on_tpu()
+    gmm = partial(megablox.gmm, preferred_element_type=x.dtype, tiling=tiling, interpret=interpret)
+    return with_precision_for(x.dtype, gmm)(pad_axis(x, 0, rows), matrices, group_sizes)[: len(x)]
 
 
 def plain(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
@@ -34,4 +36,6 @@ def plain(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Arra
     padding = tile_ends * size - group_ends
     slots = jnp.arange(rows) + jnp.pad(padding, (1, 0))[expert_of_row]
     spread = jnp.zeros((tiles * size, x.shape[1]), x.dtype).at[slots].set(x, unique_indices=True)
-    return (spread.reshape(tiles, size, -1) @ matrices[expert_of_tile]).reshape(tiles * size, -1)[slots]
+    with precision_for(x.dtype):
+        products = spread.reshape(tiles, size, -1) @ matrices[expert_of_tile]
+    return products.reshape(tiles * size, -1)[slots]

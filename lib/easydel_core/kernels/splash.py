@@ -6,7 +6,6 @@ builds splash's `MaskInfo` tables itself. Tests hold it against vanilla attentio
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info
 
 from easydel_core.kernels.blockwise import MASKED, Options, Queries, live_blocks, span
 from easydel_core.kernels.ring import ATTENTION
+from easydel_core.precision import with_precision_for
 
 
 @cache
@@ -77,5 +77,7 @@ def attend(
         interpret=options.interpret,
     )
     q, k, v = (rearrange(x, "rows heads length depth -> heads (rows length) depth") for x in (q, k, v))
-    out: Any = kernel(q, k, v, SegmentIds(*(ids.ravel() for ids in examples)))
+    segments = SegmentIds(*(ids.ravel() for ids in examples))
+    call = with_precision_for(q.dtype, SplashAttentionKernel.__call__)
+    out = call(kernel, q, k, v, segments)
     return rearrange(out, "heads (rows length) depth -> rows heads length depth", rows=rows)
