@@ -7,63 +7,14 @@ import pytest
 
 import easydel_like
 from easydel_like.training.opening import open_model
-from support import FAMILIES, SMALL, write_model, write_tokenizer
+from models.stored_logits import CASES
+from support import SMALL, write_model, write_tokenizer
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.reference
 
 IDS = np.random.default_rng(0).integers(256, size=(2, 40))
-ORIGINAL = {"original_max_position_embeddings": 16}
-LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3], "long_factor": [2.0, 5.0]}
-VARIANTS = [
-    (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu", "tie_word_embeddings": True},
-    ),
-    (
-        "llama",
-        {
-            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-            | ORIGINAL
-        },
-    ),
-    (
-        "llama",
-        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "beta_fast": 2} | ORIGINAL},
-    ),
-    (
-        "qwen2",
-        {
-            "use_sliding_window": True,
-            "sliding_window": 4,
-            "max_window_layers": 1,
-            "rope_scaling": {"type": "yarn", "factor": 2.0},
-        },
-    ),
-    (
-        "qwen3",
-        {
-            "attention_bias": True,
-            "use_sliding_window": True,
-            "sliding_window": 4,
-            "layer_types": ["sliding_attention", "full_attention"],
-        },
-    ),
-    (
-        "gemma3_text",
-        {
-            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-            "rope_local_base_freq": 50.0,
-            "final_logit_softcapping": 2.0,
-        },
-    ),
-    ("phi3", {"rope_scaling": LONGROPE, "sliding_window": 7} | ORIGINAL),
-    ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 64}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40, "tie_word_embeddings": False}),
-    ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
-    ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 6}),
-]
 
 
 def their_logits(folder):
@@ -77,7 +28,7 @@ def our_logits(folder):
     return tuned.job.model(IDS, params=tuned.params).logits
 
 
-@pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in FAMILIES), *VARIANTS])
+@pytest.mark.parametrize(("family", "changes"), CASES.values(), ids=CASES)
 def test_logits_match_before_and_after_export(tmp_path, family, changes):
     base = write_model(tmp_path / "base", family, **changes)
     expected = their_logits(base)
