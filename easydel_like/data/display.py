@@ -3,25 +3,36 @@
 import itertools
 
 from easydel_like.data.examples import Example
+from easydel_like.data.terminal import printable
 from easydel_like.data.tokenizer import Tokenizer
 
 GREEN, DIM, PLAIN = "\x1b[1;32m", "\x1b[2m", "\x1b[0m"
+# A run is decoded after a few tokens, or SentencePiece would strip the space from its first.
+CONTEXT_TOKENS = 8
 
 
 def preview(example: Example, tokenizer: Tokenizer | None, colour: bool) -> str:
-    """Supervised tokens are green or, without colour, between « and ». With no tokenizer, it shows ids."""
+    """Returns an example's text, or its ids where there is no tokenizer.
+
+    Supervised tokens are green or, without colour, between « and ».
+    """
     ids = example.input_ids.tolist()
-    shown, end, before = [], 0, ""
+    shown = []
+    start = 0
     for supervised, run in itertools.groupby(example.supervised.tolist()):
-        end += len(list(run))
-        # Decoding from the start keeps the space that SentencePiece strips from a run's first token.
-        if tokenizer is None:
-            so_far = " ".join(map(str, ids[:end]))
-        else:
-            so_far = tokenizer.decode(ids[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        text, before = so_far[len(before) :].replace("\x1b", "␛"), so_far
+        end = start + len(list(run))
+        context = ids[max(start - CONTEXT_TOKENS, 0) : start]
+        skipped = len(_decoded(context, tokenizer))
+        text = printable(_decoded(context + ids[start:end], tokenizer)[skipped:])
         if colour:
             shown.append(f"{GREEN if supervised else DIM}{text}{PLAIN}")
         else:
             shown.append(f"«{text}»" if supervised else text)
+        start = end
     return "".join(shown)
+
+
+def _decoded(ids: list[int], tokenizer: Tokenizer | None) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

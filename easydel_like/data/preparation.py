@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from easydel_like.data.fitting import Fitter
 from easydel_like.data.shapes import Drafter
 from easydel_like.data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, Source, note_unused, open_source
 from easydel_like.data.store import Report, Stored, Write
+from easydel_like.data.terminal import printable, printable_errors
 from easydel_like.data.token_files import read_token_files
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
 
@@ -38,6 +40,7 @@ class PreparedData:
     counts: Counts  # of `datasets`
     eval_counts: Counts | None  # of `test_datasets`
     end_of_turn_ids: list[int]  # the terminators that are trained
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # of the entries
 
     @property
     def fingerprint(self) -> str:
@@ -45,6 +48,7 @@ class PreparedData:
         return self.train.fingerprint
 
 
+@printable_errors()
 def prepare(
     config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int, *, rows_needed: int | None = None
 ) -> PreparedData:
@@ -60,7 +64,27 @@ def prepare(
     elif config.val_set_size:
         train, evaluation = _hold_out(train, config)
         counts.held_out = len(evaluation)
-    return PreparedData(train, evaluation, _of(train, counts), eval_counts, sorted(train.trained(terminators)))
+    return PreparedData(
+        train=train,
+        eval=evaluation,
+        counts=_of(train, counts),
+        eval_counts=eval_counts,
+        end_of_turn_ids=sorted(train.trained(terminators)),
+        chat_template_kwargs=_template_variables(config.datasets or config.test_datasets),
+    )
+
+
+def _template_variables(specs: Sequence[DatasetSpec]) -> dict[str, Any]:
+    """The entries' `chat_template_kwargs`, without those to which they give different values."""
+    given = [item for spec in specs for item in spec.chat_template_kwargs.items()]
+    merged = dict(given)
+    disputed = {name for name, value in given if value != merged[name]}
+    if disputed:
+        log.info(
+            "The data sets differ in chat_template_kwargs (%s), so prompts use the template's default.",
+            ", ".join(sorted(disputed)),
+        )
+    return {name: value for name, value in merged.items() if name not in disputed}
 
 
 def _of(examples: Examples, counts: Counts) -> Counts:
@@ -112,9 +136,11 @@ class _Preparer:
         if spec.type == "memmap":
             raise UserError(f"type is memmap, but {source.name} is no local file. Give the path of the token files.")
         key = self._key(spec, source)
-        if self._cache and key and (stored := store.load(self._cache / key)):
-            log.info("The tokens of %s come from %s.", source.name, self._cache / key)
-            return stored
+        if self._cache and key and (folder := self._cache / key).exists():
+            if stored := store.load(folder):
+                log.info("The tokens of %s come from %s.", source.name, folder)
+                return stored
+            log.warning("The cache %s is damaged, so %s is tokenised again.", folder, source.name)
         return store.build(partial(self._tokenise, spec, source, rows_needed), self._vocab_size, self._cache, key)
 
     @cached_property
@@ -187,7 +213,7 @@ class _Preparer:
         if counts.truncated:
             drops.append(f"{counts.truncated:,} of {counts.read:,} rows truncated to sequence_len.")
         for message in [*(f"{name}: {drop}" for drop in drops), *notes.values()]:
-            log.warning("%s", message)
+            log.warning("%s", printable(message))
 
 
 def _batched(drafts: Iterable[Draft], most_rows: int) -> Iterator[list[Draft]]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError, did_you_mean, some_of
+from easydel_like.data.terminal import printable
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -47,7 +48,7 @@ class Row(NamedTuple):
     where: str
 
     def error(self, problem: str) -> UserError:
-        return UserError(f"{self.where}: {problem}")
+        return UserError(printable(f"{self.where}: {problem}"))
 
     def first_of(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if self.fields.get(name) is not None), None)

@@ -13,6 +13,7 @@ from easydel_like.console import log
 from easydel_like.data import files
 from easydel_like.data.columns import expected_columns
 from easydel_like.data.row import TOO_DEEP, Fields, Row, from_arrow, is_too_deep
+from easydel_like.data.terminal import printable_errors
 
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("test", "validation")
@@ -32,7 +33,14 @@ class Source:
 
 def read_rows(spec: DatasetSpec, *, evaluation: bool = False) -> Iterator[Row]:
     """With no `split`, `evaluation` chooses the test or validation split instead of the training one."""
-    return open_source(spec, EVALUATION_SPLITS if evaluation else TRAINING_SPLITS).rows()
+    with printable_errors():
+        source = open_source(spec, EVALUATION_SPLITS if evaluation else TRAINING_SPLITS)
+    return _rows_of(source)
+
+
+def _rows_of(source: Source) -> Iterator[Row]:
+    with printable_errors():
+        yield from source.rows()
 
 
 def note_unused(keys: Sequence[str], source: str) -> None:

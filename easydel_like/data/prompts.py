@@ -1,0 +1,58 @@
+"""Prompts for generation, written as the training rows were."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from easydel_core.errors import UserError
+from easydel_like.config import DatasetSpec
+from easydel_like.data.messages import ChatReader
+from easydel_like.data.rendering import Template, TemplateFault
+from easydel_like.data.sources import as_row
+from easydel_like.data.terminal import printable_errors
+from easydel_like.data.tokenizer import Tokenizer, framing
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[Mapping[str, Any]],
+    *,
+    chat: bool,
+    tools: Sequence[Any] | str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """Returns the token ids that a model is to continue.
+
+    Args:
+        tokenizer: The model's tokenizer, with the chat template that it was trained with.
+        prompt: A text, or a list of messages in any spelling that training rows may use.
+        chat: Whether a text is a user's turn. Messages always go through the chat template.
+        tools: Tool schemas, for a chat.
+        chat_template_kwargs: Variables for the template. Plain text has no use for them.
+
+    Returns:
+        The ids, with BOS where training has it, and with no EOS appended.
+    """
+    if isinstance(prompt, str) and not chat:
+        if tools:
+            raise UserError("Tools are written by the chat template. Turn chat on, or omit them.")
+        ids = tokenizer.encode(prompt, add_special_tokens=False)
+        opening, _ = framing(tokenizer)
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    if not tokenizer.chat_template:
+        raise UserError("The tokenizer has no chat template. Give plain text, with chat off.")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    columns = {
+        "tools": list(tools) if isinstance(tools, tuple) else tools,
+        "chat_template_kwargs": dict(chat_template_kwargs or {}),
+    }
+    with printable_errors():
+        row = as_row(columns, "The prompt")
+        if not messages:
+            raise row.error("it has no messages. Give at least one.")
+        read = ChatReader(DatasetSpec(data=[])).read(row, messages, [])
+        try:
+            text = Template(tokenizer, []).render(read.messages, read.variables, invite=True)
+        except TemplateFault as fault:
+            raise row.error(f"{fault}. Mend its messages.") from None
+    return tokenizer.encode(text, add_special_tokens=False)
