@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -15,12 +14,14 @@ import numpy as np
 import xxhash
 
 from easydel_core.errors import UserError
+from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.draft import Notes
 from easydel_like.data.examples import Example, Part, Tally, starts_of
 
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4"}
 MANIFEST = "manifest.json"
+CODE = Path(__file__).parent
 
 
 @dataclass
@@ -41,22 +42,19 @@ def cache_key(settings: Any, files: Iterable[Path]) -> str:
     """Of the settings, the files' content, and the code that turns them into tokens."""
     versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
     state = xxhash.xxh3_128(json.dumps([settings, versions], sort_keys=True, default=repr).encode())
-    for path in [*files, *sorted(Path(__file__).parent.glob("*.py"))]:
+    for path in [*files, *sorted(CODE.rglob("*.py"))]:
         try:
-            with path.open("rb") as stream:
-                while chunk := stream.read(1 << 22):
-                    state.update(chunk)
-                state.update(f"{''.join(path.suffixes)}{stream.tell()}".encode())
+            state.update(f"{_file_checksum(path)}{''.join(path.suffixes)}".encode())
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return state.hexdigest()
 
 
 def load(folder: Path) -> Stored | None:
-    """None if the folder is missing or damaged."""
+    """Maps a folder's tokens after checking every byte. None if it is missing or damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["sizes"] != _sizes(folder):
+        if manifest["checksum"] != _checksum(folder, manifest):
             return None
         report = Report(**manifest["report"] | {"counts": Counts(**manifest["report"]["counts"])})
         if not report.counts.kept:
@@ -110,20 +108,46 @@ def _write(folder: Path, produce: Callable[[Write], Report], vocab_size: int, du
     report = produce(write)
     for name in ARRAYS:
         append(name, b"", sync=durable)
-    manifest = {"sizes": _sizes(folder), "report": asdict(report), "tally": tally.result()}
+    manifest: dict[str, Any] = {"report": asdict(report), "tally": tally.result()}
+    manifest["checksum"] = _checksum(folder, manifest)
     append(MANIFEST, json.dumps(manifest).encode(), sync=durable)
 
 
 def _published(folder: Path, target: Path) -> Stored | None:
-    if target.exists() and load(target) is None:
-        shutil.rmtree(target, ignore_errors=True)
-    with contextlib.suppress(OSError):  # another host got there first, with the same tokens
+    """Moves new tokens to their place in the cache, and maps them."""
+    try:
         folder.rename(target)
+    except OSError:
+        if stored := load(target):  # another host got there first, with the same tokens
+            return stored
+        return _repaired(folder, target)
     return load(target)
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in ARRAYS}
+def _repaired(folder: Path, target: Path) -> Stored | None:
+    """Replaces our own files in a damaged folder, and leaves any others as they are."""
+    stored = load(folder)
+    try:
+        for name in (*ARRAYS, MANIFEST):
+            (folder / name).replace(target / name)
+    except OSError as error:
+        log.warning("The cache %s cannot be repaired: %s. Move it away.", target, error.strerror)
+    return stored
+
+
+def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
+    """A checksum of the arrays, and of what the manifest says about them."""
+    arrays = [_file_checksum(folder / name) for name in ARRAYS]
+    content = json.dumps([arrays, manifest["report"], manifest["tally"]])
+    return xxhash.xxh3_128_hexdigest(content.encode())
+
+
+def _file_checksum(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 22):
+            state.update(chunk)
+    return state.hexdigest()
 
 
 def _unwritable(place: Path | None, error: OSError) -> UserError:

@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from data.data_helpers import VOCAB_SIZE, dialogue, learnt, make_tokenizer, marked, run, template_with, write_rows
 from easydel_core.errors import UserError
 from easydel_like.config import load_config
-from easydel_like.data import prepare
+from easydel_like.data import prepare, store
 from easydel_like.data.encoding import Encoder
 
 LONG, SHORT = {"prompt": "p" * 40, "completion": "abc"}, {"prompt": "q", "completion": "a"}
@@ -141,10 +142,35 @@ class TestCache:
         os.utime(self.path, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert "⟦z<close>⟧" in cached()[0]
 
-    def test_a_damaged_entry_is_made_again(self, cached):
+    @pytest.mark.parametrize("name", ["tokens", "mask", "lengths", "targets", "manifest.json"])
+    def test_one_changed_byte_is_found_and_other_files_are_kept(self, cached, messages, name):
         first = cached()
-        next(self.folder.glob("*/tokens")).write_bytes(b"\0" * 8)
+        [path] = self.folder.glob(f"*/{name}")
+        whole = path.read_bytes()
+        damaged = bytearray(whole)
+        damaged[whole.index(b'"read": ') + 8 if name == "manifest.json" else 1] ^= 1
+        path.write_bytes(damaged)
+        path.with_name("notes.txt").write_text("mine")
         assert cached() == first
+        assert "is damaged" in messages.text
+        assert path.read_bytes() == whole
+        assert path.with_name("notes.txt").read_text() == "mine"
+
+    def test_a_file_in_the_place_of_an_entry_is_kept(self, cached, messages):
+        first = cached()
+        [entry] = self.folder.iterdir()
+        shutil.rmtree(entry)
+        entry.write_text("mine")
+        assert cached() == first
+        assert "cannot be repaired" in messages.text
+        assert entry.read_text() == "mine"
+
+    def test_the_key_covers_code_in_subfolders(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(store, "CODE", tmp_path)
+        before = store.cache_key([], [])
+        (tmp_path / "inner").mkdir()
+        (tmp_path / "inner" / "module.py").write_text("x = 1")
+        assert store.cache_key([], []) != before
 
     def test_a_failed_run_leaves_nothing(self, cached):
         write_rows(self.path, [SHORT] * 1500 + [{"prompt": "a"}])
