@@ -1,11 +1,13 @@
 """The one run configuration. Every door translates into it, and docs/configuration.md is generated from it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_serializer, model_validator
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 
+from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.dataset import DatasetSpec
 
 
@@ -16,6 +18,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0)]
+TokenId = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
@@ -144,6 +147,9 @@ class AdapterKeys(Section):
     """How the A factor starts: uniform, or normal with deviation `1 / lora_r`."""
     peft_ensure_weight_tying: bool = False
     """Keep tied embeddings one tensor when `lora_modules_to_save` trains them."""
+    peft_trainable_token_indices: list[TokenId] | dict[str, list[TokenId]] | None = None
+    """Token ids whose embeddings are trained, or such a list for `embed_tokens` and for `lm_head`. Unset, the added
+    tokens in the data that the base model never learnt; `[]` is none."""
     merge_lora: bool = False
     """Also write the merged model to `merged/`."""
     recipe: str | None = None
@@ -349,7 +355,22 @@ class RunConfig(
         return 8 if self.load_in_8bit else 4 if self.load_in_4bit or self.adapter == "qlora" else None
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """Returns a copy with some keys changed, checked as a new configuration would be."""
+        keys = {key: getattr(self, key) for key in self.model_fields_set}
+        try:
+            return type(self)(**keys | changes)
+        except ValidationError as error:
+            raise UserError("\n".join(map(self._describe, error.errors()))) from None
+
+    @classmethod
+    def _describe(cls, problem: Mapping[str, Any]) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return reason
+        key = str(problem["loc"][0])
+        if key not in cls.model_fields:
+            return f"Unknown key {key!r}.{did_you_mean(key, cls.model_fields)}"
+        return f"{key} is {problem['input']!r:.80}: {reason}."
 
     @field_serializer("optimizer")
     def _name_custom_optimizer(self, name: str) -> str:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from easydel_core.lora import ABSENT, LoraWeight, as_array
+from easydel_core.lora import ABSENT, Adapter, as_array
 from easydel_like.console import log, progress
 from easydel_like.hub.loading import Form
 from easydel_like.hub.weights import WeightSource
@@ -43,9 +43,7 @@ def model_tensors(
                     assert base is not None
                     piece = base.piece(path, layer, mesh)
                     adapter = (
-                        layer_of(dataclasses.replace(weight, w=ABSENT), layer)
-                        if isinstance(weight, LoraWeight)
-                        else None
+                        layer_of(dataclasses.replace(weight, w=ABSENT), layer) if isinstance(weight, Adapter) else None
                     )
                 tensor, sizes = _merged(piece, adapter, form.bits, jnp.dtype(dtypes[path]), parameter.transposed)
                 if adapter is not None:
@@ -62,7 +60,7 @@ def model_tensors(
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _merged(
-    piece: jax.Array, adapter: LoraWeight | None, bits: int | None, dtype: Any, transposed: bool
+    piece: jax.Array, adapter: Adapter | None, bits: int | None, dtype: Any, transposed: bool
 ) -> tuple[jax.Array, Any]:
     """The tensor, and the squared sizes of the update and of the error that casting adds."""
     if bits:  # the adapter learnt beside the quantised weight

@@ -1,24 +1,28 @@
 """PEFT's adapter format, both ways."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from pydantic import ValidationError
 
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import LoraWeight
+from easydel_core.token_rows import TrainableTokens
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tensors import StoredTensor, list_tensors
-from easydel_like.hub.weights import TIED_HEAD, stored_shape
+from easydel_like.hub.weights import TIED_HEAD, WeightSource, stored_shape
 from easydel_like.models.adapter import Adaptation
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 # PEFT's name for each of our keys.
 KEYS = {
     "r": "lora_r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "target_modules": "lora_target_modules",
@@ -26,6 +30,7 @@ KEYS = {
     "rank_pattern": "lora_rank_pattern", "alpha_pattern": "lora_alpha_pattern", "use_rslora": "peft_use_rslora",
     "use_dora": "peft_use_dora", "layers_to_transform": "peft_layers_to_transform",
     "init_lora_weights": "peft_init_lora_weights", "ensure_weight_tying": "peft_ensure_weight_tying",
+    "trainable_token_indices": "peft_trainable_token_indices",
 }  # fmt: skip
 # Fields that describe the adapter, or that matter only beside an option that is refused.
 DESCRIPTIVE = {
@@ -79,6 +84,7 @@ def _from_peft(name: str, model: PretrainedConfig) -> str | None:
 def _factor_names(parameter: Parameter, layer: int | None) -> dict[str, str]:
     ending = "lora_embedding_{}" if parameter.kind == "embedding" else "lora_{}.weight"
     names = {"a": ending.format("A"), "b": ending.format("B"), "magnitude": "lora_magnitude_vector"}
+    names["rows"] = TOKEN_ROWS
     return {field: f"{parameter.module(layer)}.{name}" for field, name in names.items()}
 
 
@@ -99,6 +105,7 @@ class StoredAdapter:
             {"init_lora_weights": True} if self.fields.get("init_lora_weights") in (False, "eva", "orthogonal") else {}
         )
         self.keys = keys_from_peft(self.fields | started, f"{files.name}/{CONFIG}")
+        self.keys["peft_trainable_token_indices"] = self.keys["peft_trainable_token_indices"] or []
         self._files = files
 
     def keys_for(self, model: PretrainedConfig) -> dict[str, Any]:
@@ -111,7 +118,8 @@ class StoredAdapter:
     def tensors(self, model: PretrainedConfig) -> dict[str, StoredTensor]:
         """By the names that the model gives its modules."""
         stored = list_tensors([self._files.require(WEIGHTS)])
-        names = (model.standard_name(key.removeprefix(PREFIX).replace(".base_layer.", ".")) for key in stored)
+        unwrapped = (re.sub(r"(\.token_adapter)?\.base_layer\.", ".", key.removeprefix(PREFIX)) for key in stored)
+        names = map(model.standard_name, unwrapped)
         return {
             name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector"): tensor
             for name, tensor in zip(names, stored.values(), strict=True)
@@ -147,6 +155,9 @@ class StoredAdapter:
                     if rank := adaptation.rank(parameter, layer):
                         part = (stacked if layer is None else stacked[layer])[_used(field, rank)]
                         part[...] = take(tensor_name(parameter, field, layer), part.T.shape).read().T
+        width = parameters[EMBEDDINGS].shape[1]
+        for path, ids in adaptation.tokens.items():
+            factors[f"{path}/rows"] = take(tensor_name(parameters[path], "rows", None), (len(ids), width)).read()
         replaced = {}
         for path, parameter in parameters.items():
             for name in map(parameter.name, parameter.layers):
@@ -156,6 +167,7 @@ class StoredAdapter:
                     replaced[name] = take(name, rows + stored_shape(parameter)[1:])
         if HEAD not in parameters:
             unread.pop(TIED_HEAD, None)
+            unread.pop(f"lm_head.{TOKEN_ROWS}", None)
         if unread:
             raise UserError(f"The adapter {self.name} has tensors that its config does not explain: {some_of(unread)}.")
         return factors, replaced
@@ -166,9 +178,11 @@ def adapter_tensors(
 ) -> Iterator[tuple[str, jax.Array]]:
     """Everything that `adapter_model.safetensors` holds."""
     for path, parameter in parameters.items():
-        for layer in parameter.layers if path in adaptation.whole or path in adaptation.ranks else ():
+        for layer in parameter.layers if adaptation.trains(path) else ():
             weight = weights[path]
-            if isinstance(weight, LoraWeight):
+            if isinstance(weight, TrainableTokens):
+                yield PREFIX + _in_peft(tensor_name(parameter, "rows", layer), model), weight.rows.astype("float32")
+            elif isinstance(weight, LoraWeight):
                 rank = adaptation.rank(parameter, layer)
                 for field in ("a", "b", "magnitude") if rank else ():
                     if (stack := getattr(weight, field)) is not None:
@@ -179,3 +193,23 @@ def adapter_tensors(
                 yield PREFIX + _in_peft(parameter.name(layer), model), piece.T if parameter.transposed else piece
                 if path == EMBEDDINGS and HEAD not in parameters:
                     yield PREFIX + TIED_HEAD, piece
+
+
+def carried_tensors(
+    paths: Iterable[str], base: WeightSource, adaptation: Adaptation, model: PretrainedConfig, mesh: Mesh
+) -> Iterator[tuple[str, jax.Array]]:
+    """Yields frozen tensors that an earlier adapter brought in place of the base's, such as resized embeddings."""
+
+    def wrapper_of(path: str) -> str:
+        if path in adaptation.tokens:
+            return ".token_adapter.base_layer"
+        return ".base_layer" if path in adaptation.ranks else ""
+
+    for path in paths:
+        parameter = base.parameters[path]
+        for layer in parameter.layers:
+            piece = base.piece(path, layer, mesh)
+            module, _, leaf = _in_peft(parameter.name(layer), model).rpartition(".")
+            yield f"{PREFIX}{module}{wrapper_of(path)}.{leaf}", piece.T if parameter.transposed else piece
+            if path == EMBEDDINGS and HEAD not in base.parameters:
+                yield f"{PREFIX}lm_head{wrapper_of(path)}.weight", piece

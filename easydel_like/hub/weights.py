@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel_core.errors import UserError, some_of
-from easydel_core.lora import LoraWeight, named_weights
+from easydel_core.lora import Adapter, named_weights
 from easydel_core.quantization import QuantizedWeight
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
@@ -143,7 +143,7 @@ class GivenWeights:
 
     def __init__(self, config: PretrainedConfig, params: Mapping[str, Any]) -> None:
         self.parameters, self.arrays = parameters_of(config), named_weights(without_root(params))
-        if any(isinstance(weight, LoraWeight | QuantizedWeight) for weight in self.arrays.values()):
+        if any(isinstance(weight, Adapter | QuantizedWeight) for weight in self.arrays.values()):
             raise UserError(
                 "The given params hold adapters or quantised weights. Pass easydel_core.materialize(params)."
             )

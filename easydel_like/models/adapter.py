@@ -9,7 +9,7 @@ import numpy as np
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.schema import AdapterKeys
-from easydel_like.models.parameters import Parameter
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Adaptation:
     ranks: dict[str, np.ndarray]
     scales: dict[str, np.ndarray]
     whole: frozenset[str]  # trained in full
+    tokens: dict[str, tuple[int, ...]]  # of the embeddings and the head, the ids whose vectors are trained
+
+    def trains(self, path: str) -> bool:
+        return path in self.ranks or path in self.whole or path in self.tokens
 
     def rank(self, parameter: Parameter, layer: int | None) -> int:
         ranks = self.ranks.get(parameter.path)
@@ -45,7 +49,29 @@ def choose_modules(keys: AdapterKeys, parameters: Mapping[str, Parameter], *, st
         ranks[parameter.path], scales[parameter.path] = np.array(rank, int), np.array(scale, np.float32)
     if not ranks:
         raise UserError("The adapter's targets leave no module to adapt. Check lora_target_modules and its exclusions.")
-    return Adaptation(ranks, scales, whole)
+    tokens = _trainable_tokens(keys, parameters)
+    if twice := [parameters[path].module(None) for path in tokens if path in ranks or path in whole]:
+        raise UserError(
+            f"peft_trainable_token_indices names {twice[0]}, which the adapter trains already. Keep one of the two."
+        )
+    return Adaptation(ranks, scales, whole, tokens)
+
+
+def _trainable_tokens(keys: AdapterKeys, parameters: Mapping[str, Parameter]) -> dict[str, tuple[int, ...]]:
+    """Returns the trained token ids by the table's path. A bare list means the embeddings, as in PEFT."""
+    given = keys.peft_trainable_token_indices or {}
+    modules = {path: parameters[path].module(None) for path in (EMBEDDINGS, HEAD)}
+    vocab_size = parameters[EMBEDDINGS].shape[0]
+    tokens = {}
+    for name, ids in ({modules[EMBEDDINGS]: given} if isinstance(given, list) else given).items():
+        path = next((path for path, module in modules.items() if _matches([name], module)), None)
+        if path is None:
+            raise UserError(f"peft_trainable_token_indices names {name!r}. Use {' or '.join(modules.values())}.")
+        if len(set(ids)) < len(ids) or max(ids, default=0) >= vocab_size:
+            raise UserError(f"peft_trainable_token_indices has {ids}. Give each id once, and below {vocab_size}.")
+        if ids:
+            tokens[path] = tuple(ids)
+    return tokens
 
 
 def _matches(targets: list[str] | str | None, module: str) -> bool:

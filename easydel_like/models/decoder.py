@@ -11,6 +11,7 @@ from easydel_core.experts import RouterLoad
 from easydel_core.kernels.blockwise import capped
 from easydel_core.mesh import constrain
 from easydel_core.projection import as_one_matmul, lookup
+from easydel_core.token_rows import TrainableTokens
 from easydel_like.models.attention import Cache, SelfAttention
 from easydel_like.models.layers import Layer
 from easydel_like.models.mlp import Mlp
@@ -90,6 +91,8 @@ class CausalLM(Layer):
         arch = self.arch
         x, table, load, cache = Decoder(arch, self.execution, self.dtype, name="model")(tokens, cache)
         if arch.tied:
+            if isinstance(table, TrainableTokens):
+                x, table = table.as_head(x)
             return Output(x, table, load, cache)
         head = self.matrix("lm_head", (arch.hidden_size, arch.vocab_size), ("embed", "vocab"))
         x, head = as_one_matmul(x, head, self.seeds_for("lm_head", tokens.seeds))

@@ -12,9 +12,10 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
 from easydel_core.errors import UserError
-from easydel_core.lora import ABSENT, LoraWeight, Tensors, Tree, adapt, split
+from easydel_core.lora import ABSENT, Adapter, Tensors, Tree, adapt, split
 from easydel_core.loss import Objective
 from easydel_core.mesh import make_mesh
+from easydel_core.token_rows import train_tokens
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
@@ -82,9 +83,13 @@ class Job:
     def rows_per_pass(self) -> int:
         return -(-self.rows_per_update // int(self.config.gradient_accumulation_steps))
 
-    def adapters(self, weights: Mapping[str, Any]) -> dict[str, LoraWeight]:
-        """Fresh adapters by path, without their `w`, which a jitted function would copy. Only DoRA reads `weights`."""
-        config, adapters = self.config, {}
+    def adapters(self, weights: Mapping[str, Any]) -> dict[str, Adapter]:
+        """Fresh adapters by path, without their `w`, which a jitted function would copy.
+
+        Only DoRA and trainable tokens read `weights`.
+        """
+        config = self.config
+        adapters: dict[str, Adapter] = {}
         for number, (path, ranks) in enumerate(sorted(self.adaptation.ranks.items()) if self.adaptation else ()):
             assert self.adaptation is not None
             parameter = self.parameters[path]
@@ -96,6 +101,10 @@ class Job:
             )  # fmt: skip
             keep_zeros = jnp.asarray(self.sparse[path]) if path in self.sparse else None
             adapters[path] = dataclasses.replace(adapter, w=ABSENT, keep_zeros=keep_zeros)
+        for path, ids in self.adaptation.tokens.items() if self.adaptation else ():
+            table = weights[path] if path in weights else jnp.zeros(self.parameters[path].shape)
+            tokens = train_tokens(table, ids, int(path == HEAD), config.param_dtype)
+            adapters[path] = dataclasses.replace(tokens, w=ABSENT)
         return adapters
 
     def halves(self, weights: Mapping[str, Any], adapters: Mapping[str, Any]) -> tuple[Tensors, Tree]:
@@ -124,6 +133,8 @@ class Job:
         return {name: owner(name, self.parameters)[0].stacked for name in self.abstract[0]}
 
     def adapter_size(self, path: str) -> int:
+        if self.adaptation and path in self.adaptation.tokens:
+            return len(self.adaptation.tokens[path]) * self.arch.hidden_size
         if self.adaptation is None or path not in self.adaptation.ranks:
             return 0
         ranks, (*_, inputs, outputs) = self.adaptation.ranks[path], self.parameters[path].shape
@@ -164,7 +175,7 @@ def make_job(
     with jax.set_mesh(mesh):
         model.execution.attention_kernel(arch.attention_dropout > 0)
     sparse = sparse_layers(config.recipe, parameters_of(model)) if config.recipe else {}
-    if adaptation and EMBEDDINGS in sparse and EMBEDDINGS in adaptation.ranks:
+    if adaptation and EMBEDDINGS in sparse and EMBEDDINGS in adaptation.ranks | adaptation.tokens:
         raise UserError("The recipe targets the embeddings, which have an adapter. Leave them out of one of the two.")
     return Job(config, language_model, mesh, adaptation, sparse)
 
@@ -173,6 +184,8 @@ def _train_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfig:
     parameters = parameters_of(model.replace(tie_word_embeddings=False))
     chosen = choose_modules(config, parameters, strict=not config.lora_model_dir).whole
     absent = [parameters[path].module(None).rpartition(".")[2] for path in (EMBEDDINGS, HEAD) if path not in chosen]
+    if config.peft_trainable_token_indices and not config.lora_model_dir:
+        raise UserError("The run adds tokens, so it trains the whole embeddings. Remove peft_trainable_token_indices.")
     if not absent:
         return config
     if config.lora_model_dir:
@@ -189,6 +202,8 @@ def _adaptation(config: RunConfig, model: PretrainedConfig) -> Adaptation:
     adaptation, tables = choose_modules(config, separate, strict=not config.lora_model_dir), {EMBEDDINGS, HEAD}
     if model.architecture().experts and (config.lora_target_linear or config.lora_target_modules == "all-linear"):
         log.info("The experts and their router stay frozen: adapters go on the attention projections.")
+    if model.tie_word_embeddings and adaptation.tokens:
+        return _with_tied_tokens(adaptation)
     if not model.tie_word_embeddings or tables.isdisjoint({*adaptation.ranks, *adaptation.whole}):
         return adaptation
     if not config.peft_ensure_weight_tying:
@@ -198,3 +213,14 @@ def _adaptation(config: RunConfig, model: PretrainedConfig) -> Adaptation:
     if not tables.isdisjoint(adaptation.ranks):
         raise UserError("ensure_weight_tying is not supported for LoRA on the embeddings or head. Use modules_to_save.")
     return dataclasses.replace(adaptation, whole=(adaptation.whole | {EMBEDDINGS}) - {HEAD})
+
+
+def _with_tied_tokens(adaptation: Adaptation) -> Adaptation:
+    """In tied embeddings, a token's trained vector serves the head too."""
+    ids = adaptation.tokens.get(EMBEDDINGS)
+    if ids is None or adaptation.tokens.get(HEAD, ids) != ids or HEAD in {*adaptation.ranks, *adaptation.whole}:
+        raise UserError(
+            "The model's head is tied to its embeddings. Give peft_trainable_token_indices as one list, and leave "
+            "lm_head out of the adapter."
+        )
+    return dataclasses.replace(adaptation, tokens={EMBEDDINGS: ids})

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_core.quantization import QuantizedWeight
+from easydel_core.token_rows import TrainableTokens
 
 Tree = Any
 Tensors = dict[str, jax.Array]
 ABSENT: Any = None  # an array that is held elsewhere
-FACTORS = ("a", "b", "magnitude")
+TRAINED_FIELDS = ("a", "b", "magnitude", "rows")
 
 
 @struct.dataclass
@@ -62,7 +63,8 @@ class LoraWeight:
         return (merged if self.magnitude is None else merged * self.gain(base)[..., None, :]).astype(dtype)
 
 
-Weight = jax.Array | QuantizedWeight | LoraWeight
+Adapter = LoraWeight | TrainableTokens
+Weight = jax.Array | QuantizedWeight | Adapter
 
 
 def _f32(x: jax.Array) -> jax.Array:
@@ -70,7 +72,7 @@ def _f32(x: jax.Array) -> jax.Array:
 
 
 def as_array(weight: Weight, dtype: DTypeLike) -> jax.Array:
-    return weight.materialize(dtype) if isinstance(weight, LoraWeight | QuantizedWeight) else weight.astype(dtype)
+    return weight.materialize(dtype) if isinstance(weight, Adapter | QuantizedWeight) else weight.astype(dtype)
 
 
 def adapt(
@@ -109,7 +111,7 @@ def path_name(path: tuple[Any, ...]) -> str:
 
 
 def _is_weight(node: Any) -> bool:
-    return isinstance(node, LoraWeight | QuantizedWeight)
+    return isinstance(node, Adapter | QuantizedWeight)
 
 
 def named_weights(tree: Tree) -> dict[str, Any]:
@@ -146,8 +148,8 @@ def split(params: Tree, whole: Collection[str] = ()) -> tuple[Tensors, Tree]:
 
     Adapter factors are trained, and so are the weights named in `whole`.
     """
-    adapted = [name for name, weight in named_weights(params).items() if isinstance(weight, LoraWeight)]
-    chosen = {*whole, *(f"{name}/{factor}" for name in adapted for factor in FACTORS)}
+    adapted = [name for name, weight in named_weights(params).items() if isinstance(weight, Adapter)]
+    chosen = {*whole, *(f"{name}/{factor}" for name in adapted for factor in TRAINED_FIELDS)}
     trained = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params) if path_name(path) in chosen}
     return trained, jax.tree.map_with_path(lambda path, leaf: None if path_name(path) in chosen else leaf, params)
 

@@ -10,9 +10,10 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from easydel_core import noise
-from easydel_core.lora import LoraWeight, Weight
+from easydel_core.lora import LoraWeight, Weight, as_array
 from easydel_core.mesh import Axes, constrain, device_kind, gather, layout, mesh_axes_in, per_device
 from easydel_core.quantization import QuantizedWeight
+from easydel_core.token_rows import TrainableTokens
 
 LOW_RANK = "low_rank"  # the name of `x @ a` to a recomputation policy
 
@@ -21,14 +22,15 @@ def field_axes(field: str, axes: Axes) -> Axes:
     """The logical axes of one field of a wrapped weight that has `axes`."""
     stack, matrix = axes[:-2], axes[-2:]
     shaped = {"a": (*matrix[:1], None), "b": (None, *matrix[1:]), "magnitude": (None,), "scale": (), "keep_zeros": ()}
+    shaped["rows"] = (None, None)
     return (*stack, *shaped.get(field, matrix))
 
 
-def in_use(weight: jax.Array | QuantizedWeight, axes: Axes, dtype: DTypeLike) -> jax.Array:
+def in_use(weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes, dtype: DTypeLike) -> jax.Array:
     """The array to compute with. It crosses the network in `dtype`, or still quantised."""
     if isinstance(weight, QuantizedWeight):
         return jax.tree.map(lambda part: gather(part, axes), weight).materialize(dtype)
-    return gather(weight.astype(dtype), axes)
+    return gather(as_array(weight, dtype), axes)
 
 
 def linear(x: jax.Array, weight: Weight, axes: Axes = (None, None), seeds: jax.Array | None = None) -> jax.Array:
@@ -98,12 +100,16 @@ def _adapted(x: jax.Array, dropped: jax.Array, low_rank: jax.Array, weight: Lora
 def lookup(table: Weight, ids: jax.Array, dtype: DTypeLike, padding_id: int | None = None) -> jax.Array:
     """Rows of an embedding table, [batch, length, width]. As in PyTorch, the padding row gets no gradient."""
 
-    def rows_of(array: jax.Array) -> jax.Array:
-        rows = _take_rows(array, ids, dtype)
-        return (
-            rows if padding_id is None else jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
-        )
+    def without_padding_gradient(rows: jax.Array) -> jax.Array:
+        if padding_id is None:
+            return rows
+        return jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
 
+    def rows_of(array: jax.Array) -> jax.Array:
+        return without_padding_gradient(_take_rows(array, ids, dtype))
+
+    if isinstance(table, TrainableTokens):
+        return without_padding_gradient(table.replace_rows(_take_rows(table.w, ids, dtype), ids))
     if not isinstance(table, LoraWeight):
         return rows_of(table.materialize(dtype) if isinstance(table, QuantizedWeight) else table)
     base = table.w.materialize(dtype) if isinstance(table.w, QuantizedWeight) else table.w
@@ -134,6 +140,9 @@ def _take_rows(table: jax.Array, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 def as_one_matmul(x: jax.Array, weight: Weight, seeds: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
     """An input and a plain matrix whose product is `linear(x, weight)`, for a consumer that fuses the matmul."""
+    if isinstance(weight, TrainableTokens):
+        inputs, table = weight.as_head(x)
+        return inputs, table.T
     if not isinstance(weight, LoraWeight):
         return x, weight.materialize(x.dtype) if isinstance(weight, QuantizedWeight) else weight
     dropped = noise.dropout(x, seeds, weight.dropout)

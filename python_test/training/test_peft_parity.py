@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore::UserWar
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 PROBE = np.random.default_rng(1).integers(256, size=(2, 16))
+TOKENS = [257, *token_rows()[1]["input_ids"][:2], int(PROBE[0, 0])]
 CASES = {
     "full, with a padding row": ("gemma2", {"pad_token_id": int(token_rows()[0]["input_ids"][0])}, None, {}),
     "balance loss": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.3}, None, {}),
@@ -39,6 +40,13 @@ CASES = {
         "qwen2",
         {},
         {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {},
+    ),
+    "tied token rows": ("qwen2", {}, {"target_modules": ["v_proj"], "trainable_token_indices": TOKENS}, {}),
+    "token rows of both tables": (
+        "gemma2",
+        {"tie_word_embeddings": False, "pad_token_id": TOKENS[1]},
+        {"target_modules": ["v_proj"], "trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[:2]}},
         {},
     ),
     "one layer": (
@@ -98,6 +106,8 @@ def test_steps_and_exports_match(tmp_path, family, changes, adapter, keys):
         for name, tensor in model.named_parameters():
             if "lora_B" in name or "lora_embedding_A" in name:
                 tensor.data.normal_(std=0.03)
+            if "trainable_tokens_delta" in name:
+                tensor.data.normal_(std=0.15)
         model.save_pretrained(tmp_path / "start")
         keys = keys | {"adapter": "lora", "lora_model_dir": str(tmp_path / "start"), "merge_lora": True}
         exports = [
