@@ -1,52 +1,91 @@
 """The README.md of an export."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
 
 import yaml
 
 from easydel_like import __version__
 from easydel_like.config import RunConfig
 
+# PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
+SNIPPET = """```python
+from transformers import AutoTokenizer, GenerationConfig
+from {library} import {loader}
+
+folder = "path/to/this/folder"
+model = {loader}.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+generation = GenerationConfig.from_pretrained(folder, max_new_tokens=256)  # holds the stop tokens
+
+{prompt}
+ids = model.generate(**inputs, generation_config=generation)[0, inputs["input_ids"].shape[1] :]
+print(tokenizer.decode(ids, skip_special_tokens=True))
+```"""
+CHAT_PROMPT = """chat = [{"role": "user", "content": "Hello!"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+TEXT_PROMPT = """inputs = tokenizer("Once upon a time", return_token_type_ids=False, return_tensors="pt")"""
+
 
 def model_card(
-    config: RunConfig, base: str | None, results: Mapping[str, Any], *, is_adapter: bool, notes: list[str]
+    config: RunConfig,
+    base: str | None,
+    results: Mapping[str, float | None],
+    *,
+    is_adapter: bool,
+    is_chat: bool = False,
+    notes: Sequence[str] = (),
 ) -> str:
-    """`base` is the base model's hub id, if it has one."""
+    """Returns the card's Markdown. `base` is the base model's hub id, if it has one."""
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["easydel-like", "sft", *["lora"] * (config.adapter is not None)],
+        "tags": ["easydel-like", "sft", "lora"] if config.adapter else ["easydel-like", "sft"],
     }
+    if base:
+        metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
-    origin = f"`{_public(config.base_model)}`" if config.base_model else "a model given in memory"
-    library, loader = ("peft", "AutoPeftModelForCausalLM") if is_adapter else ("transformers", "AutoModelForCausalLM")
+    origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
+    snippet = SNIPPET.format(
+        library="peft" if is_adapter else "transformers",
+        loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
+        prompt=CHAT_PROMPT if is_chat else TEXT_PROMPT,
+    )
     parts = [
-        f"---\n{yaml.safe_dump(metadata | ({'base_model': base} if base else {}))}---",
+        f"---\n{yaml.safe_dump(metadata)}---",
         f"{kind} {origin}, trained with easydel-like {__version__}.",
         *notes,
-        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")\n```',
+        snippet,
     ]
-    # With no data, this is an adapter opened for export, and the configuration says nothing of its training.
+    # With no data, this is an adapter opened for export, and its training is unknown.
     if config.datasets:
-        rows = [f"| {name} | {_cell(x)} |" for name, x in (_settings(config) | dict(results)).items() if x is not None]
+        facts = _settings(config) | dict(results)
+        rows = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
         parts.append("\n".join(["| Training | |", "|---|---|", *rows]))
     return "\n\n".join(parts) + "\n"
 
 
-def _settings(config: RunConfig) -> dict[str, Any]:
+def _settings(config: RunConfig) -> dict[str, object]:
     keys = ["sequence_len", "optimizer", "learning_rate", "lr_scheduler"]
-    keys += ["lora_r", "lora_alpha"] if config.adapter and not config.lora_model_dir else []
+    if config.adapter and not config.lora_model_dir:
+        keys += ["lora_r", "lora_alpha"]
     values = config.model_dump(include=set(keys))
-    sources = ", ".join(_public(spec.path) if spec.path else "in-memory data" for spec in config.datasets)
-    return {"data": sources} | {key: values[key] for key in keys}
+    sources = (_public(spec.path) if spec.path else "in-memory data" for spec in config.datasets)
+    return {"data": ", ".join(sources)} | {key: values[key] for key in keys}
 
 
 def _public(path: str) -> str:
-    """A card gets published, so it does not show the folders of the machine that wrote it."""
+    """Hides the folders of the machine that wrote the card, since a card gets published."""
     return os.path.basename(os.path.normpath(path)) if path.startswith(("/", "~")) else path
 
 
-def _cell(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split()).replace("|", r"\|")
+def _plain(text: str) -> str:
+    """Returns one line of Markdown that shows the text as it is, whatever markup it holds."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word is no markup
+    return re.sub(markup, r"\\\g<0>", printable)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else _plain(str(value))

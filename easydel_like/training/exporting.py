@@ -1,6 +1,7 @@
 """A tuned model as a PEFT adapter or a Hugging Face model."""
 
 import copy
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from easydel_core.lora import named_weights
 from easydel_like.hub import peft
 from easydel_like.hub.loading import checksum_of
 from easydel_like.hub.merging import model_tensors
+from easydel_like.hub.tokenizer_files import portable
 from easydel_like.hub.writing import USAGE, as_json, write_folder
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.reporting.model_card import model_card
@@ -45,10 +47,11 @@ def export(
     results: Mapping[str, Any] | None = None,
 ) -> None:
     """The adapter, if there is one and not `merge`; otherwise the whole model. `results` go in the model card."""
-    job, files = tuned.job, dict(tuned.assets)
-    files[USAGE] = as_json(json.loads(files[USAGE]) | {"step": tuned.step})
+    job, files = tuned.job, portable(tuned.assets)
     is_adapter = job.adaptation is not None and not merge
     weights, notes = _weights(tuned, merge), []
+    usage = {"step": tuned.step, "base_checksums": _base_checksums(tuned) if is_adapter else None}
+    files[USAGE] = as_json(json.loads(files[USAGE]) | usage)
     if job.adaptation and is_adapter:
         fields = peft.peft_config(job.config, job.adaptation, job.parameters, job.model.config)
         origin = {
@@ -57,6 +60,9 @@ def export(
         }
         files[peft.CONFIG] = as_json(fields | origin)
         tensors: Any = peft.adapter_tensors(weights, job.adaptation, job.parameters, job.model.config)
+        if tuned.carried:
+            carried = peft.carried_tensors(tuned.carried, tuned.base, job.adaptation, job.model.config, job.mesh)
+            tensors = itertools.chain(tensors, carried)
         notes += [MASKED_ADAPTER] * bool(job.sparse.keys() & job.adaptation.ranks)
         if job.arch.vocab_size > tuned.base_config.vocab_size:
             notes.append(
@@ -70,8 +76,13 @@ def export(
         base = tuned.base if job.adaptation else None
         tensors = model_tensors(weights, job.forms, dtypes, job.parameters, base, job.mesh)
     hub_id = tuned.files.name if tuned.files and tuned.files.is_hub else None
-    files["README.md"] = model_card(job.config, hub_id, results or {}, is_adapter=is_adapter, notes=notes).encode()
+    card = model_card(job.config, hub_id, results or {}, is_adapter=is_adapter, is_chat=bool(tuned.chat), notes=notes)
+    files["README.md"] = card.encode()
     write_folder(folder, tensors, files)
+
+
+def _base_checksums(tuned: TunedModel) -> Mapping[str, int] | None:
+    return tuned.expected_checksums[0] if tuned.expected_checksums else tuned.base_checksums or None
 
 
 def _weights(tuned: TunedModel, merge: bool) -> dict[str, Any]:

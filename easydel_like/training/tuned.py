@@ -1,25 +1,22 @@
 """A model with its tokenizer and its weights on the devices: what is trained, evaluated, tried and exported."""
 
-import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from easydel_core.errors import UserError, did_you_mean, some_of
-from easydel_core.lora import LoraWeight, Tensors, Tree, merge
+from easydel_core.lora import Adapter, Tensors, Tree, merge
 from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
-from easydel_like.data import MissingTokenizer, load_tokenizer
-from easydel_like.hub.files import ModelFiles, is_remote, tokenizer_copy
+from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.loading import load_weights
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import model_tensors
+from easydel_like.hub.tokenizer_files import tokenizer_files
 from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
 from easydel_like.hub.writing import USAGE, as_json
 from easydel_like.models.config import PretrainedConfig
@@ -27,6 +24,7 @@ from easydel_like.models.generation import Sampling, generate_ids
 from easydel_like.models.parameters import shardings_of
 from easydel_like.training.job import Job, make_job
 from easydel_like.training.recipe import RECIPE
+from easydel_like.training.tokenizer import tokenizer_for, tokenizer_source
 
 GENERATION_CONFIG = "generation_config.json"
 BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapter", "recipe"}
@@ -50,6 +48,7 @@ class TunedModel:
     base_checksums: dict[str, int] = dataclasses.field(default_factory=dict)
     expected_checksums: tuple[Mapping[str, int], object] | None = None  # of a checkpoint's base, and its path
     stored_dtypes: dict[str, str] | None = None  # a checkpoint's record of the base's, which spares opening it
+    has_given_tokenizer: bool = False
 
     @classmethod
     def describe(
@@ -66,13 +65,26 @@ class TunedModel:
                 [f"overrides_of_model_config.{name} ({model.model_type} has no such field)" for name in unread]
             )
         model = model.replace(**config.overrides_of_model_config)
+        is_given = tokenizer is not None
         tokenizer, grown = tokenizer_for(config, model, tokenizer)
         job = make_job(config, model, grown_vocabulary=grown)
         tuned = cls(job, tokenizer, model, files, params, files.json(GENERATION_CONFIG, optional=True) if files else {})
+        tuned.has_given_tokenizer = is_given
+        if config.lora_model_dir:
+            adapter = ModelFiles(config.lora_model_dir)
+            tuned.generation_config |= adapter.json(GENERATION_CONFIG, optional=True)
+            tuned.token_ids = adapter.json(USAGE, optional=True).get("token_ids", {})
         tuned.add_stop_ids([])
         changed = {"bos_token", "eos_token"} & config.special_tokens.keys()
-        tuned.token_ids = {f"{token}_id": getattr(tokenizer, f"{token}_id") for token in changed}
+        tuned.token_ids |= {f"{token}_id": getattr(tokenizer, f"{token}_id") for token in changed}
         return tuned
+
+    @property
+    def carried(self) -> list[str]:
+        """The frozen weights that `lora_model_dir` brings in place of the base's, by path."""
+        replaced = self._start[1]
+        frozen = (self.job.parameters[path] for path, form in self.job.forms.items() if not form.trained)
+        return [parameter.path for parameter in frozen if any(parameter.name(n) in replaced for n in parameter.layers)]
 
     @cached_property
     def _start(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -125,7 +137,7 @@ class TunedModel:
                 )
             self.trained = trained
 
-    def _fresh_adapters(self, weights: Mapping[str, Any]) -> dict[str, LoraWeight]:
+    def _fresh_adapters(self, weights: Mapping[str, Any]) -> dict[str, Adapter]:
         job = self.job
         if job.adaptation is None:
             return {}
@@ -167,10 +179,10 @@ class TunedModel:
         if self.job.config.recipe:
             files[RECIPE] = self.job.config.recipe.encode()
         if self.tokenizer is not None:
-            with tempfile.TemporaryDirectory() as folder:
-                self.tokenizer.save_pretrained(folder)
-                saved = [path for path in Path(folder).rglob("*") if path.is_file()]
-                files |= {path.relative_to(folder).as_posix(): path.read_bytes() for path in saved}
+            config = self.job.config
+            has_same_tokens = not (config.special_tokens or config.tokens or self.has_given_tokenizer)
+            source = tokenizer_source(config, self.tokenizer if self.has_given_tokenizer else None)
+            files |= tokenizer_files(self.tokenizer, source, has_same_tokens=has_same_tokens)
         return files
 
     def generate(
@@ -210,38 +222,3 @@ class TunedModel:
 
 def _as_list(ids: int | Sequence[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
-
-
-def tokenizer_for(config: RunConfig, model: PretrainedConfig, given: Any = None) -> tuple[Any, int | None]:
-    """The run's tokenizer, if there is one, and its length if it has tokens that the base model never saw."""
-
-    def optional(config: RunConfig, given: Any = None) -> Any:
-        if given is None and is_remote(source := config.tokenizer_config or config.base_model):
-            config = config.replace(tokenizer_config=tokenizer_copy(source))
-        try:
-            return (
-                load_tokenizer(config, given)
-                if config.base_model or config.tokenizer_config or given is not None
-                else None
-            )
-        except MissingTokenizer:
-            if config.special_tokens or config.tokens:
-                raise
-            return None
-
-    tokenizer = optional(config, given)
-    if tokenizer is None or not (
-        config.special_tokens or config.tokens or config.tokenizer_config or given is not None
-    ):
-        return tokenizer, None
-    original = optional(
-        RunConfig(base_model=config.base_model, **config.model_dump(include={"revision_of_model", "trust_remote_code"}))
-    )
-    known = model.vocab_size if original is None else len(original)
-    if given is not None and original is not None and len(given) > known and type(given) is not type(original):
-        # A family's class may bring default tokens that the files lack. The user did not add those.
-        with contextlib.suppress(OSError, ValueError):
-            known = max(
-                known, len(type(given).from_pretrained(original.name_or_path, revision=config.revision_of_model))
-            )
-    return tokenizer, len(tokenizer) if len(tokenizer) > known else None
