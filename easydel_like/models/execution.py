@@ -14,7 +14,7 @@ from easydel_like.config import axolotl_keys
 
 WITHOUT_PALLAS = ("TPU v2", "TPU v3")  # Mosaic has no bfloat16 matmul for them
 # Where the Pallas loss's schedule is shorter than XLA's estimate for its twin: see benchmarks/kernel_schedule.py.
-FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5")
+FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5e", "TPU v5", "TPU v5p")
 # What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered weights and
 # elementwise results are never kept: they are large, and cheap to make again.
 KEPT: dict[bool | str, tuple[str, ...]] = {

@@ -69,7 +69,8 @@ def step_of(job: Job) -> TrainStep:
 
 
 def memory_limit(job: Job) -> int:
-    if chip := chip_of(job.mesh):
+    chip = chip_of(job.mesh)
+    if chip and chip.hbm_bytes:
         return chip.hbm_bytes
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
@@ -117,7 +118,7 @@ def _peak_bytes(analysis: Any) -> int:
 
 def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:
     job, chip = step.job, chip_of(step.job.mesh)
-    if not hlo or chip is None:
+    if not hlo or chip is None or chip.flops_per_cycle is None:
         return {}
     arch, work, length = job.arch, work_of(hlo), job.config.sequence_len
     tokens, window = job.rows_per_update * length, min(arch.window or length, length)

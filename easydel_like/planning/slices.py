@@ -11,13 +11,15 @@ from typing import Any
 from jax.experimental import topologies
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.training.libtpu import warn_of_old_libtpu
 
-# v4 and v5p are named by their cores, two to a chip; v5e and v6e by their chips.
+# v4, v5p and TPU7x are named by their cores, two to a chip; v5e and v6e by their chips.
 CUBES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8", 1024: "8x8x8"}
 SQUARES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+SHAPES = {"v4": CUBES, "v5p": CUBES, "v5e": SQUARES, "v6e": SQUARES, "tpu7x": CUBES}
 SLICES = {
     f"{generation}-{size}": f"{generation}:{shape}"
-    for generation, shapes in (("v4", CUBES), ("v5p", CUBES), ("v5e", SQUARES), ("v6e", SQUARES))
+    for generation, shapes in SHAPES.items()
     for size, shape in shapes.items()
 }
 
@@ -43,10 +45,12 @@ def _offline_compiler(name: str) -> Iterator[None]:
 @cache
 def slice_devices(name: str) -> list[Any]:
     name = re.sub(r"^v5lite(pod)?", "v5e", name.lower())
+    name = re.sub(r"^v?7x", "tpu7x", name)
     if name not in SLICES:
         raise UserError(f"Unknown TPU slice {name!r}.{did_you_mean(name, SLICES)} Known: {', '.join(SLICES)}.")
     if importlib.util.find_spec("libtpu") is None:
         raise UserError("Planning needs the TPU compiler, though no TPU. Install it with: pip install 'jax[tpu]'")
+    warn_of_old_libtpu()
     options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1) if name.endswith("e-1") else (2, 2, 1)}
     if name.startswith(("v4", "v5p")):
         options["chip_config_name"] = "megacore"  # otherwise each chip shows as two halves

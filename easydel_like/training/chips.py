@@ -1,6 +1,7 @@
-"""What we know of each TPU generation, from Google's published specifications."""
+"""What we know of each TPU generation, from Google's specifications and JAX's own."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -20,19 +21,34 @@ FUSED_COLLECTIVES = ASYNC_COLLECTIVES | {
 
 
 class Chip(NamedTuple):
+    """The figures of one JAX device, which is one of a chip's two cores on v2, v3, 7, 7x and 8i."""
+
     name: str
     peak_flops: float  # in bfloat16
-    flops_per_cycle: int
-    hbm_bytes: int  # what a program may use
-    flags: dict[str, str]
+    # These come from the compiler, so only the chips that `plan` compiles for have them.
+    flops_per_cycle: int | None = None
+    hbm_bytes: int | None = None  # what a program may use
+    flags: Mapping[str, str] = {}
 
 
-# By JAX's device kind.
+V5E = Chip("v5e", 197e12, 2**17, int(15.75 * GIB), FUSED_COLLECTIVES)
+V5P = Chip("v5p", 459e12, 2**18, int(95 * GIB), FUSED_COLLECTIVES)
+V6E = Chip("v6e", 918e12, 2**19, int(31.24 * GIB), FUSED_COLLECTIVES)
+# By JAX's device kind. Some chips have two, depending on the version of libtpu.
 CHIPS = {
+    "TPU v2": Chip("v2", 23e12),
+    "TPU v3": Chip("v3", 61.5e12),
+    "TPU v4 lite": Chip("v4i", 137e12),
     "TPU v4": Chip("v4", 275e12, 2**18, int(30.75 * GIB), ASYNC_COLLECTIVES),
-    "TPU v5 lite": Chip("v5e", 197e12, 2**17, int(15.75 * GIB), FUSED_COLLECTIVES),
-    "TPU v5": Chip("v5p", 459e12, 2**18, int(95 * GIB), FUSED_COLLECTIVES),
-    "TPU v6 lite": Chip("v6e", 918e12, 2**19, int(31.24 * GIB), FUSED_COLLECTIVES),
+    "TPU v5 lite": V5E,
+    "TPU v5e": V5E,
+    "TPU v5": V5P,
+    "TPU v5p": V5P,
+    "TPU v6 lite": V6E,
+    "TPU v6e": V6E,
+    "TPU7": Chip("tpu7", 1155e12),
+    "TPU7x": Chip("tpu7x", 1155e12, 2**19, int(94.75 * GIB)),
+    "TPU8i": Chip("tpu8i", 550e12),
 }
 
 

@@ -18,8 +18,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel_core.errors import UserError
 from easydel_core.mesh import round_up
 from easydel_like.console import log
+from easydel_like.training.cluster import CLUSTER_VARIABLES, cluster_to_join
+from easydel_like.training.libtpu import warn_of_old_libtpu
 
-CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -35,9 +36,11 @@ def start_runtime() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
+    if _may_use_tpu() and _has_tpu():
+        warn_of_old_libtpu()  # before the backend starts, which an old libtpu may prevent
     join_hosts()
     if jax.process_index() > 0:
-        log.setLevel(logging.ERROR)
+        log.setLevel(max(log.level, logging.ERROR))
         warnings.simplefilter("ignore")
 
 
@@ -45,30 +48,23 @@ def join_hosts() -> None:
     """The part of `start_runtime` that must come before JAX first uses a device. It starts none itself."""
     if jax.distributed.is_initialized():
         return
-    address, count, number = values = [os.environ.get(name, "") for name in CLUSTER_VARIABLES]
-    if any(values) and not (address and count.isdigit() and number.isdigit() and int(number) < int(count)):
-        raise UserError(
-            f"Set {', '.join(CLUSTER_VARIABLES)} together, as HOST:PORT, N and 0 to N-1. They are {values}."
-        )
-    if not address and not _may_be_tpu_pod():
+    cluster = cluster_to_join(os.environ, may_use_tpu=_may_use_tpu(), has_tpu=_has_tpu())
+    if cluster is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    cluster: dict[str, Any] = {}
-    if address:
-        cluster = {"coordinator_address": address, "num_processes": int(count), "process_id": int(number)}
-        cluster["cluster_detection_method"] = "deactivate"
     try:
-        jax.distributed.initialize(**cluster, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        jax.distributed.initialize(**cluster._asdict(), heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
     except ValueError as error:
         raise UserError(
-            f"The other hosts cannot be found ({error}). Set {', '.join(CLUSTER_VARIABLES)}; or, if this is the only "
-            "host, TPU_WORKER_HOSTNAMES=localhost."
+            f"The other hosts cannot be found ({error}). Set {', '.join(CLUSTER_VARIABLES)} "
+            "together, or TPU_WORKER_ID beside a list of TPU workers. If this is the only host, "
+            "unset them and set TPU_WORKER_HOSTNAMES=localhost."
         ) from None
     except RuntimeError as error:
         if "before" not in str(error):
             raise
         # The program has used its devices already. On a pod they have found each other, but checkpoints need more.
-        if address or jax.process_count() > 1:
+        if cluster.coordinator_address or jax.process_count() > 1:
             raise UserError(
                 "JAX was used before the hosts were joined. Call easydel_like.start_runtime() first."
             ) from None
@@ -85,13 +81,13 @@ def _keep_stdout_for_python() -> None:
     os.dup2(2, 1)
 
 
-def _may_be_tpu_pod() -> bool:
-    """Looks only at this machine. Kaggle and Colab have one host, and no metadata service to ask."""
-    if "tpu" not in (jax.config.jax_platforms or "tpu"):  # type: ignore[attr-defined]
-        return False
-    if hostnames := os.environ.get("TPU_WORKER_HOSTNAMES"):
-        return "," in hostnames or "MEGASCALE_NUM_SLICES" in os.environ
-    return not os.environ.get("TPU_SKIP_MDS_QUERY") and any(
+def _may_use_tpu() -> bool:
+    return "tpu" in (jax.config.jax_platforms or "tpu")  # type: ignore[attr-defined]
+
+
+def _has_tpu() -> bool:
+    """Whether TPU chips are on the PCI bus. Asking JAX would start its backend."""
+    return any(
         (device / "vendor").read_text().strip() == GOOGLE_PCI_VENDOR
         and (device / "device").read_text().strip() in TPU_PCI_DEVICES
         for device in PCI_DEVICES.glob("*")
