@@ -1,12 +1,12 @@
 """The files of a model or an adapter, in a folder, a bucket or on the hub."""
 
 import atexit
-import inspect
 import json
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from typing import Any
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.console import DownloadBar
+from easydel_like.hub import downloads
+from easydel_like.hub.room import require_room
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -51,13 +52,20 @@ def tokenizer_copy(address: str) -> str:
     """A local folder with a remote one's tokenizer, since transformers reads no buckets. It lasts for the process."""
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for path in entries(as_path(address)):
-        if path.suffix in TOKENIZER_SUFFIXES:
-            path.copy(epath.Path(folder, path.name))
-    for path in entries(as_path(address) / NAMED_TEMPLATES):
+    source = as_path(address)
+    paths = [path for path in entries(source) if path.suffix in TOKENIZER_SUFFIXES]
+    _require_room_for_copies(paths, address)
+    for path in paths:
+        path.copy(epath.Path(folder, path.name))
+    for path in entries(source / NAMED_TEMPLATES):
         Path(folder, NAMED_TEMPLATES).mkdir(exist_ok=True)
         path.copy(epath.Path(folder, NAMED_TEMPLATES, path.name))
     return folder
+
+
+def _require_room_for_copies(paths: Sequence[epath.Path], address: str) -> None:
+    size = sum(path.stat().length for path in paths if path.exists())
+    require_room(Path(tempfile.gettempdir()), size, f"Copying {address}", variable="TMPDIR")
 
 
 class ModelFiles:
@@ -78,15 +86,32 @@ class ModelFiles:
         return os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
 
     def find(self, filename: str) -> Path | None:
-        if filename not in self._found:
-            self._found[filename] = self._download(filename) if self.is_hub else self._local(filename)
-        return self._found[filename]
+        """The file's path on this host, or None if the model has no such file."""
+        if filename.endswith(".safetensors"):
+            self._require_room([filename])
+        return self._fetch(filename)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise UserError(f"{self.name} has no {filename}. Check the path, and that the download is complete.")
+            raise self._missing(filename)
         return path
+
+    def require_all(self, filenames: Sequence[str]) -> list[Path]:
+        """The files' paths. None is fetched unless there is room for all."""
+        self._require_room(filenames)
+        paths = []
+        for filename in filenames:
+            path = self._fetch(filename)
+            if path is None:
+                raise self._missing(filename)
+            paths.append(path)
+        return paths
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether these are a hub's files of which only the cached ones can be seen."""
+        return self.is_hub and downloads.is_offline()
 
     def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
         path = self.find(filename) if optional else self.require(filename)
@@ -103,8 +128,26 @@ class ModelFiles:
             raise UserError(f"{self.name} is an adapter. Give it as lora_model_dir, and its base as base_model.")
         return config_from_dict(self.json("config.json")).replace(**overrides or {})
 
+    def _missing(self, filename: str) -> UserError:
+        if self.is_offline:
+            return UserError(f"{filename} of {self.name} is not cached. Unset HF_HUB_OFFLINE.")
+        return UserError(f"{self.name} has no {filename}. Check the path, and that the download is complete.")
+
+    def _require_room(self, filenames: Sequence[str]) -> None:
+        wanted = [filename for filename in filenames if filename not in self._found]
+        if self.is_hub:
+            downloads.require_room_in_cache(self.name, wanted, self.revision)
+        elif is_remote(self.name):
+            _require_room_for_copies([as_path(self.name) / name for name in wanted], self.name)
+
+    def _fetch(self, filename: str) -> Path | None:
+        if filename not in self._found:
+            fetch = self._download if self.is_hub else self._local
+            self._found[filename] = fetch(filename)
+        return self._found[filename]
+
     @cached_property
-    def _downloads(self) -> tempfile.TemporaryDirectory[str]:
+    def _copies(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory()
 
     def _local(self, filename: str) -> Path | None:
@@ -113,26 +156,17 @@ class ModelFiles:
             return None
         if not is_remote(path):
             return Path(path)
-        copy = Path(self._downloads.name, filename.replace("/", "-"))
+        copy = Path(self._copies.name, filename.replace("/", "-"))
         path.copy(copy)
         return copy
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, utils
-
-        takes_bar = "tqdm_class" in inspect.signature(hf_hub_download).parameters  # older hubs draw their own
-        bar: Any = {"tqdm_class": DownloadBar} if takes_bar and not utils.are_progress_bars_disabled() else {}
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision, **bar))
-        except errors.LocalEntryNotFoundError:
-            cached = (try_to_load_from_cache(self.name, name, revision=self.revision) for name in CONFIGS)
-            if any(isinstance(path, str) for path in cached):  # offline, with a cached model that lacks this file
-                return None
-            problem = "it is not cached, and the hub does not answer for it"
-        except errors.EntryNotFoundError:
-            return None
-        except errors.GatedRepoError:
-            problem = "it is gated: accept its licence on the hub, and run `hf auth login`"
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            problem = str(error).strip().splitlines()[0]
-        raise UserError(f"{self.name} is no folder here, and cannot be had from the hub: {problem}. Check the name.")
+        path = downloads.download(self.name, filename, self.revision)
+        if path is None and self.is_offline:
+            configs = (downloads.download(self.name, name, self.revision) for name in CONFIGS)
+            if not any(configs):
+                raise UserError(
+                    f"{self.name} is no folder here, and cannot be had from the hub: it is not "
+                    "cached, and HF_HUB_OFFLINE is set. Check the name, or unset that."
+                )
+        return path

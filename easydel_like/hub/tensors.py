@@ -1,7 +1,7 @@
 """Reading slices of safetensors files."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import ml_dtypes
@@ -52,8 +52,31 @@ def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
     if single := files.find(WEIGHTS):
         return list_tensors([single])
     if files.find(INDEX) is None:
+        if files.is_offline:
+            raise UserError(f"The weights of {files.name} are not cached. Unset HF_HUB_OFFLINE.")
         raise UserError(
             f"{files.name} has no {WEIGHTS} and no index of shards. If its weights are .bin files, which are pickles, "
             "load them with transformers and call save_pretrained."
         )
-    return list_tensors(map(files.require, sorted(set(files.json(INDEX).get("weight_map", {}).values()))))
+    return list_tensors(files.require_all(_shard_names(files)))
+
+
+def _shard_names(files: ModelFiles) -> list[str]:
+    """The files that the index lists. It may be a stranger's, so each must lie in the folder."""
+    weight_map = files.json(INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{files.name}/{INDEX} has no weight_map. Restore the file.")
+    for name in weight_map.values():
+        if not _stays_in_folder(name):
+            raise UserError(
+                f"{files.name}/{INDEX} lists the shard {name!r}, which is no file inside that "
+                "folder. Put the shards beside the index, and list them by name."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def _stays_in_folder(name: object) -> bool:
+    if not isinstance(name, str) or not name.isprintable() or "://" in name:
+        return False
+    path = PurePosixPath(name.replace("\\", "/"))
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
