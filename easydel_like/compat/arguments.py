@@ -3,9 +3,10 @@
 import dataclasses
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.config.refusals import Refusals
 
 Keys = dict[str, Any]
 
@@ -13,10 +14,13 @@ Keys = dict[str, Any]
 class CheckedKeywords:
     """Refuses an unknown keyword with the nearest valid one, where a dataclass would only name it."""
 
+    _unsupported: ClassVar[Mapping[str, str]] = {}  # fields that the trainer will refuse
+
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         valid = inspect.signature(cls.__init__).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in valid.values()):
-            refuse_unknown(keywords, valid, cls.__name__)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in valid.values())
+        if not takes_any and keywords.keys() - valid.keys():
+            refuse_keywords(keywords, valid, cls._unsupported, cls.__name__)
         return super().__new__(cls)
 
 
@@ -72,14 +76,40 @@ def changed(arguments: Any, *names: str) -> list[str]:
 
 
 def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
-    for name in sorted(set(given) - set(valid)):
-        raise UserError(f"{owner} has no setting {name!r}.{did_you_mean(name, valid) or ' Remove it.'}")
+    """Refuses every name that is not valid, each with the nearest that is."""
+    known = set(valid)
+    refusals = Refusals()
+    for name in sorted(set(given) - known):
+        refusals.add(f"{owner} has no setting {name!r}.{did_you_mean(name, known) or ' Remove it.'}")
+    refusals.raise_all()
 
 
 def refuse_unsupported(values: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
+    """Refuses every name in `remedies` that is set to anything true."""
+    refusals = Refusals()
     for name, remedy in remedies.items():
         if values.get(name):
-            raise UserError(f"{name} is not supported. {remedy or 'Remove it.'}")
+            refusals.add(f"{name} is not supported. {remedy or 'Remove it.'}")
+    refusals.raise_all()
+
+
+def refuse_keywords(
+    keywords: Mapping[str, Any], valid: Iterable[str], unsupported: Mapping[str, str], owner: str
+) -> None:
+    """Refuses the unknown keywords and the unsupported ones together."""
+    refusals = Refusals()
+    with refusals.collecting():
+        refuse_unknown(keywords, valid, owner)
+    with refusals.collecting():
+        refuse_unsupported(keywords, unsupported)
+    refusals.raise_all()
+
+
+def check_choices(arguments: object, choices: Mapping[str, Mapping[Any, Any]], refusals: Refusals) -> None:
+    """Adds a refusal for each field whose value is not among its choices."""
+    for name, meanings in choices.items():
+        with refusals.collecting():
+            one_of(name, getattr(arguments, name), meanings)
 
 
 def one_of(name: str, value: Any, meanings: Mapping[Any, Any]) -> Any:

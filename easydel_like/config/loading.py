@@ -1,14 +1,15 @@
 """A YAML file or a dict in, a checked `RunConfig` out."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from easydel_core.errors import UserError, did_you_mean
+from easydel_core.errors import did_you_mean
 from easydel_like.config import axolotl
 from easydel_like.config.dataset import DatasetSpec
+from easydel_like.config.refusals import Refusals
 from easydel_like.config.schema import RunConfig, TaskSpec
 from easydel_like.config.yaml_file import read_yaml
 
@@ -33,18 +34,32 @@ def read_config(source: ConfigSource | None, overrides: Mapping[str, Any], *, ne
         keys = dict(source or {})
     else:
         keys, where = read_yaml(source), f"{os.fspath(source)}: "
+    refusals = Refusals()
+    translated = axolotl.translate(keys, overrides, refusals)
     try:
-        return RunConfig(**defaults | axolotl.translate(keys, overrides))
+        config = RunConfig(**defaults | translated)
     except ValidationError as error:
-        raise UserError(where + "\n".join(_explain(error))) from None
-    except UserError as error:
-        raise UserError(where + str(error)) from None
+        refusals.add("\n".join(_explain(error.errors())))
+    refusals.raise_all(where)
+    return config
 
 
-def _explain(error: ValidationError) -> list[str]:
+def check_each_key(keys: Mapping[str, Any], refusals: Refusals) -> None:
+    """Adds the faults of single keys to `refusals`, for a configuration that is refused already.
+
+    Rules between keys are not checked, since some keys are missing.
+    """
+    try:
+        RunConfig(**{"base_model": ""} | axolotl.translate(keys, {}, refusals))
+    except ValidationError as error:
+        of_one_key = [problem for problem in error.errors() if problem["loc"]]
+        refusals.add("\n".join(_explain(of_one_key)))
+
+
+def _explain(problems: Iterable[Mapping[str, Any]]) -> list[str]:
     """A line per key. A key with several allowed types fails once for each, so those are joined."""
     reasons: dict[str, list[str]] = {}
-    for problem in error.errors():
+    for problem in problems:
         location = problem["loc"]
         entry = ENTRY_KEYS.get(str(location[0])) if len(location) > 1 else None
         key = ".".join(map(str, location[: 3 if entry else 1]))

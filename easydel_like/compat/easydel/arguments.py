@@ -67,6 +67,8 @@ _OtherFields: Any = fields_with(NO_EFFECT | dict.fromkeys(UNSUPPORTED))
 class TrainArguments(RunKeys, _OtherFields):
     """docs/easydel.md gives each field's meaning."""
 
+    _unsupported = UNSUPPORTED
+
     model_name: str
     num_train_epochs: float
     model_class: Any = None

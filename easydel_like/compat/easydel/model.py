@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from easydel_core.errors import UserError
 from easydel_core.mesh import MESH_AXES, make_mesh
-from easydel_like.compat.arguments import refuse_unknown, refuse_unsupported
+from easydel_like.compat.arguments import refuse_keywords
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.loading import Form, load_weights
@@ -126,8 +126,8 @@ def require_backend(backend: str | None) -> None:
 
 
 def _note_ignored(keywords: Mapping[str, Any], owner: str) -> None:
-    refuse_unsupported(keywords, UNSUPPORTED)
     valid = [*NO_EFFECT, *UNSUPPORTED, "dtype", "param_dtype", "sharding_axis_dims", "config_kwargs", "revision"]
-    refuse_unknown([name for name in keywords if not WITHOUT_EFFECT.fullmatch(name)], valid, owner)
+    valid += filter(WITHOUT_EFFECT.fullmatch, keywords)
+    refuse_keywords(keywords, valid, UNSUPPORTED, owner)
     if names := [name for name in keywords if name not in UNSUPPORTED]:
         note_no_effect(names)

@@ -13,13 +13,16 @@ from jax.sharding import Mesh
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree, materialize
 from easydel_like.api import Trainer
-from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown
+from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported
 from easydel_like.compat.data import evaluate_on, holds_chat, holds_pair, peek
-from easydel_like.compat.easydel.arguments import TrainArguments
+from easydel_like.compat.easydel.arguments import UNSUPPORTED, TrainArguments
+from easydel_like.compat.easydel.hooks import ARGUMENT_HOOKS, EVAL_REMEDY, TRAINER_HOOKS
 from easydel_like.compat.easydel.model import configured, require_backend
 from easydel_like.compat.easydel.translation import translate
+from easydel_like.compat.hooks import refuse_hooks
 from easydel_like.config.axolotl import note_no_effect
-from easydel_like.config.loading import read_config
+from easydel_like.config.loading import check_each_key, read_config
+from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.writing import holds_export, to_host
@@ -89,24 +92,59 @@ class CausalLanguageModelTrainer:
         callbacks: Iterable[Callback] = (),
     ) -> None:
         hosts.start_runtime()
-        require_backend(arguments.backend)
-        if arguments.do_eval and dataset_eval is None and not arguments.eval_tasks:
-            raise UserError("do_eval is True, but there is no evaluation data. Pass some, or set do_eval=False.")
         self.arguments, self._dataset_eval, self._callbacks = arguments, dataset_eval, list(callbacks)
+        self._given = {
+            "dataset_train": dataset_train,
+            "dataset_eval": dataset_eval,
+            "max_training_steps": arguments.max_training_steps,
+            "max_evaluation_steps": arguments.max_evaluation_steps,
+        }
         self._from_scratch = not (finetune and arguments.is_fine_tuning)
         self._idle: list[str] = []
-        source = _source_keys(arguments, checkpoint_path)
-        self._has_weights, self._loads_checkpoint = "base_model" in source, checkpoint_path is not None
-        self.model = LanguageModel(_model_config(arguments, source.get("base_model")))
-        origin, revision = self.model.config.origin or ("", None)
-        keys = {"base_model": origin, "revision_of_model": None if self._has_weights else revision} | source
-        keys |= translate(arguments, self.model.config, self._idle) | self._data_keys()
-        keys["datasets"] = [self._entry(dataset_train)]
-        if arguments.do_eval and dataset_eval is not None:
-            keys["test_datasets"] = [self._entry(dataset_eval)]
+        refusals = Refusals()
+        self._check_arguments(refusals)
+        keys: Keys = {}
+        with refusals.collecting():
+            source = _source_keys(arguments, checkpoint_path)
+            self._has_weights, self._loads_checkpoint = "base_model" in source, checkpoint_path is not None
+            self.model = LanguageModel(_model_config(arguments, source.get("base_model")))
+            origin, revision = self.model.config.origin or ("", None)
+            keys |= {"base_model": origin, "revision_of_model": None if self._has_weights else revision} | source
+            keys |= translate(arguments, self.model.config, self._idle, refusals)
+        with refusals.collecting():
+            keys |= self._data_keys()
+        with refusals.collecting():
+            keys["datasets"] = [self._entry(dataset_train)]
+            if arguments.do_eval and dataset_eval is not None:
+                keys["test_datasets"] = [self._entry(dataset_eval)]
+        if refusals:
+            check_each_key(keys, refusals)
+            refusals.raise_all()
         if self._idle:
             note_no_effect(list(dict.fromkeys(self._idle)))
         self.config = read_config(keys, {}, needs_base=False)
+
+    def _check_arguments(self, refusals: Refusals) -> None:
+        """Adds the mistakes that show without the model and the data."""
+        arguments = self.arguments
+        with refusals.collecting():
+            require_backend(arguments.backend)
+        with refusals.collecting():
+            refuse_unsupported(vars(arguments), UNSUPPORTED)
+        with refusals.collecting():
+            refuse_hooks(arguments, ARGUMENT_HOOKS)
+        with refusals.collecting():
+            self._refuse_hooks()
+        if arguments.do_eval and self._dataset_eval is None and not arguments.eval_tasks:
+            refusals.add("do_eval is True, but there is no evaluation data. Pass some, or set do_eval=False.")
+
+    def _refuse_hooks(self) -> None:
+        """Refuses what a subclass overrides, or the script has assigned, that training would ignore."""
+        remedies = dict(TRAINER_HOOKS)
+        has_own_eval = "eval" in vars(self) or type(self).eval is not CausalLanguageModelTrainer.eval
+        if has_own_eval and self.arguments.do_eval:
+            remedies["eval"] = EVAL_REMEDY
+        refuse_hooks(self, remedies, self._given)
 
     def _data_keys(self) -> Keys:
         self._idle += [f"{name} (labels say what is trained)" for name in changed(self.arguments, "train_on_inputs")]
@@ -135,6 +173,7 @@ class CausalLanguageModelTrainer:
 
     def train(self, model_parameters: Any = None, state: Any = None) -> CausalLMTrainerOutput:
         """Trains, and writes to `save_dir/model_name`. Ctrl-C and `training_time` still save and return."""
+        self._refuse_hooks()
         if not self.arguments.do_train:
             raise UserError("do_train is False. Set it to True, or call eval().")
         if state is not None:
@@ -153,6 +192,7 @@ class CausalLanguageModelTrainer:
 
     def eval(self, model_state: Any) -> Iterator[Record]:
         """Yields one record, of all the evaluation data."""
+        self._refuse_hooks()
         if self._dataset_eval is None:
             raise UserError("There is no evaluation data. Pass some to the trainer.")
         trainer = model_state.trainer if isinstance(model_state, EasyDelState) else self._trainer(model_state.params)
@@ -180,17 +220,24 @@ class SFTTrainer(CausalLanguageModelTrainer):
         callbacks: Iterable[Callback] = (),
         **ignored: Any,
     ) -> None:
-        valid = ("dataset_text_field", "formatting_func", "packing", "eval_packing", "train_dataset", "eval_dataset")
-        refuse_unknown(ignored, (*SFT_NO_EFFECT, *valid), "SFTTrainer")
         if train_dataset is None:
             raise UserError("SFTTrainer needs train_dataset.")
         options = dict(dataset_kwargs or {})
-        refuse_unknown(options, ("append_concat_token", "add_special_tokens"), "dataset_kwargs")
+        self._keywords = list(ignored)
+        self._dataset_options = list(options)
         self.tokenizer, self._field, self._format = tokenizer, dataset_text_field, formatting_func
         self._packing, self._eval_packing = bool(packing), eval_packing
         self._append_eos = self._packing and options.pop("append_concat_token", True)
         self._ignored = [*ignored, *(f"dataset_kwargs.{name}" for name in options)]
         super().__init__(arguments, train_dataset, eval_dataset, checkpoint_path=checkpoint_path, callbacks=callbacks)
+
+    def _check_arguments(self, refusals: Refusals) -> None:
+        super()._check_arguments(refusals)
+        valid = ("dataset_text_field", "formatting_func", "packing", "eval_packing", "train_dataset", "eval_dataset")
+        with refusals.collecting():
+            refuse_unknown(self._keywords, (*SFT_NO_EFFECT, *valid), "SFTTrainer")
+        with refusals.collecting():
+            refuse_unknown(self._dataset_options, ("append_concat_token", "add_special_tokens"), "dataset_kwargs")
 
     def _data_keys(self) -> Keys:
         one_of("truncation_mode", self.arguments.truncation_mode, TRUNCATION)

@@ -11,8 +11,9 @@ from urllib.parse import urlparse
 import jax.numpy as jnp
 
 from easydel_core.errors import UserError
-from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported, run_keys
-from easydel_like.compat.easydel.arguments import NO_EFFECT, UNSUPPORTED, EasyDeLXRapTureConfig, TrainArguments
+from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, run_keys
+from easydel_like.compat.easydel.arguments import NO_EFFECT, EasyDeLXRapTureConfig, TrainArguments
+from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
 from easydel_like.models import execution
 from easydel_like.models.config import PretrainedConfig
@@ -38,19 +39,28 @@ SAME_NAME = (
 DTYPES = {"float32": "float32", "bfloat16": "bfloat16"}
 
 
-def translate(arguments: TrainArguments, model: PretrainedConfig, idle: list[str]) -> Keys:
-    """Everything but the data and the weights' source. It adds to `idle` what has no effect."""
-    refuse_unsupported(vars(arguments), UNSUPPORTED)
+def translate(arguments: TrainArguments, model: PretrainedConfig, idle: list[str], refusals: Refusals) -> Keys:
+    """Everything but the data and the weights' source.
+
+    It adds to `idle` what has no effect, and to `refusals` the mistakes.
+    """
     idle += changed(arguments, *NO_EFFECT)
     keys = {name: getattr(arguments, name) for name in SAME_NAME} | {
         "output_dir": os.path.join(arguments.save_dir, arguments.model_name),
         "sequence_len": arguments.max_sequence_length,
         "label_smoothing_style": "t5x",
     }
-    keys |= _execution(arguments, model) | _duration(arguments, idle) | _optimizer(arguments, idle)
-    keys |= _dtypes(arguments) | _wandb(arguments)
+    keys |= _execution(arguments, model) | _wandb(arguments)
+    for part in (_duration, _schedule):
+        with refusals.collecting():
+            keys |= part(arguments, idle)
+    for plain_part in (_optimizer, _dtypes):
+        with refusals.collecting():
+            keys |= plain_part(arguments)
     if arguments.rapture_config:
-        keys |= _lora(arguments.rapture_config, model, idle) | {"merge_lora": arguments.merge_lora_rapture_parameters}
+        with refusals.collecting():
+            keys |= _lora(arguments.rapture_config, model, idle)
+        keys["merge_lora"] = arguments.merge_lora_rapture_parameters
     return keys | run_keys(arguments)
 
 
@@ -88,20 +98,25 @@ def _duration(arguments: TrainArguments, idle: list[str]) -> Keys:
     return keys
 
 
-def _optimizer(arguments: TrainArguments, idle: list[str]) -> Keys:
+def _schedule(arguments: TrainArguments, idle: list[str]) -> Keys:
     schedule, used = one_of("scheduler", arguments.scheduler, SCHEDULES)
     unused = changed(arguments, *(name for name in ("learning_rate_end", "warmup_steps") if name not in used))
     idle += [f"{name} (the {arguments.scheduler} schedule does not use it)" for name in unused]
     end = (arguments.learning_rate_end or 0) if "learning_rate_end" in used else 0
     if end > arguments.learning_rate:
         raise UserError(f"learning_rate_end is {end}, above learning_rate {arguments.learning_rate}. Lower it.")
+    return {
+        "lr_scheduler": schedule,
+        "warmup_steps": arguments.warmup_steps if "warmup_steps" in used else 0,
+        "min_lr_ratio": end and end / arguments.learning_rate,
+    }
+
+
+def _optimizer(arguments: TrainArguments) -> Keys:
     extra = arguments.extra_optimizer_kwargs or {}
     refuse_unknown(extra, OPTIMIZER_KEYS, "extra_optimizer_kwargs")
     return {OPTIMIZER_KEYS[name]: value for name, value in extra.items()} | {
         "optimizer": str(arguments.optimizer) if isinstance(arguments.optimizer, str) else arguments.optimizer,
-        "lr_scheduler": schedule,
-        "warmup_steps": arguments.warmup_steps if "warmup_steps" in used else 0,
-        "min_lr_ratio": end and end / arguments.learning_rate,
     }
 
 

@@ -51,6 +51,8 @@ _OtherFields: Any = fields_with(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD_NA
 class SFTConfig(RunKeys, _OtherFields):
     """docs/trl.md lists what differs from TRL's class."""
 
+    _unsupported = UNSUPPORTED
+
     output_dir: str | None = None
     _: dataclasses.KW_ONLY
     model_init_kwargs: dict[str, Any] | None = None

@@ -12,13 +12,18 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.api import Path, Trainer
-from easydel_like.compat.arguments import Keys, refuse_unsupported
+from easydel_like.compat.arguments import Keys, refuse_keywords
 from easydel_like.compat.data import evaluate_on
+from easydel_like.compat.hooks import refuse_hooks
 from easydel_like.compat.trl.arguments import SFTConfig, as_sft_config
 from easydel_like.compat.trl.callbacks import Events, TrainerState
 from easydel_like.compat.trl.data import collator_keys, entry_for
+from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS
 from easydel_like.compat.trl.translation import translate
 from easydel_like.config.axolotl import note_no_effect
+from easydel_like.config.loading import check_each_key
+from easydel_like.config.refusals import Refusals
+from easydel_like.console import log
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.training import hosts, storage
@@ -94,27 +99,49 @@ class SFTTrainer:
         **overrides: Any,
     ) -> None:
         hosts.start_runtime()
-        refuse_unsupported({name: overrides.pop(name, None) for name in UNSUPPORTED}, UNSUPPORTED)
+        refusals = Refusals()
+        settings = [field.name for field in dataclasses.fields(SFTConfig)]
+        with refusals.collecting():
+            refuse_keywords(overrides, [*settings, *UNSUPPORTED], UNSUPPORTED, "SFTTrainer")
         if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
-            raise UserError("tokenizer and processing_class mean the same but differ. Keep one.")
-        if optimizers[1] is not None or hasattr(optimizers[0], "param_groups"):
-            raise UserError("torch optimisers are not supported. Set optim, or pass (an optax transform, None).")
+            refusals.add("tokenizer and processing_class mean the same but differ. Keep one.")
+        given = tokenizer if processing_class is None else processing_class
         self.args = SFTConfig(f"{os.path.basename(str(model).rstrip('/'))}-SFT") if args is None else args
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self._overrides, self._formatting_func = overrides, formatting_func
-        self._settings, idle = as_sft_config(self.args, overrides)
+        self._formatting_func = formatting_func
+        self._overrides = {name: value for name, value in overrides.items() if name in settings}
+        self._settings, idle = as_sft_config(self.args, self._overrides)
+        self._given = {
+            "model": model,
+            "train_dataset": train_dataset,
+            "eval_dataset": eval_dataset,
+            "data_collator": data_collator,
+            "optimizer": optimizers[0],
+            "tokenizer": given,
+            "processing_class": given,
+        }
+        with refusals.collecting():
+            self._refuse_hooks()
         if eval_dataset is None and self._settings.eval_strategy != "no" and not self._settings.eval_tasks:
-            raise UserError("eval_strategy is set, but there is no eval_dataset. Pass one, or set it to 'no'.")
-        keys = translate(self._settings, model, peft_config, quantization_config, idle)
-        keys |= {} if optimizers[0] is None else {"optimizer": optimizers[0]}
-        self._masking = collator_keys(data_collator, idle)
+            refusals.add("eval_strategy is set, but there is no eval_dataset. Pass one, or set it to 'no'.")
+        keys = translate(self._settings, model, peft_config, quantization_config, idle, refusals)
+        if optimizers[1] is not None or hasattr(optimizers[0], "param_groups"):
+            refusals.add("torch optimisers are not supported. Set optim, or pass (an optax transform, None).")
+        elif optimizers[0] is not None:
+            keys["optimizer"] = optimizers[0]
+        self._masking: Keys = {}
+        with refusals.collecting():
+            self._masking = collator_keys(data_collator, idle)
         for key, dataset in (("datasets", train_dataset), ("test_datasets", eval_dataset)):
-            keys[key] = [] if dataset is None else [self._entry(dataset, idle)]
+            with refusals.collecting():
+                keys[key] = [] if dataset is None else [self._entry(dataset, idle)]
+        if refusals:
+            check_each_key(keys, refusals)
+            refusals.raise_all()
         if idle:
             note_no_effect(list(dict.fromkeys(idle)))
         self._events = Events(self._settings, self.args)
         self._events.state.is_world_process_zero = self.is_world_process_zero()
-        given = tokenizer if processing_class is None else processing_class
         self._trainer = Trainer(keys, tokenizer=given, callbacks=[self._events])
         self.model = TrainedModel(self._trainer)
         self.processing_class = self.tokenizer = self._trainer.tuned.tokenizer
@@ -122,6 +149,23 @@ class SFTTrainer:
         for callback in callbacks or ():
             self.add_callback(callback)
         self._events.fire("on_init_end")
+
+    def _refuse_hooks(self) -> None:
+        """Refuses what a subclass overrides, or the script has assigned, that training would ignore."""
+        remedies = dict(HOOKS)
+        if hasattr(self, "_trainer"):  # these now hold our own objects, or the given ones again
+            if isinstance(getattr(self, "model", None), TrainedModel):
+                del remedies["model"]
+            for name in ("tokenizer", "processing_class"):
+                if getattr(self, name, None) is self._trainer.tuned.tokenizer:
+                    del remedies[name]
+        evaluates = self._settings.eval_strategy != "no" or self._settings.eval_on_start
+        if evaluates and self._is_overridden("evaluate"):
+            remedies["evaluate"] = EVALUATE_REMEDY
+        refuse_hooks(self, remedies, self._given)
+
+    def _is_overridden(self, method: str) -> bool:
+        return method in vars(self) or getattr(type(self), method) is not getattr(SFTTrainer, method)
 
     def _entry(self, dataset: Any, idle: list[str]) -> Keys:
         return entry_for(dataset, self._settings, self._formatting_func, self._masking, idle)
@@ -143,9 +187,13 @@ class SFTTrainer:
 
     def train(self, resume_from_checkpoint: Path | bool | None = None) -> TrainOutput:
         """Trains, and exports to `output_dir`. True resumes from its newest checkpoint."""
+        self._refuse_hooks()
+        if self._is_overridden("save_model"):
+            log.warning("Your save_model runs only when you call it, not at checkpoints. For those, use on_save.")
         then, now = self._settings.to_dict(), as_sft_config(self.args, self._overrides)[0].to_dict()
         if names := [name for name in now if now[name] is not then[name] and now[name] != then[name]]:
-            raise UserError(f"args.{names[0]} changed after the trainer was made. Make a new SFTTrainer.")
+            listed = ", ".join(f"args.{name}" for name in names)
+            raise UserError(f"{listed} changed after the trainer was made. Make a new SFTTrainer.")
         events, started = self._events, time.monotonic()
         events.resumed_from = self._earlier_run(resume_from_checkpoint)
         result = self._trainer.train(resume_from_checkpoint)
@@ -178,6 +226,7 @@ class SFTTrainer:
         return path.parent if (path / storage.MANIFEST).exists() else path
 
     def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> Record:
+        self._refuse_hooks()
         started = time.monotonic()
         if eval_dataset is not None:
             record, examples = evaluate_on(self._trainer, self._entry(eval_dataset, []))

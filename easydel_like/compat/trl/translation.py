@@ -5,9 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from easydel_core.errors import UserError
-from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported, run_keys
+from easydel_like.compat.arguments import (
+    Keys,
+    changed,
+    check_choices,
+    one_of,
+    refuse_unknown,
+    refuse_unsupported,
+    run_keys,
+)
 from easydel_like.compat.trl.arguments import NO_EFFECT, UNSUPPORTED, SFTConfig
 from easydel_like.config import load_config
+from easydel_like.config.refusals import Refusals
 from easydel_like.data import load_tokenizer
 from easydel_like.hub import peft
 from easydel_like.hub.files import ModelFiles
@@ -21,6 +30,14 @@ SAME_NAME = (
 TRUNCATION = {"keep_start": "truncate", "keep_end": "truncate_start"}
 SHUFFLED = {"random": True, "group_by_length": True, "sequential": False}
 STRATEGIES = {name: name for name in ("no", "steps", "epoch")}
+CHOICES: dict[str, Mapping[str, Any]] = {
+    "loss_type": dict.fromkeys(("nll", "chunked_nll")),
+    "truncation_mode": TRUNCATION,
+    "train_sampling_strategy": SHUFFLED,
+    "eval_strategy": STRATEGIES,
+    "save_strategy": STRATEGIES,
+    "logging_strategy": STRATEGIES,
+}
 LOGGERS = {"none": (), "tensorboard": ("use_tensorboard",), "wandb": ("use_wandb",), "all": ("use_tensorboard",)}
 # PEFT's targets when a LoraConfig names none.
 DEFAULT_TARGETS = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"]}
@@ -28,16 +45,32 @@ LOADING_NO_EFFECT = ("attn_implementation", "device_map", "use_cache", "low_cpu_
 COMPUTES_IN_BF16 = {"bfloat16": True, "float32": False, "auto": False, "None": False}
 
 
-def translate(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str]) -> Keys:
-    """Everything but the data. It adds to `idle` what has no effect."""
-    refuse_unsupported(vars(args), UNSUPPORTED)
-    one_of("loss_type", args.loss_type, dict.fromkeys(("nll", "chunked_nll")))
+def translate(
+    args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str], refusals: Refusals
+) -> Keys:
+    """Everything but the data. It adds to `idle` what has no effect, and to `refusals` the mistakes."""
+    with refusals.collecting():
+        refuse_unsupported(vars(args), UNSUPPORTED)
+    check_choices(args, CHOICES, refusals)
     idle += changed(args, *NO_EFFECT)
-    idle += ["data_seed (seed sets the order)"] * (args.data_seed not in (None, args.seed))
-    idle += ["group_by_length"] * (args.train_sampling_strategy == "group_by_length")
     keys = {name: getattr(args, name) for name in SAME_NAME} | {
         "bf16": "auto" if args.bf16 is None else args.bf16,
         "gradient_checkpointing": True if args.gradient_checkpointing is None else args.gradient_checkpointing,
+    }
+    with refusals.collecting():
+        keys |= _model(args, model, peft_config, quantization, idle, refusals)
+    with refusals.collecting():
+        keys |= _tokenizer(args)
+    for part in (_batches, _optimizer, _cadence, _loggers):
+        with refusals.collecting():
+            keys |= part(args, idle)
+    return keys | run_keys(args)
+
+
+def _batches(args: SFTConfig, idle: list[str]) -> Keys:
+    idle += ["data_seed (seed sets the order)"] * (args.data_seed not in (None, args.seed))
+    idle += ["group_by_length"] * (args.train_sampling_strategy == "group_by_length")
+    keys = {
         "excess_length_strategy": one_of("truncation_mode", args.truncation_mode, TRUNCATION),
         "shuffle": one_of("train_sampling_strategy", args.train_sampling_strategy, SHUFFLED),
         "sample_packing": args.packing,
@@ -47,12 +80,12 @@ def translate(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, 
     }
     if args.global_batch_size:
         idle += [f"{name} (global_batch_size is set)" for name in changed(args, "per_device_train_batch_size")]
-    keys |= {"max_steps": args.max_steps} if args.max_steps > 0 else {"num_epochs": args.num_train_epochs}
-    keys |= _model(args, model, peft_config, quantization, idle) | _tokenizer(args)
-    return keys | _optimizer(args, idle) | _cadence(args, idle) | _loggers(args, idle) | run_keys(args)
+    return keys | ({"max_steps": args.max_steps} if args.max_steps > 0 else {"num_epochs": args.num_train_epochs})
 
 
-def _model(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str]) -> Keys:
+def _model(
+    args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str], refusals: Refusals
+) -> Keys:
     if not isinstance(model, str | os.PathLike):
         name = getattr(model, "name_or_path", None)
         raise UserError(
@@ -64,7 +97,7 @@ def _model(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idl
     keys: Keys = {}
     if files.find(peft.CONFIG):
         if peft_config is not None:
-            raise UserError(f"{files.name} is an adapter already. Remove peft_config to go on training it.")
+            refusals.add(f"{files.name} is an adapter already. Remove peft_config to go on training it.")
         adapter = files.json(peft.CONFIG)
         if not adapter.get("base_model_name_or_path"):
             raise UserError(f"{files.name}/{peft.CONFIG} names no base model. Set base_model_name_or_path in it.")
@@ -73,8 +106,11 @@ def _model(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idl
         files = ModelFiles(adapter["base_model_name_or_path"], adapter.get("revision"))
     config = files.model_config()
     keys |= {"base_model": files.name, "revision_of_model": files.revision}
-    keys["sequence_len"] = _length(args, config)
-    keys |= {} if peft_config is None else _lora(peft_config, config)
+    with refusals.collecting():
+        keys["sequence_len"] = _length(args, config)
+    if peft_config is not None:
+        with refusals.collecting():
+            keys |= _lora(peft_config, config)
     in_options = options.pop("quantization_config", None)
     bits = _fields(quantization or in_options or {})
     keys |= {
@@ -82,13 +118,13 @@ def _model(args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idl
         for name in ("load_in_4bit", "load_in_8bit")
     }
     if bits and not (keys["load_in_4bit"] or keys["load_in_8bit"]):
-        raise UserError(
-            "quantization_config is supported only with load_in_4bit or load_in_8bit. Set one, or remove it."
-        )
+        refusals.add("quantization_config is supported only with load_in_4bit or load_in_8bit. Set one, or remove it.")
     idle += ["quantization_config's other settings (the 4-bit and 8-bit formats are fixed)"] * (len(bits) > 1)
     for name in options.keys() & {"dtype", "torch_dtype"}:
-        if one_of(f"model_init_kwargs.{name}", str(options.pop(name)).removeprefix("torch."), COMPUTES_IN_BF16):
-            keys["bf16"] = True
+        dtype = str(options.pop(name)).removeprefix("torch.")
+        with refusals.collecting():
+            if one_of(f"model_init_kwargs.{name}", dtype, COMPUTES_IN_BF16):
+                keys["bf16"] = True
     if options.pop("trust_remote_code", False):
         keys["trust_remote_code"] = True
     idle += [f"model_init_kwargs.{name}" for name in LOADING_NO_EFFECT if options.pop(name, None) is not None]
@@ -117,6 +153,11 @@ def _lora(peft_config: Any, model: PretrainedConfig) -> Keys:
         for name, value in _fields(peft_config).items()
         if not name.startswith("_")
     }
+    refusals = Refusals()
+    for name, value in fields.items():
+        with refusals.collecting():
+            peft.keys_from_peft({name: value}, "peft_config")
+    refusals.raise_all()
     targets = fields.get("target_modules") or DEFAULT_TARGETS.get(model.model_type, ["q_proj", "v_proj"])
     return {"adapter": "lora"} | peft.keys_from_peft(fields | {"target_modules": targets}, "peft_config")
 
