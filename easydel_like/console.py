@@ -35,7 +35,8 @@ class _AboveBars(logging.Handler):
 
 
 log.addHandler(_AboveBars())
-log.setLevel(logging.INFO)
+if log.level == logging.NOTSET:  # this module is imported lazily, maybe after the user chose a level
+    log.setLevel(logging.INFO)
 log.propagate = False
 # Hugging Face's libraries ask tqdm for widgets on import, which warns in a notebook that has none.
 warnings.filterwarnings("ignore", "IProgress not found")
