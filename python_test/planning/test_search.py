@@ -6,6 +6,7 @@ import pytest
 
 import easydel_like
 from easydel_like import UserError, load_config
+from easydel_like.planning import search
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.prediction import Choice, Predictor
 from easydel_like.training.chips import compiler_options
@@ -46,6 +47,43 @@ def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):
     job = easydel_like.Trainer(job_keys(tmp_path, global_batch_size=2, **auto)).job
     assert job.rows_per_update == 2
     assert "auto" not in [getattr(job.config, key) for key in auto]
+
+
+def search_with_compiler(monkeypatch, fits, **keys):
+    """The configurations that the search compiles for a 7B-like layer, when `fits` is the verdict."""
+    tried = []
+
+    def compile_plan(job):
+        tried.append(job.config)
+        return SimpleNamespace(fits=fits(job.config), peak_hbm_bytes=2**40 + 1)
+
+    monkeypatch.setattr(search, "compile_plan", compile_plan)
+    monkeypatch.setattr(search, "memory_limit", lambda _: 2**40)
+    model = model_config(hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
+    config = load_config(base_model="any", **keys)
+    searched = [key for key, value in keys.items() if value == "auto"]
+    search.search(lambda settings: make_job(settings, model), config, searched)
+    return tried
+
+
+def test_with_memory_to_spare_auto_does_no_work_twice(monkeypatch):
+    auto = dict.fromkeys(("gradient_accumulation_steps", "gradient_checkpointing"), "auto")
+    (chosen,) = search_with_compiler(monkeypatch, lambda _: True, global_batch_size=64, sequence_len=2048, **auto)
+    assert chosen.gradient_checkpointing is False
+    assert chosen.gradient_accumulation_steps == 1
+
+
+def test_auto_splits_a_single_row_so_that_no_device_idles(monkeypatch):
+    keys = {"global_batch_size": 1, "sequence_len": 32768, "sharding_array": "auto"}
+    (chosen,) = search_with_compiler(monkeypatch, lambda _: True, **keys)
+    dp, fsdp, _, _ = chosen.sharding_array
+    assert dp * fsdp == 1
+
+
+def test_what_does_not_fit_is_followed_by_what_keeps_less(monkeypatch):
+    keys = {"global_batch_size": 64, "sequence_len": 2048, "gradient_checkpointing": "auto"}
+    tried = search_with_compiler(monkeypatch, lambda config: config.gradient_checkpointing is True, **keys)
+    assert [config.gradient_checkpointing for config in tried] == [False, True]
 
 
 def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
