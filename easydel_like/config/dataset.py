@@ -87,7 +87,7 @@ class DatasetSpec(BaseModel):
     message_field_content: str | None = None
     """The older spelling of `message_property_mappings.content`."""
     message_field_training: str | None = None
-    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight`."""
+    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight` or `loss`."""
     roles: dict[str, list[str]] = {}
     """The data's names for each role, such as `{user: [customer]}`, beside the usual ones."""
     roles_to_train: list[str] = ["assistant"]

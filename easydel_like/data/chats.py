@@ -1,96 +1,168 @@
-"""A chat as text, with the stretches to supervise."""
+"""A chat as one or more texts, with the stretches to supervise."""
+
+from typing import NamedTuple
 
 from easydel_like.config import DatasetSpec
-from easydel_like.data.draft import Draft, Notes, Piece, Span
-from easydel_like.data.messages import Chat, Message
+from easydel_like.data.draft import Draft, Notes, Piece
+from easydel_like.data.findings import Findings
+from easydel_like.data.masks import Masker
+from easydel_like.data.messages import Chat
+from easydel_like.data.omissions import OmissionCheck
 from easydel_like.data.rendering import Template, TemplateFault
+from easydel_like.data.restoring import restorable_tags, with_reasoning
 from easydel_like.data.row import Row
-from easydel_like.data.turns import TurnFinder
+from easydel_like.data.tracing import Kind, Text, Trace, trace
+from easydel_like.data.turns import Turn, find_turns
+
+
+class _View(NamedTuple):
+    """A rendering of a whole chat or of its start, and the messages that it is to train."""
+
+    chat: Chat
+    text: str
+    trace: Trace
+    trained: set[int]
+    deferred: set[int]  # answers that lose text here, and are left to a shorter rendering
+    is_whole: bool
 
 
 class ChatDrafter:
-    def __init__(self, spec: DatasetSpec, template: Template, eos: str | None, masked: bool, notes: Notes) -> None:
-        self._template, self._eos, self._masked, self._notes = template, eos, masked, notes
-        self._finder = TurnFinder(template)
-        self._on_eos, self._on_eot = spec.train_on_eos, spec.train_on_eot or spec.train_on_eos
+    """Drafts the chats of one entry. With `masked` off, prompts are supervised too."""
+
+    def __init__(
+        self, spec: DatasetSpec, template: Template, masked: bool, notes: Notes, findings: Findings
+    ) -> None:
+        self._template = template
+        self._masked = masked
+        self._notes = notes
+        self._findings = findings
+        self._masker = Masker(spec, template)
+        self._omissions = OmissionCheck(template, findings)
         self._is_first = True
 
-    def draft(self, chat: Chat, row: Row) -> Draft:
+    def drafts(self, chat: Chat, row: Row) -> list[Draft]:
+        """The whole chat, after a shorter one for each answer that loses reasoning in it."""
         if not chat.messages:
-            return Draft(row.where, [], framed=False)
+            return [Draft(row.where, [], framed=False)]
         try:
-            text = self._template.render(chat.messages, chat.variables)
-            self._check_nothing_is_lost(chat, text, row)
-            spans = self._spans(chat, text) if self._masked else [(0, len(text))]
+            pieces = self._pieces(chat, row.where)
             if self._is_first:
                 self._check_template(chat)
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
-        return Draft(row.where, [Piece(text, spans)], framed=False)
+        return [
+            Draft(row.where, [piece], framed=False, is_extra=number > 0)
+            for number, piece in enumerate(pieces)
+        ]
 
-    def _spans(self, chat: Chat, text: str) -> list[Span]:
-        trained = [index for index, flag in enumerate(chat.trained) if flag]
-        wanted = trained
-        if "all" in (self._on_eos, self._on_eot):
-            # Some templates fold the system prompt into another turn, so it has no end of its own.
-            wanted = [i for i, message in enumerate(chat.messages) if chat.trained[i] or message["role"] != "system"]
-        spans = []
-        for index, turn in self._finder.find(chat, text, wanted).items():
-            policy = self._on_eos if self._eos and text.endswith(self._eos, 0, turn.end) else self._on_eot
-            is_trained = chat.trained[index]
-            ends = {"all": True, "turn": is_trained, "last": [index] == trained[-1:], "none": False}[policy]
-            spans.append((turn.start if is_trained else turn.body_end, turn.end if ends else turn.body_end))
-        return spans
+    def _pieces(self, chat: Chat, where: str) -> list[Piece]:
+        text = self._template.render(chat.messages, chat.variables)
+        self._omissions.check_chat(chat, text, where, self._masked)
+        try:
+            traced = trace(self._template, chat, text)
+        except TemplateFault:
+            if self._masked:
+                raise
+            self._findings.doubt("the chat template rewrites turns, and may lose text", where)
+            return [Piece.whole(text, True)]
 
-    def _check_nothing_is_lost(self, chat: Chat, text: str, row: Row) -> None:
-        for message, trained in zip(chat.messages, chat.trained, strict=True):
-            if "tool_calls" in message:
-                self._check_calls(chat, text, message)
-            elif trained and not message["content"]:
-                self._notes.setdefault(
-                    "empty", f"{row.where}: a turn is empty, which teaches the model to stop at once."
-                )
-            elif message["role"] != "assistant" and not _is_written(message["content"], text):
-                role = message["role"]
-                self._notes.setdefault(role, f"{row.where}: the chat template leaves out or rewrites a {role} turn.")
-        if "tools" in chat.variables and "tools" not in self._template.source:
-            self._notes.setdefault(
-                "tools", f"{row.where}: the chat template does not write tools, so their schemas are not trained on."
-            )
+        trained = {index for index, is_trained in enumerate(chat.trained) if is_trained}
+        view = self._view(chat, text, traced, trained, is_whole=True)
+        whole = self._piece(view, where)
+        pieces = [whole]
+        if view.deferred and not whole.spans:
+            pieces = []
+            self._findings.left_out("the turns after a chat's last trained answer", where)
+        while view.deferred:
+            # The model wrote the latest of these answers with nothing after it.
+            size = max(view.deferred) + 1
+            chat = chat._replace(messages=chat.messages[:size], trained=chat.trained[:size])
+            text = self._template.render(chat.messages, chat.variables)
+            traced = trace(self._template, chat, text)
+            view = self._view(chat, text, traced, view.deferred, is_whole=False)
+            pieces.append(self._piece(view, where))
+        return pieces[::-1]
 
-    def _check_calls(self, chat: Chat, text: str, message: Message) -> None:
-        """A call's name may occur anywhere, so the sign of a lost call is that the text is the same without it."""
-        calls = message["tool_calls"]
-        silent = {key: value for key, value in message.items() if key != "tool_calls"}
-        for fewer in [silent] + [message | {"tool_calls": calls[:-1]}] * (len(calls) > 1):
-            others = [fewer if other is message else other for other in chat.messages]
-            try:
-                without = self._template.render(others, chat.variables)
-            except TemplateFault:
-                continue
-            if without == text:
-                raise TemplateFault(f"the chat template leaves out the call of {calls[-1]['function']['name']}")
+    def _view(
+        self, chat: Chat, text: str, traced: Trace, wanted: set[int], is_whole: bool
+    ) -> _View:
+        earlier = wanted - {len(chat.messages) - 1}
+        deferred = {
+            lost.message
+            for lost in traced.lost
+            if lost.message in earlier and self._is_kept_when_last(chat, lost)
+        }
+        return _View(chat, text, traced, wanted - deferred, deferred, is_whole)
+
+    def _is_kept_when_last(self, chat: Chat, lost: Text) -> bool:
+        """Whether a text that the template cuts from an earlier answer can be trained apart."""
+        template = self._template
+        message = chat.messages[lost.message]
+        if message["role"] != "assistant":
+            return False
+        if lost.kind is Kind.REASONING:
+            return template.writes_reasoning or restorable_tags(template, chat) is not None
+        is_beside_call = lost.kind is Kind.CONTENT and "tool_calls" in message
+        return is_beside_call and template.writes_text_beside_call
+
+    def _piece(self, view: _View, where: str) -> Piece:
+        """Masks a rendering, and reports what stays lost from it."""
+        chat = view.chat
+        if view.is_whole:
+            missing = [lost for lost in view.trace.lost if lost.message not in view.deferred]
+        else:
+            missing = [lost for lost in view.trace.lost if lost.message in view.trained]
+        last = view.trained & {len(chat.messages) - 1}
+        cut = [lost for lost in missing if lost.kind is Kind.REASONING and lost.message in last]
+        for lost in missing:
+            if lost not in cut:
+                self._omissions.report(lost, chat, where)
+
+        trains_all = view.is_whole and not self._masked
+        if trains_all and not view.deferred and not cut:
+            return Piece.whole(view.text, True)
+        turns = find_turns(self._template, chat, view.text, view.trace.places)
+        if trains_all:
+            spans = self._masker.all_but(view.text, turns, view.deferred)
+        else:
+            _check_found(view, turns)
+            spans = self._masker.spans(chat, view.text, turns, view.trained, view.is_whole)
+        piece = Piece(view.text, spans)
+        if not cut:
+            return piece
+        restored = with_reasoning(self._template, chat, piece, turns)
+        # Reasoning both in the content and in a field leaves one of them out.
+        if restored is None or len(cut) > 1:
+            self._omissions.report(cut[0], chat, where)
+        return restored or piece
 
     def _check_template(self, chat: Chat) -> None:
         self._is_first = False
         if "strftime_now" in self._template.source and "date_string" not in chat.variables:
             self._notes["date"] = (
-                "The chat template may write today's date, and a run cannot resume on other tokens. "
-                "Set dataset_prepared_path, or fix the date in the entry's chat_template_kwargs."
+                "The chat template may write today's date, and a run cannot resume on other "
+                "tokens. Set dataset_prepared_path, or fix the date in the entry's "
+                "chat_template_kwargs."
             )
         if not self._masked or self._template.terminators:
             return
-        closing = self._template.answer_closings[1].strip()
-        self._notes["terminator"] = (
-            f"The chat template ends an answer with {closing!r}, which is not a token, so generation will not stop at "
-            "it. Add it under special_tokens."
-            if closing
-            else "The chat template ends an answer with no token, so the model will not learn to stop. Add "
-            "{{ eos_token }} to it, or name the tokens that end a turn in eot_tokens."
-        )
+        if closing := self._template.answer_closings[1].strip():
+            self._notes["terminator"] = (
+                f"The chat template ends an answer with {closing!r}, which is not a token, so "
+                "generation will not stop at it. Add it under special_tokens."
+            )
+        else:
+            self._notes["terminator"] = (
+                "The chat template ends an answer with no token, so the model will not learn to "
+                "stop. Add {{ eos_token }} to it, or name the tokens that end a turn in eot_tokens."
+            )
 
 
-def _is_written(content: str, text: str) -> bool:
-    """Templates trim content, and escape tool results, but leave a first word alone."""
-    word = content.lstrip()[:40].partition(" ")[0]
-    return not word.isalnum() or word in text
+def _check_found(view: _View, turns: list[Turn]) -> None:
+    for index in sorted(view.trained - {turn.message for turn in turns}):
+        message = view.chat.messages[index]
+        if message["content"].strip():
+            raise TemplateFault(
+                f"message {index + 1} ({message['role']}) cannot be found in what the chat "
+                "template writes"
+            )

@@ -23,6 +23,7 @@ class Counts:
     held_out: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
+    added: int = 0  # further examples, for answers whose reasoning a whole chat lacks
 
     @classmethod
     def total(cls, several: Iterable["Counts"]) -> "Counts":
@@ -42,7 +43,12 @@ class Counts:
 
     def summary(self) -> str:
         events = [f"{self.read:,} rows read", f"{self.kept:,} examples kept"]
-        others = {"held out": self.held_out, "truncated": self.truncated, "split": self.split}
+        others = {
+            "added for earlier answers": self.added,
+            "held out": self.held_out,
+            "truncated": self.truncated,
+            "split": self.split,
+        }
         events += [f"{rows:,} {event}" for event, rows in others.items() if rows]
         if self.dropped:
             events.append(f"{sum(self.dropped.values()):,} dropped ({self.reasons()})")

@@ -26,3 +26,4 @@ class Draft(NamedTuple):
     framed: bool = True  # gets BOS and EOS, unlike a chat, whose template writes its own
     splittable: bool = False
     tokens: tuple[np.ndarray, np.ndarray] | None = None  # ids and mask, instead of pieces
+    is_extra: bool = False  # a further example of a chat that has given one

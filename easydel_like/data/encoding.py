@@ -12,7 +12,8 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.draft import Draft, Piece, Span
 from easydel_like.data.examples import Example
-from easydel_like.data.rendering import Template, TemplateFault, shared_length
+from easydel_like.data.reasoning import KNOWN_TAGS
+from easydel_like.data.rendering import Template, TemplateFault, any_of, shared_length
 from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from easydel_like.data.tokenizer import Tokenizer, framing
 
@@ -44,9 +45,51 @@ class Encoder:
         if self._tokenizer is None:
             return set()
         tokens = {self.tokenizer.eos_token, *self._config.eot_tokens}
-        if self.tokenizer.chat_template:
+        if self.tokenizer.chat_template and self._turn_terminators:
             tokens |= self._turn_terminators | self.template.call_terminators
         return {self._id_of(token) for token in tokens if token}
+
+    def inner_ids(self) -> set[int]:
+        """The terminators after which some answer goes on, so that generation must not stop."""
+        if self._tokenizer is None or not self.tokenizer.chat_template:
+            return set()
+        named = {self.tokenizer.eos_token, *self._config.eot_tokens}
+        inner = self.template.inner_tokens - named
+        if inner >= self._turn_terminators:  # nothing else would stop it
+            return set()
+        return {self._id_of(token) for token in inner}
+
+    def special_token_in(self, text: str) -> str | None:
+        """The first special token that a text spells out, the tags of reasoning aside."""
+        found = self._special_tokens.search(text)
+        return found[0] if found else None
+
+    def stray_token_in(self, text: str) -> str | None:
+        """As `special_token_in`, for plain text, which may bring its ends or be a rendered chat."""
+        inside = text.removeprefix(self.tokenizer.bos_token or "").rstrip()
+        for ending in self._endings:
+            inside = inside.removesuffix(ending)
+        token = self.special_token_in(inside)
+        is_rendered = token and self._answer_header and self._answer_header in text
+        return None if is_rendered else token
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        if self.tokenizer.split_special_tokens:
+            return any_of([])
+        tags = "".join(tags.opening + tags.closing for tags in KNOWN_TAGS)
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = [token.content for token in added if token.special]
+        return any_of(token for token in special if token.strip() and token not in tags)
+
+    @cached_property
+    def _answer_header(self) -> str:
+        if not self.tokenizer.chat_template:
+            return ""
+        try:
+            return self.template.headers({}).after_question.common.strip()
+        except TemplateFault:
+            return ""
 
     def encode(self, drafts: Sequence[Draft]) -> Iterator[Example | None]:
         """An example for each draft, or None where the response template is missing."""

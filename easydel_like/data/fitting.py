@@ -63,7 +63,9 @@ class Fitter:
         if not (kept := [piece for piece in pieces if piece.supervised.any()]):
             return self._drop(reasons.CUT_OFF, draft)
         self._counts.split += draft.splittable
-        self._counts.truncated += not draft.splittable
+        if not draft.splittable:
+            self._counts.truncated += 1
+            self._notes.setdefault("truncated", f"The first is {draft.where}.")
         return kept
 
     def _drop(self, reason: str, draft: Draft, detail: str = "") -> list[Example]:

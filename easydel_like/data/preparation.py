@@ -18,6 +18,7 @@ from easydel_like.data.counts import Counts
 from easydel_like.data.draft import Draft, Notes
 from easydel_like.data.encoding import Encoder
 from easydel_like.data.examples import Examples
+from easydel_like.data.findings import Findings
 from easydel_like.data.fitting import Fitter
 from easydel_like.data.shapes import Drafter
 from easydel_like.data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, Source, note_unused, open_source
@@ -39,7 +40,7 @@ class PreparedData:
     eval: Examples | None
     counts: Counts  # of `datasets`
     eval_counts: Counts | None  # of `test_datasets`
-    end_of_turn_ids: list[int]  # the terminators that are trained
+    end_of_turn_ids: list[int]  # the trained terminators at which generation stops
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # of the entries
 
     @property
@@ -81,7 +82,7 @@ def _template_variables(specs: Sequence[DatasetSpec]) -> dict[str, Any]:
     disputed = {name for name, value in given if value != merged[name]}
     if disputed:
         log.info(
-            "The data sets differ in chat_template_kwargs (%s), so prompts use the template's default.",
+            "The data sets differ in chat_template_kwargs (%s), so prompts leave that unset.",
             ", ".join(sorted(disputed)),
         )
     return {name: value for name, value in merged.items() if name not in disputed}
@@ -126,6 +127,7 @@ class _Preparer:
             parts += own_parts
             reports.append(report)
         terminators = {token for report in reports for token in report.terminator_ids}
+        terminators -= {token for report in reports for token in report.inner_ids}
         return Examples(parts), Counts.total(report.counts for report in reports), terminators
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
@@ -160,10 +162,9 @@ class _Preparer:
         counts = Counts()
         notes: Notes = {}
         encoder = Encoder(spec, self._config, self._tokenizer)
-        drafter, fitter = (
-            Drafter(spec, self._config, encoder, notes),
-            Fitter(self._config, self._vocab_size, counts, notes),
-        )
+        findings = Findings()
+        drafter = Drafter(spec, self._config, encoder, notes, findings)
+        fitter = Fitter(self._config, self._vocab_size, counts, notes)
         if source.is_stream and rows_needed is None:
             log.info("%s is a stream, and is read to its end. If it has none, set max_steps.", source.name)
         drafts = (draft for row in source.rows() for draft in drafter.drafts(row))
@@ -175,7 +176,10 @@ class _Preparer:
                 for draft, example in zip(batch, encoder.encode(batch), strict=True):
                     kept = fitter.fit(example, draft)
                     examples += kept
-                    counts.read += 1
+                    if draft.is_extra:
+                        counts.added += 1
+                    else:
+                        counts.read += 1
                     counts.kept += len(kept)
                     counts.tokens += sum(len(piece.input_ids) for piece in kept)
                     if is_full := limit is not None and self._fills(counts, limit):
@@ -188,7 +192,13 @@ class _Preparer:
                 if limit and counts.read - last_fruitful >= MOST_FRUITLESS_ROWS:
                     notes["stream"] = f"{source.name} is read no further, since its latest rows were all dropped."
                     break
-        return Report(counts, notes, sorted(encoder.terminator_ids()), drafter.unused_keys())
+        return Report(
+            counts=counts,
+            notes=notes | findings.warnings(source.name),
+            terminator_ids=sorted(encoder.terminator_ids()),
+            unused_keys=drafter.unused_keys(),
+            inner_ids=sorted(encoder.inner_ids()),
+        )
 
     def _fills(self, counts: Counts, rows: int) -> bool:
         config = self._config
@@ -201,17 +211,19 @@ class _Preparer:
         counts, notes = report.counts, dict(report.notes)
         if not counts.read:
             raise UserError(f"{name} has no rows. Check the file, and split.")
+        total = f"{counts.read + counts.added:,} {'examples' if counts.added else 'rows'}"
         drops = [
-            f"{rows:,} of {counts.read:,} rows dropped: {reason}. {notes.pop(reason, '')}".rstrip()
+            f"{rows:,} of {total} dropped: {reason}. {notes.pop(reason, '')}".rstrip()
             for reason, rows in counts.dropped.items()
         ]
         if not counts.kept:
-            raise UserError(f"Nothing is left of {name}. {' '.join(drops)}")
+            raise UserError(f"Nothing is left of {name}. {' '.join([*drops, *notes.values()])}")
         if self._cache:
             notes.pop("date", None)
         note_unused(report.unused_keys, name)
         if counts.truncated:
-            drops.append(f"{counts.truncated:,} of {counts.read:,} rows truncated to sequence_len.")
+            first = notes.pop("truncated")
+            drops.append(f"{counts.truncated:,} of {total} truncated to sequence_len. {first}")
         for message in [*(f"{name}: {drop}" for drop in drops), *notes.values()]:
             log.warning("%s", printable(message))
 

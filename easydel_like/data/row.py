@@ -25,6 +25,15 @@ class Fields(dict[str, Any]):
     """Columns under their own names, and also under any other case or spacing of them."""
 
     _spellings: dict[str, str] | None = None
+    _used: frozenset[str | None] = frozenset()
+
+    def use(self, name: str) -> Any:
+        """Returns a column, or None, and remembers that it was read for training."""
+        self._used |= {name if super().__contains__(name) else self._spelled(name)}
+        return self.get(name)
+
+    def unused(self) -> dict[str, Any]:
+        return {name: value for name, value in self.items() if name not in self._used}
 
     def _spelled(self, name: Any) -> str | None:
         if self._spellings is None:
@@ -44,11 +53,15 @@ class Fields(dict[str, Any]):
 
 
 class Row(NamedTuple):
-    fields: dict[str, Any]
+    fields: Fields
     where: str
 
     def error(self, problem: str) -> UserError:
         return UserError(printable(f"{self.where}: {problem}"))
+
+    def use(self, name: str) -> Any:
+        """Returns an optional column. Any column that is not read so, or required, is reported."""
+        return self.fields.use(name)
 
     def first_of(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if self.fields.get(name) is not None), None)
@@ -60,7 +73,7 @@ class Row(NamedTuple):
             raise self.error(f"there is no column {name!r}, only {some_of(columns, 8) or 'none'}.{hint}")
         if self.fields[name] is None:
             raise self.error(f"{name} is null. Fill it in, or remove the row.")
-        return self.fields[name]
+        return self.use(name)
 
     def text(self, name: str, optional: bool = False) -> str:
         if optional and self.fields.get(name) is None:

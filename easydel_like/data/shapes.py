@@ -15,8 +15,9 @@ from easydel_like.data.chats import ChatDrafter
 from easydel_like.data.columns import CHAT_COLUMNS, CHAT_KEYS, declared_shape, matching_shapes
 from easydel_like.data.draft import Draft, Notes, Piece
 from easydel_like.data.encoding import Encoder
-from easydel_like.data.messages import ChatReader
-from easydel_like.data.row import Fields, Row
+from easydel_like.data.findings import Findings, holds_something, other_fields
+from easydel_like.data.messages import Chat, ChatReader
+from easydel_like.data.row import Fields, Row, folded
 from easydel_like.data.sources import as_row
 
 # The Stanford Alpaca prompts, which models tuned on them expect byte for byte.
@@ -32,20 +33,35 @@ ALPACA = {
     ),
 }
 PROMPT_MASKS = ("completion_mask", "assistant_masks")
+COLUMN_HINTS = {
+    "label": " (rows are trained as good examples, whatever their label)",
+    "images": " (only text is trained)",
+}
 
 
 class Drafter:
     """Reads one entry's rows. The first row decides the shape, so that a row with a column missing is an error."""
 
-    def __init__(self, spec: DatasetSpec, config: RunConfig, encoder: Encoder, notes: Notes) -> None:
-        self._spec, self._encoder, self._notes = spec, encoder, notes
+    def __init__(
+        self,
+        spec: DatasetSpec,
+        config: RunConfig,
+        encoder: Encoder,
+        notes: Notes,
+        findings: Findings,
+    ) -> None:
+        self._spec = spec
+        self._encoder = encoder
+        self._notes = notes
+        self._findings = findings
         on_inputs = config.train_on_inputs if spec.train_on_inputs is None else spec.train_on_inputs
         # A response template does its own masking afterwards.
         self._on_inputs = on_inputs or spec.response_template is not None
         self._shape = declared_shape(spec)
         self._reader = ChatReader(spec)
         self._keys_used: set[str] = set()
-        self._shapes: dict[str, Callable[[Row], Draft]] = {
+        self._first_typed: str | None = None
+        self._shapes: dict[str, Callable[[Row], Draft | Chat]] = {
             "chat_template": self._chat,
             "prompt_completion": self._prompt_completion,
             "alpaca": lambda row: self._instruction(row, ALPACA),
@@ -61,7 +77,33 @@ class Drafter:
                 self._shape, *others = matching_shapes(row)
                 if others:
                     log.info("%s is read as %s. For %s, set type.", row.where, self._shape, " or ".join(others))
-            yield self._shapes[self._shape](row)
+            read = self._shapes[self._shape](row)
+            for name, value in row.fields.unused().items():
+                if holds_something(value):
+                    hint = COLUMN_HINTS.get(folded(name), "")
+                    self._findings.left_out(f"the column {name!r:.60}{hint}", row.where)
+            self._check_special_tokens(read, row)
+            if isinstance(read, Chat):
+                yield from self._chats.drafts(read, row)
+            else:
+                yield read
+
+    def _check_special_tokens(self, read: Draft | Chat, row: Row) -> None:
+        if isinstance(read, Chat):
+            texts = [message["content"] for message in read.messages]
+            texts += [message.get("reasoning_content") for message in read.messages]
+            typed = self._encoder.special_token_in("\n".join(map(str, texts)))
+        elif read.framed and read.pieces:  # segments are meant to hold them
+            typed = self._encoder.stray_token_in("".join(piece.text for piece in read.pieces))
+        else:
+            return
+        if typed:
+            self._first_typed = self._first_typed or typed
+            what = (
+                f"text holds a special token such as {self._first_typed!r}, which is read as that "
+                "token and not as text"
+            )
+            self._findings.doubt(what, row.where)
 
     def unused_keys(self) -> list[str]:
         optional = (*CHAT_KEYS, "field", "split_long_text", "append_eos", "memmap_dtype", "label_mask_paths")
@@ -85,7 +127,7 @@ class Drafter:
         split = spec.type == "completion" if spec.split_long_text is None else spec.split_long_text
         return Draft(row.where, [Piece.whole(text, True)] if text.strip() else [], splittable=split)
 
-    def _prompt_completion(self, row: Row) -> Draft:
+    def _prompt_completion(self, row: Row) -> Draft | Chat:
         if any(isinstance(row.required(name), list) for name in ("prompt", "completion")):
             return self._chat_pair(row)
         prompt, completion = row.text("prompt"), self._answer(row, "completion")
@@ -104,12 +146,16 @@ class Drafter:
         if not given:
             layout = mapping.get("no_input_format", "{instruction} " if "{input}" in layout else layout)
         elif "{input}" not in layout:
-            self._notes.setdefault("input", f"{row.where}: format has no {{input}}, so the input is left out.")
+            self._findings.left_out("the input, since format has no {input}", row.where)
+        if instruction and "{instruction" not in layout:
+            self._findings.left_out("the instruction, since format has no {instruction}", row.where)
         system = row.text(mapping.get("field_system", "system"), optional=True) or mapping.get("system_prompt", "")
         if system and mapping is ALPACA:
-            self._notes.setdefault("system", f"{row.where}: alpaca prompts leave out the system column.")
+            self._findings.left_out("the system column, which alpaca prompts lack", row.where)
         elif system and "{system}" not in layout:
             layout = mapping.get("system_format", "{system}") + layout
+            if "{system}" not in layout:
+                self._findings.left_out("the system prompt, which system_format lacks", row.where)
         try:
             prompt = layout.format(instruction=instruction, input=given, system=system)
         except (LookupError, ValueError, AttributeError) as error:
@@ -123,7 +169,8 @@ class Drafter:
     def _answer(self, row: Row, column: str) -> str:
         self._keys_used.add("append_eos")
         if not (answer := row.text(column)):
-            self._notes.setdefault("empty", f"{row.where}: {column} is empty, which teaches the model to stop at once.")
+            what = f"{column} is empty, which teaches the model to stop at once"
+            self._findings.doubt(what, row.where)
         return answer
 
     def _segments(self, row: Row) -> Draft:
@@ -133,16 +180,19 @@ class Drafter:
             for part in segments
         ):
             raise row.error('segments must be a list of {"text": "...", "label": true or false}.')
+        for part in segments:
+            for what in other_fields(part, ("text", "label"), "a segment"):
+                self._findings.left_out(what, row.where)
         pieces = [Piece.whole(part["text"], part["label"] or self._on_inputs) for part in segments]
         return Draft(row.where, pieces, framed=False)
 
     @cached_property
     def _chats(self) -> ChatDrafter:
         self._keys_used |= set(CHAT_KEYS)
-        template, eos = self._encoder.template, self._encoder.tokenizer.eos_token
-        return ChatDrafter(self._spec, template, eos, not self._on_inputs, self._notes)
+        template = self._encoder.template
+        return ChatDrafter(self._spec, template, not self._on_inputs, self._notes, self._findings)
 
-    def _chat(self, row: Row) -> Draft:
+    def _chat(self, row: Row) -> Chat:
         column = self._spec.field_messages or row.first_of(CHAT_COLUMNS)
         if column is None and "prompt" in row.fields and "completion" in row.fields:
             return self._chat_pair(row)
@@ -150,14 +200,14 @@ class Drafter:
         turns = row.parsed(column, row.required(column)) or []
         if not isinstance(turns, list):
             raise row.error(f"{column} is {turns!r:.60}. Expected a list of messages.")
-        return self._chats.draft(self._reader.read(row, [], turns), row)
+        return self._reader.read(row, [], turns)
 
-    def _chat_pair(self, row: Row) -> Draft:
+    def _chat_pair(self, row: Row) -> Chat:
         def turns(column: str, role: str) -> list[Any]:
             value = row.required(column)
             return value if isinstance(value, list) else [{"role": role, "content": value}]
 
-        return self._chats.draft(self._reader.read(row, turns("prompt", "user"), turns("completion", "assistant")), row)
+        return self._reader.read(row, turns("prompt", "user"), turns("completion", "assistant"))
 
     def _tokens(self, row: Row) -> Draft:
         ids = _integers(row, "input_ids")

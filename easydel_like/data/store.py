@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Report:
     notes: Notes
     terminator_ids: list[int]
     unused_keys: list[str]
+    inner_ids: list[int] = field(default_factory=list)  # terminators that do not end every answer
 
 
 Stored = tuple[list[Part], Report]

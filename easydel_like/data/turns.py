@@ -1,125 +1,142 @@
 """Where each turn lies in a rendered chat.
 
-Turns are found by rendering the whole chat again with holes in place of content, and comparing. Nothing is searched
-for, so content may hold any text, and nothing assumes that a shorter chat renders as a prefix of a longer one.
+A trace says where the chat's own texts are, so all between them is the template's. An answer
+reaches back from its first text to the generation prompt, and on from its last to its terminator.
 """
 
-import contextlib
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+import itertools
+import re
+from typing import NamedTuple
 
-from easydel_like.data.messages import Chat, Message
-from easydel_like.data.rendering import HOLE, Template, TemplateFault, shared_length
+from easydel_like.data.messages import Chat
+from easydel_like.data.rendering import Header, Template, shared_length
+from easydel_like.data.tracing import Kind, Place
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# A tag, a word or any other character: the units in which a template's own text is compared.
+UNIT = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
 
 
 class Turn(NamedTuple):
-    """Positions in the text: the turn's body runs from `start` to `body_end`, and its terminator on to `end`."""
+    """A message's body runs from `start` to `body_end`, and its terminator on to `end`.
 
+    A template that writes a tool's result inside an answer gives that message two turns.
+    """
+
+    message: int
     start: int
     body_end: int
     end: int
+    places: list[Place]
 
 
-class TurnFinder:
-    def __init__(self, template: Template) -> None:
+def find_turns(template: Template, chat: Chat, text: str, places: list[Place]) -> list[Turn]:
+    """Returns the turns in the order of the text."""
+    runs = [list(run) for _, run in itertools.groupby(places, lambda place: place.text.message)]
+    limits = [run[0].start for run in runs[1:]] + [len(text)]
+    finder = _Finder(template, chat, text)
+    return [finder.next_turn(run, limit) for run, limit in zip(runs, limits, strict=False)]
+
+
+class _Finder:
+    def __init__(self, template: Template, chat: Chat, text: str) -> None:
         self._template = template
-        self._skeleton = lru_cache(maxsize=256)(self._render_skeleton)
+        self._messages = chat.messages
+        self._text = text
+        self._headers = template.headers(chat.variables)
+        self._previous: Turn | None = None
+        self._seen: set[int] = set()
 
-    def find(self, chat: Chat, text: str, wanted: Sequence[int]) -> dict[int, Turn]:
-        """Raises `TemplateFault` rather than guess."""
-        known = self._all_at_once(chat, text)
-        turns = {index: known.get(index) or self._one(chat, text, index) for index in wanted}
-        positions = [position for turn in turns.values() for position in turn]
-        if positions != sorted(positions):
-            raise TemplateFault("the chat template writes turns out of order, so they cannot be found")
-        return turns
+    def next_turn(self, run: list[Place], limit: int) -> Turn:
+        """The turn around a run of one message's texts. The next run starts at `limit`."""
+        index = run[0].text.message
+        body_end, end = self._ending(run[-1], limit)
+        self._previous = Turn(index, self._start(run[0]), body_end, end, run)
+        self._seen.add(index)
+        return self._previous
 
-    def _render_skeleton(self, roles: tuple[str, ...]) -> list[str]:
-        return self._template.render([{"role": role, "content": HOLE} for role in roles], {}).split(HOLE)
+    def _start(self, first: Place) -> int:
+        index = first.text.message
+        message = self._messages[index]
+        if message["role"] != "assistant" or index in self._seen:
+            space = message["content"].removesuffix(message["content"].lstrip())
+            is_written = self._text.endswith(space, 0, first.start)
+            return first.start - len(space) if is_written else first.start
 
-    def _all_at_once(self, chat: Chat, text: str) -> dict[int, Turn]:
-        """The answers of a chat whose text is just its contents, set in the gaps of a skeleton. Most are."""
-        if any("tool_calls" in message for message in chat.messages):
-            return {}
-        if chat.variables:
-            holes = [message | {"content": HOLE} for message in chat.messages]
-            gaps = self._template.render(holes, chat.variables).split(HOLE)
-        else:
-            gaps = self._skeleton(tuple(message["role"] for message in chat.messages))
-        if len(gaps) != len(chat.messages) + 1:
-            return {}
-        for contents in ([m["content"] for m in chat.messages], [m["content"].strip() for m in chat.messages]):
-            if text == gaps[0] + "".join(content + gap for content, gap in zip(contents, gaps[1:], strict=True)):
+        previous = self._previous
+        floor = previous.places[-1].end if previous else 0
+        gap = self._text[floor : first.start]
+        follows_result = index > 0 and self._messages[index - 1]["role"] == "tool"
+        header = self._headers.after_result if follows_result else self._headers.after_question
+        is_adjacent = previous is not None and previous.message == index - 1
+        length = _header_length(gap, header, is_adjacent)
+        if length is None:
+            is_bare_call = is_adjacent and first.text.kind is Kind.CALL
+            length = _shared_units(header.common, gap) if is_bare_call else len(gap)
+        start = floor + length
+        if previous and self._messages[previous.message]["role"] == "assistant":
+            return max(start, previous.end)
+        return start
+
+    def _ending(self, last: Place, limit: int) -> tuple[int, int]:
+        """Where the body ends, and where the terminator does."""
+        template = self._template
+        gap = self._text[last.end : limit]
+        is_call = last.text.kind in (Kind.CALL, Kind.ARGUMENT)
+        message = self._messages[last.text.message]
+        closing = template.answer_closings[limit == len(self._text)]
+
+        if "tool_calls" not in message:
+            own_space = message["content"][len(message["content"].rstrip()) :]
+            for space in (own_space, ""):
+                if gap.startswith(space + closing):
+                    return last.end + len(space), last.end + len(space + closing)
+        if found := template.terminator_pattern("tool_calls" in message).search(gap):
+            return last.end + found.start(), last.end + found.end()
+        if is_call:
+            end = last.end + _call_length(gap, template)
+            return end, end
+        if closing and closing in gap:
+            start = last.end + gap.index(closing)
+            return start, start + len(closing)
+        return last.end, last.end
+
+
+def _header_length(gap: str, header: Header, is_adjacent: bool) -> int | None:
+    """How much of the text before an answer is not the model's to write; None with no header."""
+    if is_adjacent and gap.startswith(header.common):
+        end = len(header.common)
+    else:
+        # The start of a header may vary, with a call's id for one, so its longest end is sought.
+        for unit in UNIT.finditer(header.common):
+            ending = header.common[unit.start() :]
+            if ending in gap and re.search(r"\w", ending):
+                end = (gap.index(ending) if is_adjacent else gap.rindex(ending)) + len(ending)
                 break
         else:
-            return {}
-        turns, start = {}, len(gaps[0])
-        for index, (message, content, gap) in enumerate(zip(chat.messages, contents, gaps[1:], strict=True)):
-            end = start + len(content)
-            closing = self._template.answer_closings[index == len(contents) - 1]
-            if message["role"] == "assistant" and gap.startswith(closing):
-                turns[index] = Turn(start, end, end + len(closing))
-            start = end + len(gap)
-        return turns
-
-    def _one(self, chat: Chat, text: str, index: int) -> Turn:
-        if HOLE in text:
-            raise TemplateFault(f"the chat holds the private-use character U+{ord(HOLE):X}, which is reserved here")
-        message, before, after = chat.messages[index], chat.messages[:index], chat.messages[index + 1 :]
-        hollow = _hollowed(message)
-        pieces = self._template.render([*before, hollow, *after], chat.variables).split(HOLE)
-        lost = TemplateFault(
-            f"message {index + 1} ({message['role']}) cannot be found in what the chat template writes"
-        )
-        is_plain = hollow.keys().isdisjoint({"tool_calls", *REASONING_KEYS})
-        if len(pieces) < 2 or (is_plain and len(pieces) > 2):
-            raise lost
-
-        following = if_last = pieces[-1]
-        if after:
-            if_last = self._template.render([*before, hollow], chat.variables).rpartition(HOLE)[2]
-        closing = self._template.closing(if_last, following)
-        rest = following[len(closing) :]
-        end = len(text) - len(rest)
-        start = len(pieces[0]) if is_plain and text.startswith(pieces[0]) else self._start(chat, text, index)
-        if start is None or not text.endswith(rest):
-            raise lost
-        terminator = self._template.last_token(closing)
-        if "tool_calls" in message and terminator and self._template.terminators:
-            self._template.call_terminators.add(terminator)
-        ending = closing if is_plain else terminator
-        if not text.endswith(ending, 0, end) or end - len(ending) < start:
-            if message["content"].strip() or not is_plain:
-                raise lost
-            return Turn(*[min(start, end)] * 3)  # the template leaves an empty turn out
-        return Turn(start, end - len(ending), end)
-
-    def _start(self, chat: Chat, text: str, index: int) -> int | None:
-        """Of a turn that opens with more than content, such as reasoning or a call: where its header ends."""
-        role, before = chat.messages[index]["role"], chat.messages[:index]
-        if role == "assistant" and before and self._template.invitation:
-            with contextlib.suppress(TemplateFault):
-                prompt = self._template.render(before, chat.variables, invite=True)
-                if text.startswith(prompt):
-                    return len(prompt)
-        for after in (chat.messages[index + 1 :], []):
-            with contextlib.suppress(TemplateFault):
-                plain = self._template.render([*before, {"role": role, "content": HOLE}, *after], chat.variables)
-                opening, hole, _ = plain.partition(HOLE)
-                start = shared_length(opening, text)
-                if hole and len(opening) - start <= self._template.header_length:
-                    return start
-        return None
+            return None
+    rest = gap[end:]
+    if header.prompt is not None and rest.startswith(header.prompt):
+        return end + len(header.prompt)
+    # No prompt opens an answer as this one opens, so the template's usual opening is its header.
+    openings = [header.prompt or "", *header.openings]
+    return end + max(_shared_units(opening, rest) for opening in openings)
 
 
-def _hollowed(message: Message) -> Message:
-    """The same kind of turn, with holes for whatever it says."""
-    hollow: dict[str, Any] = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    hollow |= {key: HOLE for key in REASONING_KEYS if message.get(key)}
-    if "tool_calls" not in message:
-        return hollow | {"content": HOLE}
-    calls = [call | {"function": call["function"] | {"arguments": {"key": HOLE}}} for call in message["tool_calls"]]
-    return hollow | {"content": HOLE if message["content"] else "", "tool_calls": calls}
+def _call_length(gap: str, template: Template) -> int:
+    """How much of the text after a call's last text is the call's, where no token ends it."""
+    closing, following = template.call_ending
+    if following and gap.endswith(following):
+        return len(gap) - len(following)
+    for unit in UNIT.finditer(closing):
+        ending = closing[unit.start() :]
+        if ending in gap:
+            return gap.rindex(ending) + len(ending)
+    return len(gap)
+
+
+def _shared_units(first: str, second: str) -> int:
+    """The length of the start that two texts share, cut back to a whole tag or word."""
+    shared = shared_length(first, second)
+    if shared == len(first):
+        return shared
+    return next(unit.start() for unit in UNIT.finditer(first) if unit.end() > shared)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -12,6 +13,8 @@ from easydel_like.data import load_tokenizer, prepare
 VOCAB_SIZE = 320
 MARKERS = ["<bos>", "<eos>", "<open>", "<close>", "<stop>"]
 LOOP = "{{ bos_token }}{% for turn in messages %}<open>{{ turn.role }}:BODY<close>\n\n{% endfor %}"
+USER = "<open>user:"
+BOT = "<open>assistant:"
 INVITATION = "{% if add_generation_prompt %}<open>assistant:{% endif %}"
 
 
@@ -64,3 +67,30 @@ def dialogue(*contents):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def calling(arguments):
+    return template_with(
+        "{% if loop.first and tools %}{{ tools | tojson }}{% endif %}{{ turn.content }}"
+        f"{{% for call in turn.tool_calls %}}@{{{{ call.function.name }}}}"
+        f"{{{{ {arguments} }}}}{{% endfor %}}"
+    )
+
+
+def tool_chat(arguments, **columns):
+    call = {"function": {"name": "add", "arguments": arguments}}
+    request = {"role": "assistant", "content": None, "tool_calls": [call]}
+    rest = [{"role": "tool", "content": "4"}, {"role": "assistant", "content": "four"}]
+    return {"messages": [{"role": "user", "content": "sum"}, request, *rest], **columns}
+
+
+def trained_parts(*args, **options):
+    """The supervised stretches of each example."""
+    return [re.findall("⟦(.*?)⟧", text, re.DOTALL) for text in learnt(*args, **options)]
+
+
+def changed(row, turn, **fields):
+    """A chat with other fields in one message."""
+    messages = list(row["messages"])
+    messages[turn] = messages[turn] | fields
+    return row | {"messages": messages}

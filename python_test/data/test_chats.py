@@ -1,41 +1,30 @@
 import json
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.data_helpers import TEMPLATE, dialogue, learnt, make_tokenizer, run, template_with
+from data.data_helpers import (
+    BOT,
+    TEMPLATE,
+    USER,
+    calling,
+    dialogue,
+    learnt,
+    make_tokenizer,
+    run,
+    template_with,
+    tool_chat,
+    trained_parts,
+)
 from easydel_core.errors import UserError
 
-USER, BOT = "<open>user:", "<open>assistant:"
 # Keeps reasoning in the last answer only, and writes an empty block there if there is none.
 REASONING = template_with(
     "{% if turn.role == 'assistant' %}{% set parts = turn.content.split('</r>') %}"
     "{% if loop.last %}<r>{{ turn.reasoning_content or (parts[0][3:] if parts[1:] else '') }}</r>{% endif %}"
     "{{ parts[-1] }}{% else %}{{ turn.content }}{% endif %}"
 )
-
-
-def calling(arguments):
-    return template_with(
-        "{% if loop.first and tools %}{{ tools | tojson }}{% endif %}{{ turn.content }}"
-        f"{{% for call in turn.tool_calls %}}@{{{{ call.function.name }}}}{{{{ {arguments} }}}}{{% endfor %}}"
-    )
-
-
-def tool_chat(arguments, **columns):
-    request = {
-        "role": "assistant",
-        "content": None,
-        "tool_calls": [{"function": {"name": "add", "arguments": arguments}}],
-    }
-    rest = [{"role": "tool", "content": "4"}, {"role": "assistant", "content": "four"}]
-    return {"messages": [{"role": "user", "content": "sum"}, request, *rest], **columns}
-
-
-def trained_parts(*args, **options):
-    return [re.findall("⟦(.*?)⟧", text, re.DOTALL) for text in learnt(*args, **options)]
 
 
 def test_a_template_without_markers_trains_answers_and_their_terminators():
@@ -68,7 +57,7 @@ def test_any_content_is_found(trims, last_differs, contents):
     expected = "<bos>"
     for index, content in enumerate(text.strip() if trims else text for text in contents):
         lead = "~" * (last_differs and index == len(contents) - 1)
-        expected += f"{BOT}{lead}⟦{content}<close>⟧\n" if index % 2 else f"{USER}{content}<close>\n"
+        expected += f"{BOT}⟦{lead}{content}<close>⟧\n" if index % 2 else f"{USER}{content}<close>\n"
     assert learnt([dialogue(*contents)], make_tokenizer(template_with(body))) == [expected]
 
 
@@ -78,8 +67,10 @@ def test_a_last_turn_rendered_differently_shifts_nothing():
     apart["messages"][3]["reasoning_content"] = "why"
     start = f"<bos>{USER}a<close>\n{BOT}⟦b<close>⟧\n{USER}c<close>\n{BOT}"
     assert learnt([plain, inline, apart], make_tokenizer(REASONING)) == [
-        start + "<r></r>⟦d<close>⟧\n",
-        *[start + "⟦<r>why</r>d<close>⟧\n"] * 2,
+        start + "⟦<r></r>d<close>⟧\n",
+        f"<bos>{USER}a<close>\n{BOT}⟦<r>old</r>b<close>⟧\n",
+        f"<bos>{USER}a<close>\n{BOT}b<close>\n{USER}c<close>\n{BOT}⟦<r>why</r>d<close>⟧\n",
+        start + "⟦<r>why</r>d<close>⟧\n",
     ]
 
 

@@ -1,0 +1,73 @@
+"""What to tell the user about an entry's rows: each finding once, counted, with its first row."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+MOST_FINDINGS_SHOWN = 12
+
+
+@dataclass
+class _Finding:
+    first: str
+    last: str
+    rows: int = 1
+
+    def __str__(self) -> str:
+        if self.rows == 1:
+            return f"in 1 row ({self.first})"
+        return f"in {self.rows:,} rows (the first is {self.first})"
+
+
+class Findings:
+    """Counts the rows that lose something on the way to tokens, or hold something doubtful."""
+
+    def __init__(self) -> None:
+        self._left_out: dict[str, _Finding] = {}
+        self._doubts: dict[str, _Finding] = {}
+
+    def left_out(self, what: str, where: str) -> None:
+        """Records that something in a row, such as "the column 'id'", does not reach the tokens."""
+        _count(self._left_out, what, where)
+
+    def doubt(self, what: str, where: str) -> None:
+        """Records a likely mistake that is trained all the same. `what` is a clause."""
+        _count(self._doubts, what, where)
+
+    def warnings(self, source: str) -> dict[str, str]:
+        """One warning for all that is left out, and one for each doubt."""
+        warnings = {what: f"{source}: {what}, {rows}." for what, rows in self._doubts.items()}
+        lines = [f"{what}, {rows}" for what, rows in self._left_out.items()]
+        if len(lines) > MOST_FINDINGS_SHOWN:
+            # Columns are the least surprising, so they give way to what the template leaves out.
+            lines.sort(key=lambda line: line.startswith("the column"))
+            rest = lines[MOST_FINDINGS_SHOWN:]
+            lines[MOST_FINDINGS_SHOWN:] = [f"and {len(rest):,} more, such as {rest[0]}"]
+        if lines:
+            heading = (
+                f"{source}: these do not reach the tokens. If one should, name it in the data "
+                "set's entry, move it into the text, or choose another chat_template."
+            )
+            warnings["left out"] = "\n  - ".join([heading, *lines])
+        return warnings
+
+
+def holds_something(value: Any) -> bool:
+    """False and 0 say something; null and empty values do not."""
+    if isinstance(value, str | list | dict):
+        return len(value) > 0
+    return value is not None
+
+
+def other_fields(given: dict[str, Any], known: Container[str], holder: str) -> list[str]:
+    """Describes each field of `given` that holds something and is not among the `known`."""
+    keys = [key for key, value in given.items() if key not in known and holds_something(value)]
+    return [f"the field {key!r:.60} of {holder}" for key in keys]
+
+
+def _count(findings: dict[str, _Finding], what: str, where: str) -> None:
+    if what not in findings:
+        findings[what] = _Finding(first=where, last=where)
+    elif findings[what].last != where:
+        findings[what].last = where
+        findings[what].rows += 1

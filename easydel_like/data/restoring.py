@@ -1,0 +1,56 @@
+"""Reasoning put back into the last answer, for templates that cut it from every answer."""
+
+from easydel_like.data.draft import Piece
+from easydel_like.data.messages import Chat, Message
+from easydel_like.data.reasoning import REASONING_KEYS, Tags, split_reasoning
+from easydel_like.data.rendering import Template
+from easydel_like.data.tracing import Kind
+from easydel_like.data.turns import Turn
+
+
+def restorable_tags(template: Template, chat: Chat) -> Tags | None:
+    """The tags to put reasoning between; None if the generation prompt has closed them already."""
+    tags = template.reasoning_tags
+    header = template.headers(chat.variables).after_question
+    prompt = header.common + (header.prompt or "")
+    return None if tags is None or prompt.rstrip().endswith(tags.closing) else tags
+
+
+def with_reasoning(template: Template, chat: Chat, piece: Piece, turns: list[Turn]) -> Piece | None:
+    """Returns the generation prompt, the reasoning and the answer; None if they do not fit so."""
+    *before, message = chat.messages
+    tags = restorable_tags(template, chat)
+    turn = next((turn for turn in turns if turn.message == len(before)), None)
+    if tags is None or turn is None or not before:
+        return None
+    if any(place.text.kind is Kind.REASONING for place in turn.places):
+        return None  # only a part was cut
+
+    prompt = template.render(before, chat.variables, invite=True)
+    earlier = [(start, end) for start, end in piece.spans if start < turn.start]
+    earlier_texts = [other.places[-1].end for other in turns if other.start < turn.start]
+    if earlier and not prompt.startswith(piece.text[: max(earlier_texts, default=0)]):
+        return None  # their stretches would move
+    spans = [(start, len(prompt) if end > turn.start else end) for start, end in earlier]
+
+    opened = prompt + _block(message, tags, is_open=prompt.rstrip().endswith(tags.opening))
+    # The answer resumes after any empty block that the template wrote itself.
+    first_text = turn.places[0].start
+    lead = piece.text[turn.start : first_text].rpartition(tags.closing)[2].lstrip()
+    resumed = first_text - len(lead)
+    shift = len(opened) - resumed
+    for start, end in piece.spans:
+        if end > resumed:
+            spans.append((len(prompt) if start <= resumed else start + shift, end + shift))
+    return Piece(opened + piece.text[resumed:], spans)
+
+
+def _block(message: Message, tags: Tags, is_open: bool) -> str:
+    """A message's reasoning with its tags. With `is_open`, the prompt has written the first."""
+    opening, reasoning, closing, answer = split_reasoning(message["content"], tags)
+    if reasoning.strip():
+        space = answer.removesuffix(answer.lstrip())
+        block = (opening or f"{tags.opening}\n") + reasoning + closing + space
+    else:
+        block = tags.around(message[REASONING_KEYS[0]])
+    return block.lstrip().removeprefix(tags.opening).lstrip() if is_open else block
