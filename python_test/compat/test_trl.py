@@ -217,3 +217,9 @@ def test_train_refuses_a_missing_checkpoint_and_args_that_changed(base, tmp_path
     trainer.args.max_steps = 1
     with pytest.raises(UserError, match="max_steps changed"):
         trainer.train()
+
+
+@pytest.mark.parametrize("indices", [None, [], [258, 259], {"embed_tokens": [258], "lm_head": [259]}])
+def test_trainable_token_indices_reach_the_run(base, indices):
+    trainer = SFTTrainer(base, train_dataset=TEXTS, peft_config=LoraConfig(trainable_token_indices=indices))
+    assert trainer._trainer.config.peft_trainable_token_indices == indices

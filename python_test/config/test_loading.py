@@ -150,3 +150,10 @@ def test_no_key_has_two_fates():
     tables = [axolotl_keys.RENAMED, axolotl_keys.NO_EFFECT, axolotl_keys.UNSUPPORTED, axolotl_keys.DERIVED]
     names = [name for table in (*tables, RunConfig.model_fields) for name in table]
     assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("indices", [None, [], [1, 2], {"embed_tokens": [1]}])
+def test_trainable_token_indices_keep_none_and_empty_apart(indices):
+    adapter = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True}
+    config = load_config(base_model="any", peft_trainable_token_indices=indices, **adapter)
+    assert config.peft_trainable_token_indices == indices

@@ -170,7 +170,7 @@ _OtherLoraFields: Any = fields_with(
     dict.fromkeys(
         """
         base_model_name_or_path revision inference_mode fan_in_fan_out layers_pattern lora_bias loftq_config eva_config
-        corda_config megatron_config trainable_token_indices target_parameters layer_replication use_qalora
+        corda_config megatron_config target_parameters layer_replication use_qalora
         alora_invocation_tokens
         """.split()  # noqa: SIM905
     )
@@ -196,3 +196,4 @@ class LoraConfig(CheckedKeywords, _OtherLoraFields):
     use_dora: bool = False
     init_lora_weights: bool | str = True
     ensure_weight_tying: bool = False
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
