@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from easydel_core.errors import UserError
 from easydel_core.kernels import fused_loss, logits
 from easydel_core.kernels.logits import NO_ROW, Slopes, Summary
 from easydel_core.loss import Objective, TokenScores
@@ -49,6 +50,13 @@ def linear_cross_entropy(
     x: [batch, length, width]; table: [vocabulary, width]. Only the sum has a gradient, to x and the table.
     """
     x, table, targets, weights = map(jnp.asarray, (x, table, targets, weights))
+    fits = x.ndim == 3 and table.shape[1:] == x.shape[2:]
+    if not (fits and targets.shape == weights.shape == x.shape[:2]):
+        raise UserError(
+            f"x {x.shape}, table {table.shape}, targets {targets.shape} and weights "
+            f"{weights.shape} must be [batch, length, width], [vocabulary, width], "
+            "[batch, length] and [batch, length]."
+        )
     if pallas:
         x, table = pad_axis(x, 2, fused_loss.LANES), pad_axis(table, 1, fused_loss.LANES)
     total, scores = _loss(x, table, targets, weights, _Settings(objective, soft_cap, pallas, chunk_tokens))

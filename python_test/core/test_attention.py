@@ -120,3 +120,18 @@ def test_memory_is_linear_in_length():
 def test_a_block_that_pallas_cannot_use_is_refused():
     with pytest.raises(UserError, match="block_q is 100"):
         AttentionKernel("splash", pallas=True, block_q=100)
+
+
+@pytest.mark.parametrize(("mechanism", "pallas"), KERNELS[1:])
+def test_a_kernel_refuses_operands_that_do_not_match(mechanism, pallas):
+    index, position = packed([[8]])
+    q, k, v, _ = operands(index.shape, 4, 2)
+
+    def trace(*qkv):
+        kernel = AttentionKernel(mechanism, pallas)
+        jax.eval_shape(lambda *qkv: attention(*qkv, index, position, kernel), *qkv)
+
+    with pytest.raises(AssertionError, match="assert_type"):
+        trace(q, k, v.astype(jnp.bfloat16))
+    with pytest.raises(AssertionError, match="assert_is_divisible"):
+        trace(q[:, :, :3], k, v)

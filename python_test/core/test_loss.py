@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 
+from easydel_core import UserError
 from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.loss import Objective, compute_weighted_cross_entropy_and_accuracy, next_token_targets
 from easydel_core.mesh import make_mesh
@@ -52,6 +53,12 @@ def test_value_and_gradients_equal_the_plain_loss(pallas, sizes, smoothing, z_lo
     np.testing.assert_array_equal(scores.correct, counted & (logits.argmax(-1) == targets))
     entropy = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1)
     np.testing.assert_allclose(scores.entropy, counted * entropy, atol=1e-4)
+
+
+def test_a_transposed_table_is_refused():
+    x, table, targets, weights = problem()
+    with pytest.raises(UserError, match=r"table \(32, 1101\).*\[vocabulary, width\]"):
+        linear_cross_entropy(x, table.T, targets, weights)
 
 
 def test_many_bfloat16_chunks_give_the_gradient_of_one():

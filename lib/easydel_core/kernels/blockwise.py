@@ -6,6 +6,7 @@ Queries are [batch, heads, queries, depth] and already scaled; keys and values a
 import dataclasses
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,6 +36,27 @@ class Options:
     soft_cap: float | None = None
     dropout: float = 0.0
     interpret: bool = False
+
+
+def assert_operands(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    queries: Queries,
+    keys: jax.Array,
+    options: Options,
+) -> None:
+    """What every block kernel assumes. On a TPU, a block past an array's end is read in silence."""
+    chex.assert_rank([q, k, v], 4)
+    batch, heads, length, depth = q.shape
+    chex.assert_shape([k, v], (batch, k.shape[1], keys.shape[1], depth))
+    chex.assert_shape(list(queries), (batch, length))
+    chex.assert_shape(keys, (batch, None))
+    chex.assert_type([k, v], q.dtype)
+    chex.assert_type([*queries, keys], int)
+    chex.assert_is_divisible(heads, k.shape[1])
+    chex.assert_is_divisible(length, options.block_q)
+    chex.assert_is_divisible(keys.shape[1], options.block_k)
 
 
 def live_blocks(queries: Queries, keys: jax.Array, block_q: int, block_k: int) -> jax.Array:
@@ -100,6 +122,7 @@ def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: jax.Array, options: Options
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and each query's log-sum-exp."""
+    assert_operands(q, k, v, queries, keys, options)
     block_q, block_k = options.block_q, options.block_k
     starts, ends = span(live_blocks(queries, keys, block_q, block_k).any(0))
 
@@ -138,6 +161,9 @@ def backward(
     options: Options,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of q, k and v. `lse` and `delta = sum(out * d_out)` may cover more keys than these."""
+    assert_operands(q, k, v, queries, keys, options)
+    chex.assert_shape([lse, delta], q.shape[:-1])
+    chex.assert_equal_shape([q, d_out])
     block_q, block_k = options.block_q, options.block_k
     starts, ends = span(live_blocks(queries, keys, block_q, block_k).any(0))
 

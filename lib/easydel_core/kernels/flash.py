@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +21,7 @@ from easydel_core.kernels.blockwise import (
     MASKED,
     Options,
     Queries,
+    assert_operands,
     capped,
     live_blocks,
     span,
@@ -192,6 +194,7 @@ class _Grid:
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: jax.Array, options: Options
 ) -> tuple[jax.Array, jax.Array]:
+    assert_operands(q, k, v, queries, keys, options)
     grid = _Grid(q, k, live_blocks(queries, keys, options.block_q, options.block_k), options, by_key=False)
     outputs = [(q, grid.q), (jax.ShapeDtypeStruct((*q.shape[:2], 1, q.shape[2]), jnp.float32), grid.statistic)]
     scratch = [(options.block_q, q.shape[-1]), (options.block_q, 1), (options.block_q, 1)]
@@ -211,6 +214,9 @@ def backward(
     d_out: jax.Array,
     options: Options,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    assert_operands(q, k, v, queries, keys, options)
+    chex.assert_shape([lse, delta], q.shape[:-1])
+    chex.assert_equal_shape([q, d_out])
     live = live_blocks(queries, keys, options.block_q, options.block_k)
     saved = (lse[:, :, None], delta[:, :, None], d_out)
     grid = _Grid(q, k, live, options, by_key=False)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from easydel_core.kernels.blockwise import capped
-from easydel_core.kernels.logits import Slopes, Summary, gradient, summarize
+from easydel_core.kernels.logits import Slopes, Summary, assert_operands, gradient, summarize
 from easydel_core.mesh import device_kind, on_tpu
 
 LANES = 128
@@ -161,6 +162,7 @@ def _sizes(limits: Sequence[int], x: jax.Array, table: jax.Array) -> dict[str, t
 def project(
     x: jax.Array, table: jax.Array, targets: jax.Array, valid: jax.Array, soft_cap: float | None
 ) -> tuple[jax.Array, Summary]:
+    assert_operands(x, table, targets)
     column = (jax.ShapeDtypeStruct((len(x), 1), jnp.float32), "t.")
     z, *summary = _call(
         partial(_projection_kernel, soft_cap=soft_cap),
@@ -184,6 +186,8 @@ def backpropagate(
     soft_cap: float | None,
     d_table: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
+    assert_operands(x, table, targets)
+    chex.assert_shape(z, (len(x), len(table)))
     sizes = _sizes(GRADIENT_TILE, x, table)
     shared = [(z, "tv"), (targets[:, None], "t."), (jnp.stack(slopes, -1), "t.")]
     kernel = partial(_input_gradient_kernel, soft_cap=soft_cap)

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox
@@ -13,8 +14,16 @@ from easydel_core.precision import precision_for, with_precision_for
 LANES = 128
 
 
+def _assert_operands(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> None:
+    chex.assert_rank(x, 2)
+    chex.assert_shape(matrices, (len(group_sizes), x.shape[1], None))
+    chex.assert_type(matrices, x.dtype)
+    chex.assert_type(group_sizes, int)
+
+
 def pallas(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
     """x: [rows, inputs]; matrices: [experts, inputs, outputs]; `group_sizes` [experts] sums to the rows."""
+    _assert_operands(x, matrices, group_sizes)
     # A tile that two experts share is computed twice, so tiles stay well below the mean group.
     rows = min(max(len(x) // len(matrices) // 2 // LANES, 1) * LANES, 512)
     widest = 2048 // x.dtype.itemsize
@@ -27,6 +36,7 @@ def pallas(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Arr
 
 def plain(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
     """Pads each group to whole tiles of about the mean group's size, which at most doubles the routed work."""
+    _assert_operands(x, matrices, group_sizes)
     rows, experts = len(x), len(matrices)
     size = max(rows // experts, 1)
     tiles = min(rows, math.ceil(rows / size) + experts)

@@ -6,6 +6,7 @@ rows are real.
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -36,6 +37,13 @@ class Slopes(NamedTuple):
     of_all: jax.Array
 
 
+def assert_operands(x: jax.Array, table: jax.Array, targets: jax.Array) -> None:
+    chex.assert_rank(x, 2)
+    chex.assert_shape(table, (None, x.shape[1]))
+    chex.assert_shape(targets, (len(x),))
+    chex.assert_type(table, x.dtype)
+
+
 def summarize(z: jax.Array, rows: jax.Array, targets: jax.Array, valid: jax.Array) -> Summary:
     """z: [tokens, rows]; `rows` numbers its columns; `targets` and the results are [tokens, 1]."""
     masked = jnp.where(rows < valid, z, MASKED)
@@ -57,6 +65,7 @@ def gradient(
 def project(
     x: jax.Array, table: jax.Array, targets: jax.Array, valid: jax.Array, soft_cap: float | None
 ) -> tuple[jax.Array, Summary]:
+    assert_operands(x, table, targets)
     z = capped(jnp.einsum("td,vd->tv", x, table, preferred_element_type=jnp.float32), soft_cap)
     return z, Summary(*(field[:, 0] for field in summarize(z, jnp.arange(len(table)), targets[:, None], valid)))
 
@@ -72,6 +81,7 @@ def backpropagate(
     d_table: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The gradient of x, and the float32 `d_table` with this chunk's added; None stands for a frozen table."""
+    assert_operands(x, table, targets)
     columns = Slopes(*(field[:, None] for field in slopes))
     d_z = gradient(z, jnp.arange(len(table)), targets[:, None], valid, columns, soft_cap).astype(x.dtype)
     if d_table is not None:

@@ -14,7 +14,14 @@ from jax.experimental.pallas.ops.tpu.splash_attention import BlockSizes, Segment
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
-from easydel_core.kernels.blockwise import MASKED, Options, Queries, live_blocks, span
+from easydel_core.kernels.blockwise import (
+    MASKED,
+    Options,
+    Queries,
+    assert_operands,
+    live_blocks,
+    span,
+)
 from easydel_core.kernels.ring import ATTENTION
 from easydel_core.precision import with_precision_for
 
@@ -52,6 +59,7 @@ def attend(
 
     The rows are laid end to end as one sequence, whose schedule never leaves a row.
     """
+    assert_operands(q, k, v, queries, keys, options)
     rows, length = keys.shape
     live = live_blocks(queries, keys, options.block_q, options.block_k)
     index = (jnp.maximum(queries.last, 0) + length * jnp.arange(rows)[:, None]).ravel()
