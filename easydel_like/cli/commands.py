@@ -9,6 +9,8 @@ import typer
 
 import easydel_like
 
+HLO_START = b"HloModule "
+
 app = typer.Typer(
     help="Fine-tune Hugging Face language models on TPUs. Any key of CONFIG can be overridden: --learning-rate 1e-4.",
     no_args_is_help=True,
@@ -39,6 +41,21 @@ def _print(text: object) -> None:
 
     if jax.process_index() == 0:
         print(text)
+
+
+def _require_place_for_hlo(path: Path) -> None:
+    """Only an earlier dump may be replaced."""
+    if not path.parent.is_dir():
+        raise easydel_like.UserError(f"--dump-hlo: there is no folder {path.parent}. Create it.")
+    if path.is_dir():
+        raise easydel_like.UserError(f"--dump-hlo: {path} is a folder. Name a file.")
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        start = file.read(len(HLO_START))
+    if start not in (b"", HLO_START):
+        problem = f"--dump-hlo would replace {path}, which is not an earlier dump."
+        raise easydel_like.UserError(f"{problem} Choose another file.")
 
 
 def _version(asked: bool) -> None:
@@ -93,12 +110,14 @@ def plan(
     It needs only the model's config.json. It exits with 1 if the job does not fit.
     """
     os.environ["JAX_PLATFORMS"] = "cpu"  # on a TPU machine, the chips stay free for a run
-    if dump_hlo and not dump_hlo.parent.is_dir():
-        raise easydel_like.UserError(f"--dump-hlo: there is no folder {dump_hlo.parent}. Create it.")
+    if dump_hlo:
+        _require_place_for_hlo(dump_hlo)
     settings = _config(config, context)
     result = easydel_like.plan(settings, tpu=tpu, auto=auto)
     if dump_hlo and result.hlo:
         dump_hlo.write_text(result.hlo)
+    elif dump_hlo:
+        typer.echo(f"warning: The step did not compile, so {dump_hlo} was not written.", err=True)
     print(json.dumps(result.to_dict()) if as_json else result)
     raise typer.Exit(0 if result.fits else 1)
 
@@ -152,6 +171,29 @@ def generate(
     answers = easydel_like.generate(model, prompt, chat=chat, seed=seed, **sampling, **_keys(context))
     pairs = [{"prompt": text, "text": answer} for text, answer in zip(prompt, answers, strict=True)]
     _print("\n".join(map(json.dumps, pairs)) if as_json else "\n\n".join(answers))
+
+
+@command
+def check(
+    context: typer.Context,
+    config: Annotated[
+        str | None,
+        typer.Argument(metavar="[CONFIG]", help="The job to check; by default, common kernels."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Test the devices, the kernels, the hosts and the output folder that are at hand.
+
+    It needs no weights or data. On a pod, run it on every worker. It exits with 1 if a check fails.
+    """
+    from easydel_like.cli.check import check_machine
+
+    if config and config.startswith("--"):  # with no CONFIG, the first override lands in its place
+        context.args.insert(0, config)
+        config = None
+    result = check_machine(config, _keys(context))
+    _print(json.dumps(result.to_dict()) if as_json else result)
+    raise typer.Exit(0 if result.ok else 1)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Tests the devices, kernels, hosts and output folder that are at hand. See docs/check.md."""

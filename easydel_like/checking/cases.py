@@ -1,0 +1,255 @@
+"""For each kernel that a job uses, a small problem that has the job's settings."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from easydel_core.attention import AttentionKernel, attention
+from easydel_core.experts import mix_experts
+from easydel_core.kernels.ring import balanced_order
+from easydel_core.linear_loss import linear_cross_entropy
+from easydel_core.loss import Objective
+from easydel_core.mesh import Axes, round_up, shards_of
+from easydel_like.checking import references
+from easydel_like.models.architecture import Architecture
+from easydel_like.models.execution import Execution
+
+HEADS = ("batch", "length", "heads", None)
+TOKENS = ("batch", "length", None)
+VOCABULARY_PER_DEVICE = 1100  # several tiles, the last of them partly padding
+OBJECTIVE = Objective(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
+
+
+class Sizes(NamedTuple):
+    """How large the problems are."""
+
+    longest_window: int
+    loss_tokens: int
+    expert_tokens: int  # on each device
+    expert_width: int
+
+
+ON_ACCELERATOR = Sizes(longest_window=4096, loss_tokens=8192, expert_tokens=2048, expert_width=2048)
+ON_CPU = Sizes(longest_window=512, loss_tokens=512, expert_tokens=128, expert_width=256)
+
+
+class Operand(NamedTuple):
+    """A normally distributed input, whose gradient is compared."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    std: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`kernel` and `reference` take `(constants(), *operands)` and return named results.
+
+    Only the result named "output" is differentiated.
+    """
+
+    name: str
+    settings: str
+    pallas: bool
+    mesh: Mesh
+    dtype: np.dtype
+    operands: dict[str, Operand]
+    constants: Callable[[], Any]
+    kernel: Callable[..., dict[str, jax.Array]]
+    reference: Callable[..., dict[str, jax.Array]]
+
+    def __str__(self) -> str:
+        how = "XLA"
+        if self.pallas:
+            how = "Pallas" if self.mesh.devices.flat[0].platform == "tpu" else "Pallas, interpreted"
+        mesh = "×".join(map(str, self.mesh.devices.shape))
+        return f"{self.name} ({how}): {self.dtype}, mesh {mesh}, {self.settings}"
+
+
+class Workload(NamedTuple):
+    """All that decides which kernels a job uses, and how they are compiled."""
+
+    architecture: Architecture
+    execution: Execution
+    dtype: np.dtype
+    mesh: Mesh
+
+    @property
+    def sizes(self) -> Sizes:
+        return ON_CPU if self.mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
+
+
+def cases_of(workload: Workload) -> list[Case]:
+    with jax.set_mesh(workload.mesh):
+        cases = [_attention_case(workload), _loss_case(workload)]
+        if workload.architecture.experts:
+            cases.append(_experts_case(workload))
+    return cases
+
+
+def _settings(**values: Any) -> str:
+    given = {name: value for name, value in values.items() if value}
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items())
+
+
+def _score_std(soft_cap: float | None) -> float:
+    """Wide enough that a few scores decide each softmax, and that a soft cap bends them."""
+    return max(2.5, (soft_cap or 0) / 5)
+
+
+def _attention_case(workload: Workload) -> Case:
+    arch = workload.architecture
+    kernel = workload.execution.attention_kernel(arch.attention_dropout > 0)
+    window = None
+    if arch.window and arch.windowed_layers:
+        window = min(arch.window, workload.sizes.longest_window)
+    length = _attention_length(kernel, window, workload.sizes)
+    kv_heads = arch.kv_heads
+    if kv_heads % shards_of("heads") == 0:
+        kv_heads = min(kv_heads, 2 * shards_of("heads"))
+    heads = kv_heads * arch.heads // arch.kv_heads
+    batch = 3 * shards_of("batch")
+    options: dict[str, Any] = {
+        "window": window,
+        "soft_cap": arch.attention_soft_cap,
+        "dropout": arch.attention_dropout,
+    }
+
+    def attend(rows: references.Rows, q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, Any]:
+        position = rows.place - rows.start
+        per_token = {"windowed": rows.windowed, "seeds": rows.seeds}
+        return {"output": attention(q, k, v, rows.place, position, kernel, **per_token, **options)}
+
+    q_std = _score_std(arch.attention_soft_cap) / math.sqrt(arch.head_dim)
+    keys = Operand((batch, length, kv_heads, arch.head_dim), HEADS)
+    queries = Operand((batch, length, heads, arch.head_dim), HEADS, q_std)
+    return Case(
+        name=f"{kernel.mechanism} attention",
+        settings=_settings(
+            heads=f"{heads}/{kv_heads} of {arch.head_dim}",
+            length=length,
+            block_q=kernel.block_q,
+            block_k=kernel.block_k,
+            block_k_major=kernel.block_k_major,
+            **options,
+        ),
+        pallas=kernel.pallas and kernel.mechanism != "vanilla",
+        mesh=workload.mesh,
+        dtype=workload.dtype,
+        operands={"q": queries, "k": keys, "v": keys},
+        constants=partial(_rows, length, kernel.mechanism == "ring"),
+        kernel=attend,
+        reference=partial(references.attention, **options),
+    )
+
+
+def _attention_length(kernel: AttentionKernel, window: int | None, sizes: Sizes) -> int:
+    """Two blocks, on each device if it is an accelerator, and a block more than the window."""
+    default = kernel.block(None, 1024)
+    block = max(kernel.block_q or default, kernel.block_k or default, kernel.block_k_major or 0)
+    shards = shards_of("length")
+    blocks = 2 if sizes is ON_CPU else 2 * shards
+    multiple = math.lcm(references.QUERIES_AT_ONCE, 2 * shards)
+    if sizes is not ON_CPU:
+        multiple = math.lcm(multiple, default * shards)  # or the kernel would choose smaller blocks
+    return round_up(max(blocks * block, (window or 0) + block), multiple)
+
+
+def _rows(length: int, is_ring: bool) -> references.Rows:
+    """Three rows for each data shard: one example, packed examples, and one with no window."""
+    place = balanced_order(length, shards_of("length")) if is_ring else np.arange(length)
+    starts = np.array([0, 37, 38, length // 2, length - 21])
+    packed = starts[np.searchsorted(starts, place, side="right") - 1]
+    whole = np.zeros_like(place)
+    repeats = (shards_of("batch"), 1)
+    start = jnp.tile(np.stack([whole, packed, whole]), repeats)
+    return references.Rows(
+        place=jnp.broadcast_to(place, start.shape),
+        start=start,
+        windowed=jnp.tile(np.array([[True], [True], [False]]).repeat(length, 1), repeats),
+        seeds=jax.random.randint(jax.random.key(1), start.shape, 0, 2**30),
+    )
+
+
+def _loss_case(workload: Workload) -> Case:
+    arch = workload.architecture
+    pallas = workload.execution.pallas_loss
+    vocabulary = min(arch.vocab_size, VOCABULARY_PER_DEVICE * shards_of("vocab"))
+    batch = shards_of("batch")
+    length = round_up(math.ceil(workload.sizes.loss_tokens / batch), shards_of("length"))
+
+    def labels() -> tuple[jax.Array, jax.Array]:
+        targets = jax.random.randint(jax.random.key(1), (batch, length), 0, vocabulary)
+        choices = jnp.array([0.0, 0.0, 1.0, 1.0, 2.0])  # enough zeros that a chunk is skipped
+        return targets, jax.random.choice(jax.random.key(2), choices, (batch, length))
+
+    def loss(labels: tuple[jax.Array, jax.Array], x: jax.Array, table: jax.Array) -> dict[str, Any]:
+        total, scores = linear_cross_entropy(
+            x,
+            table,
+            *labels,
+            OBJECTIVE,
+            soft_cap=arch.logit_soft_cap,
+            pallas=pallas,
+            chunk_tokens=workload.sizes.loss_tokens // 4,
+        )
+        return {"output": total, "token losses": scores.cross_entropy[..., None]}
+
+    table_std = _score_std(arch.logit_soft_cap) / math.sqrt(arch.hidden_size)
+    cap = arch.logit_soft_cap
+    return Case(
+        name="loss",
+        settings=_settings(width=arch.hidden_size, vocabulary=vocabulary, soft_cap=cap),
+        pallas=pallas,
+        mesh=workload.mesh,
+        dtype=workload.dtype,
+        operands={
+            "x": Operand((batch, length, arch.hidden_size), TOKENS),
+            "table": Operand((vocabulary, arch.hidden_size), ("vocab", None), table_std),
+        },
+        constants=labels,
+        kernel=loss,
+        reference=partial(references.cross_entropy, objective=OBJECTIVE, soft_cap=cap),
+    )
+
+
+def _experts_case(workload: Workload) -> Case:
+    arch = workload.architecture
+    sizes = workload.sizes
+    pallas = workload.execution.pallas
+    count = 4
+    width = min(arch.hidden_size, sizes.expert_width)
+    inner = min(arch.mlp_size, sizes.expert_width * shards_of("mlp"))
+    tokens = (shards_of("batch"), sizes.expert_tokens * shards_of("length"))
+
+    def routing() -> tuple[jax.Array, jax.Array]:
+        """Two experts for each token, in groups of unequal size, one of them empty."""
+        bias = jnp.array([1.0, -100.0, 0.0, -1.0])
+        logits = jax.random.normal(jax.random.key(1), (*tokens, count)) + bias
+        best, chosen = jax.lax.top_k(logits, 2)
+        return chosen, jax.nn.softmax(best)
+
+    def mix(routing: tuple[jax.Array, jax.Array], x: jax.Array, *matrices: Any) -> dict[str, Any]:
+        return {"output": mix_experts(x, *routing, matrices, jax.nn.silu, pallas=pallas)}
+
+    inward = Operand((count, width, inner), (None, None, "mlp"), width**-0.5)
+    outward = Operand((count, inner, width), (None, "mlp", None), inner**-0.5)
+    x = Operand((*tokens, width), TOKENS)
+    return Case(
+        name="experts",
+        settings=_settings(matrices=f"{count} of {width}×{inner}"),
+        pallas=pallas,
+        mesh=workload.mesh,
+        dtype=workload.dtype,
+        operands={"x": x, "gate": inward, "up": inward, "down": outward},
+        constants=routing,
+        kernel=mix,
+        reference=references.experts,
+    )

@@ -1,0 +1,101 @@
+"""What each kernel should compute, in plain `jax.numpy` that autodiff differentiates."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+
+from easydel_core import noise
+from easydel_core.kernels.blockwise import HEAD_STRIDE
+from easydel_core.loss import Objective
+from easydel_core.mesh import constrain
+
+QUERIES_AT_ONCE = 128
+
+
+class Rows(NamedTuple):
+    """For each token, [batch, length]."""
+
+    place: jax.Array  # in its row
+    start: jax.Array  # the place of its example's first token
+    windowed: jax.Array
+    seeds: jax.Array
+
+
+def _capped(x: jax.Array, soft_cap: float | None) -> jax.Array:
+    return x if soft_cap is None else soft_cap * jnp.tanh(x / soft_cap)
+
+
+def attention(
+    rows: Rows,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    window: int | None,
+    soft_cap: float | None,
+    dropout: float,
+) -> dict[str, jax.Array]:
+    """Masked softmax attention, a few queries at a time so that long rows fit in memory."""
+    heads = q.shape[2]
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    q, k, v = (constrain(x, ("batch", None, "heads", None)) for x in (q, k, v))
+    rows = Rows(*(constrain(field, ("batch", None)) for field in rows))
+    keys = rows.place[:, None, None, :]
+
+    @jax.checkpoint
+    def attend(chunk: tuple[jax.Array, Rows]) -> jax.Array:
+        q, own = chunk
+        own = Rows(*(field[:, None, :, None] for field in own))
+        visible = (own.start <= keys) & (keys <= own.place)
+        if window is not None:
+            visible &= ~own.windowed | (own.place - keys < window)
+        scores = _capped(jnp.einsum("bqhd,bkhd->bhqk", q, k), soft_cap)
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        if dropout:
+            seeds = own.seeds + jnp.arange(heads)[:, None, None] * HEAD_STRIDE
+            weights *= noise.dropout_factor(seeds, keys, dropout)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    def in_chunks(x: jax.Array) -> jax.Array:
+        return rearrange(x, "b (chunks q) ... -> chunks b q ...", q=QUERIES_AT_ONCE)
+
+    chunks = jax.lax.map(attend, jax.tree.map(in_chunks, (q, rows)))
+    return {"output": rearrange(chunks, "chunks b q h d -> b (chunks q) h d")}
+
+
+def cross_entropy(
+    labels: tuple[jax.Array, jax.Array],
+    x: jax.Array,
+    table: jax.Array,
+    *,
+    objective: Objective,
+    soft_cap: float | None,
+) -> dict[str, jax.Array]:
+    """The weighted sum of the loss from whole logits, and each token's cross-entropy."""
+    targets, weights = labels
+    logits = constrain(_capped(x @ table.T, soft_cap), (None, None, "vocab"))
+    log_probabilities = jax.nn.log_softmax(logits)
+    plain = -(jax.nn.one_hot(targets, len(table)) * log_probabilities).sum(-1)
+    smoothed = (1 - objective.smoothing) * plain - objective.smoothing * log_probabilities.mean(-1)
+    losses = smoothed + objective.z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    return {
+        "output": (weights * losses).sum(),
+        "token losses": jnp.where(weights == 0, 0, plain)[..., None],
+    }
+
+
+def experts(
+    routing: tuple[jax.Array, jax.Array],
+    x: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+) -> dict[str, jax.Array]:
+    """Every expert on every token, weighted by its share, which is 0 where it was not chosen."""
+    chosen, shares = routing
+    weights = (jax.nn.one_hot(chosen, len(gate)) * shares[..., None]).sum(-2)
+    gated = jax.nn.silu(jnp.einsum("bld,edf->blef", x, gate))
+    hidden = gated * jnp.einsum("bld,edf->blef", x, up)
+    return {"output": jnp.einsum("blef,efd->bld", hidden * weights[..., None], down)}

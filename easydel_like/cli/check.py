@@ -1,0 +1,52 @@
+"""Turns a run configuration into what `check` tests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from easydel_like.checking.cases import Workload
+from easydel_like.checking.report import Report, run_checks
+from easydel_like.config import RunConfig
+from easydel_like.config.loading import read_config
+from easydel_like.console import log
+from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.models.config import PretrainedConfig, config_from_dict
+from easydel_like.training import hosts
+from easydel_like.training.job import make_job
+
+# With no base_model, these stand for the common case and for the kernels' other paths.
+SIZES = {"hidden_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
+PLAIN_MODEL = SIZES | {"model_type": "llama", "head_dim": 64}
+EXPERT_MODEL = SIZES | {"model_type": "mixtral", "head_dim": 128, "sliding_window": None}
+WINDOWED_MODEL = SIZES | {"model_type": "gemma2", "head_dim": 256, "sliding_window": 512}
+
+
+def check_machine(path: str | None, keys: Mapping[str, Any]) -> Report:
+    config = read_config(path, keys, needs_base=path is not None)
+    hosts.start_runtime()
+    if config.sharding_array == "auto":
+        log.info("sharding_array is auto, so the default mesh is checked.")
+        config = config.replace(sharding_array=(1, -1, 1, 1))
+    if config.gradient_checkpointing == "auto":  # it changes no kernel
+        config = config.replace(gradient_checkpointing=True)
+    workloads = hosts.together(_workloads, config, keys)
+    return run_checks(workloads, as_path(config.output_dir))
+
+
+def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:
+    if config.base_model:
+        model = ModelFiles(config.base_model, config.revision_of_model).model_config()
+        return [_workload(config, model)]
+    models = [config_from_dict(fields) for fields in (EXPERT_MODEL, WINDOWED_MODEL)]
+    workloads = [_workload(config, model) for model in models]
+    if not keys.keys() & {"attn_mechanism", "sharding_array"}:
+        ring_size = 1 if jax.device_count() % 2 else 2
+        ring = config.replace(attn_mechanism="ring", sharding_array=(1, -1, 1, ring_size))
+        workloads.append(_workload(ring, config_from_dict(PLAIN_MODEL)))
+    return workloads
+
+
+def _workload(config: RunConfig, model: PretrainedConfig) -> Workload:
+    job = make_job(config, model.replace(**config.overrides_of_model_config))
+    return Workload(job.arch, job.model.config.execution, job.model.dtype, job.mesh)
