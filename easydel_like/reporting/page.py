@@ -1,6 +1,8 @@
 """Runs as HTML: a page that needs no network and no script, or a fragment for a notebook."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from easydel_like.reporting.charts import charts_of, colour_of
 from easydel_like.reporting.runs import RunSummary
 
 REPORT = "report.html"
+# Pages of release 0.1.0 have no seal, and end like this.
+FIRST_ENDING = re.compile(rb"<small>easydel-like 0\.1\.0</small></footer>(\s*</\w+>)*\s*\Z")
 
 
 def report(*output_dirs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> epath.Path:
@@ -29,11 +33,32 @@ def report(*output_dirs: str | os.PathLike[str], output: str | os.PathLike[str] 
     path = path / REPORT if path.is_dir() else path
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report would overwrite {path}. Choose an output that ends in .html.")
+    if path.exists() and not _is_our_page(path.read_bytes()):
+        raise UserError(
+            f"{path} is not a report, or has been edited since it was made, so it is not replaced. "
+            "Move it, or choose another output."
+        )
     chosen, defaults = tables.config_rows(runs)
     page = _render("page.jinja", runs, header=tables.header_rows(runs), chosen=chosen, defaults=defaults)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(page.encode(errors="replace"))  # JSON may hold half of a surrogate pair, which UTF-8 cannot
+    content = page.encode(errors="replace")  # JSON may hold half of a surrogate pair
+    if "://" in os.fspath(path):
+        path.write_bytes(_sealed(content))
+    else:  # half of a page would not pass for ours the next time
+        unfinished = path.parent / f".{path.name}.unfinished"
+        unfinished.write_bytes(_sealed(content))
+        unfinished.replace(path)
     return path
+
+
+def _sealed(page: bytes) -> bytes:
+    """Ends a page with its own hash, by which it is known for ours wherever it is put."""
+    return page + b"\n<!-- sha256 " + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
+
+
+def _is_our_page(content: bytes) -> bool:
+    page = content.rpartition(b"\n<!-- sha256 ")[0]
+    return content == _sealed(page) or bool(FIRST_ENDING.search(content))
 
 
 def notebook_html(name: str, history: Iterable[Record], stopped_by: str | None) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import easydel_like
-from easydel_like import TrainResult, UserError
+from easydel_like import TrainResult, UserError, __version__, report
 from easydel_like.reporting.heat_map import NOT_FINITE, PALETTE
 from easydel_like.reporting.runs import RunSummary
 from support import write_rows
@@ -64,6 +64,20 @@ def read_off(svg, kind="line"):
 
     paths = [re.findall(r"([\d.]+),([\d.]+)", path.get("d")) for path in svg.findall(f".//path[@class='{kind}']")]
     return [np.array([(scale("x")(float(x)), scale("y")(float(y))) for x, y in points]) for points in paths]
+
+
+def test_a_report_replaces_only_an_unedited_report(tmp_path):
+    run = write_run(tmp_path / "run", [])
+    page = report(run)
+    first_release = page.read_text().rpartition("\n<!--")[0].replace(__version__, "0.1.0")
+    for ours in (page.read_text(), first_release):
+        page.write_text(ours)
+        report(run)
+    for theirs in ("<p>Mine</p>", page.read_text().replace("<footer>", "Notes<footer>")):
+        page.write_text(theirs)
+        with pytest.raises(UserError, match="is not replaced"):
+            report(run)
+        assert page.read_text() == theirs
 
 
 def test_curves_of_several_runs_read_back_from_the_axes(tmp_path):
