@@ -4,12 +4,14 @@ import contextlib
 import json
 import math
 import os
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from etils import epath
 
 from easydel_core.errors import UserError
+from easydel_like.console import log
 from easydel_like.reporting.callback import Record
 
 METRICS = "metrics.jsonl"
@@ -45,37 +47,64 @@ def stream_metrics(output_dir: str | os.PathLike[str]) -> Iterator[Record]:
 
 
 class MetricsFile:
-    def __init__(self, output_dir: epath.Path, earlier: list[Record]) -> None:
-        """Starts the file again with the `earlier` records."""
-        self._path, self._uploaded = output_dir / METRICS, time.monotonic()
+    """Writes `metrics.jsonl`, starting it again with the `earlier` records.
+
+    An object in a bucket cannot grow, so there the lines gather in a temporary file, which is
+    uploaded whole from time to time.
+    """
+
+    def __init__(self, output_dir: epath.Path, earlier: Iterable[Record]) -> None:
+        self._path = output_dir / METRICS
         self._is_remote = "://" in os.fspath(self._path)
-        self._lines = list(map(_line, earlier))
+        self._uploaded_at = time.monotonic()
+        self._is_behind = False
         if self._is_remote:
-            self.flush()
-            return
-        unfinished = output_dir / f".{METRICS}.unfinished"
+            self._scratch = tempfile.TemporaryDirectory()
+            self._local = epath.Path(self._scratch.name, METRICS)
+        else:
+            self._local = self._path
+        unfinished = self._local.parent / f".{METRICS}.unfinished"
         with self._explaining():
-            unfinished.write_text("".join(self._lines))
-            unfinished.replace(self._path)
+            with open(unfinished, "w", encoding="utf-8") as file:
+                file.writelines(map(_line, earlier))
+            unfinished.replace(self._local)
+        self.flush()
 
     def append(self, record: Record) -> None:
-        if self._is_remote:  # an object cannot grow, so it is uploaded whole from time to time
-            self._lines.append(_line(record))
-            if time.monotonic() - self._uploaded > SECONDS_BETWEEN_UPLOADS:
-                self.flush()
-        else:
-            with self._explaining(), open(self._path, "a", encoding="utf-8") as file:
-                file.write(_line(record))
+        with self._explaining(), open(self._local, "a", encoding="utf-8") as file:
+            file.write(_line(record))
+        if time.monotonic() - self._uploaded_at > SECONDS_BETWEEN_UPLOADS:
+            self.flush()
 
     def flush(self) -> None:
+        """Uploads the file to its bucket. A failure is a warning: the next upload makes it good."""
+        if not self._is_remote:
+            return
+        try:
+            self._path.write_bytes(self._local.read_bytes())
+        except Exception as error:  # a bucket's client raises its own kinds
+            if not self._is_behind:
+                log.warning(
+                    "%s could not be uploaded (%s). The run goes on, and tries again.",
+                    self._path,
+                    str(error),
+                )
+            self._is_behind = True
+        else:
+            self._is_behind = False
+        self._uploaded_at = time.monotonic()
+
+    def close(self) -> None:
+        self.flush()
+        if self._is_behind:
+            log.warning("%s lacks the run's last lines: its last upload failed.", self._path)
         if self._is_remote:
-            with self._explaining():
-                self._path.write_text("".join(self._lines))
-            self._uploaded = time.monotonic()
+            self._scratch.cleanup()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise OSError(f"{self._path} could not be written ({error}). Checkpoints are intact.") from None
+            message = f"{self._local} could not be written ({error}). Checkpoints are intact."
+            raise OSError(message) from None
