@@ -19,6 +19,7 @@ from easydel_like.planning.search import search
 from easydel_like.planning.slices import slice_devices
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.training import exporting, hosts, storage, trainer
+from easydel_like.training.destination import exporting_to
 from easydel_like.training.job import SEARCHED_KEYS, Job, make_job
 from easydel_like.training.opening import keys_of_adapter, open_model, without_master_weights
 from easydel_like.training.release import releasing_arrays
@@ -117,11 +118,9 @@ def export(source: Path, out: Path, *, merge: bool = False, **keys: Any) -> None
     tuned = open_model(source, **keys)
     if "export_dtype" in keys and tuned.job.adaptation and not merge:
         raise UserError("An adapter is always written in float32. Add --merge, or leave the dtype out.")
-    storage.refuse_base_folder(tuned.job.config, folder)
-    storage.probe(folder)
-    if hosts.from_all_hosts(holds_export(folder))[0] and not overwrite:
-        raise UserError(f"{folder} holds a model already. Choose another folder, or add --overwrite-output-dir true.")
-    exporting.export(tuned, folder, merge=merge)
+    with exporting_to(folder, tuned.job.config, tuned.assets, None, overwrite=overwrite):
+        storage.probe(folder)
+        exporting.export(tuned, folder, merge=merge)
     log.info("Saved the %s to %s.", "adapter" if tuned.job.adaptation and not merge else "model", folder)
 
 

@@ -1,8 +1,6 @@
 """Writes a folder of tensors and small files so that a half-written one never looks whole."""
 
-import json
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,51 +12,21 @@ from jax.experimental import multihost_utils
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from easydel_core.errors import UserError
+from easydel_like.console import log
 from easydel_like.hub import peft
-from easydel_like.hub.files import CONFIGS, entries, is_remote
+from easydel_like.hub.durable import as_json as as_json
+from easydel_like.hub.durable import sync, write_durably
+from easydel_like.hub.durable import write_atomically as write_atomically
+from easydel_like.hub.export_files import USAGE as USAGE
+from easydel_like.hub.export_files import Replacement, plan_replacement, remove_export
+from easydel_like.hub.export_files import holds_export as holds_export
+from easydel_like.hub.files import CONFIGS, is_remote
+from easydel_like.hub.ledger import FilesInTheWay, Fingerprint, Ledger
 from easydel_like.hub.tensors import INDEX, WEIGHTS
 
 SHARD_BYTES = 2**28
 STAGING = ".unfinished-export"
-# What makes an export the model that was trained, beyond what its standard files say.
-USAGE = "easydel_like.json"
-WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# Left by an earlier export, these would change how the new one loads.
-COMPANIONS = (
-    "chat_template.jinja", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "vocab.json", "merges.txt", "recipe.yaml",
-)  # fmt: skip
-
-
-def as_json(content: Any) -> bytes:
-    return (json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False, default=str) + "\n").encode()
-
-
-def holds_export(folder: epath.Path) -> bool:
-    """Loaders start from the config, so it is the first file to go and the last to come."""
-    return any((folder / name).exists() for name in CONFIGS)
-
-
-def write_durably(path: epath.Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    _sync(path)
-
-
-def write_atomically(path: epath.Path, content: bytes) -> None:
-    if is_remote(path):  # an object appears whole or not at all
-        path.write_bytes(content)
-        return
-    unfinished = path.parent / f".{path.name}.unfinished"
-    write_durably(unfinished, content)
-    unfinished.replace(path)
-
-
-def _sync(path: epath.Path) -> None:
-    """A preempted machine loses what is only in its page cache."""
-    if not is_remote(path):
-        with open(path, "r+b") as file:
-            os.fsync(file.fileno())
 
 
 def to_host(array: jax.Array) -> np.ndarray:
@@ -69,20 +37,24 @@ def to_host(array: jax.Array) -> np.ndarray:
 def write_folder(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], files: Mapping[str, bytes]) -> None:
     """Every host calls this and joins each gather; the first one writes.
 
-    A tensor's name may be a list, which names the entries of its first axis.
+    A tensor's name may be a list, which names the entries of its first axis. Of the files in
+    the folder, only those of an earlier export of ours are replaced.
     """
-    staging, failure = _Staging(folder, is_adapter=peft.CONFIG in files), None
+    staging = _Staging(folder, is_adapter=peft.CONFIG in files)
+    failure = None
+    is_refusal = False
 
     def attempt(action: Callable[..., None], *arguments: Any) -> None:
-        nonlocal failure
+        nonlocal failure, is_refusal
         if jax.process_index() == 0 and failure is None:
             try:
                 action(*arguments)
-            except (OSError, SafetensorError) as error:
+            except (OSError, SafetensorError, UserError) as error:
                 failure = str(error)
+                is_refusal = isinstance(error, UserError)
 
     try:
-        attempt(staging.begin)
+        attempt(staging.begin, files)
         for names, array in tensors:
             if failure and jax.process_count() == 1:  # other hosts would be left waiting in a gather
                 break
@@ -93,7 +65,13 @@ def write_folder(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], f
     finally:
         if jax.process_index() == 0:
             staging.discard()
-    if multihost_utils.broadcast_one_to_all(np.int32(failure is not None)) if jax.process_count() > 1 else failure:
+    outcome = np.array([failure is not None, is_refusal], np.int32)
+    if jax.process_count() > 1:
+        outcome = multihost_utils.broadcast_one_to_all(outcome)
+    has_failed, was_refused = outcome
+    if was_refused:
+        raise UserError(failure or f"The export to {folder} was refused; see the log of host 0.")
+    if has_failed:
         raise OSError(
             f"The export to {folder} failed ({failure or 'see the log of host 0'}). Checkpoints are intact; "
             "`easydel-like export` writes one to another folder."
@@ -106,10 +84,18 @@ class _Staging:
     def __init__(self, folder: epath.Path, *, is_adapter: bool) -> None:
         self._folder, self._path, self._is_adapter = folder, folder / STAGING, is_adapter
         self._shards: list[list[str]] = []
+        self._fingerprints: list[Fingerprint] = []  # of the staged files, by number
         self._held: dict[str, np.ndarray] = {}
         self._total_bytes = 0
 
-    def begin(self) -> None:
+    def _replacement(self, files: Mapping[str, bytes]) -> Replacement:
+        replacement = plan_replacement(self._folder, files)
+        if replacement.in_the_way:
+            raise FilesInTheWay(self._folder, replacement.in_the_way)
+        return replacement
+
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        self._replacement(files)
         self.discard()
         self._path.mkdir(parents=True, exist_ok=True)
 
@@ -128,7 +114,7 @@ class _Staging:
         self._held.update(zip(names, value, strict=True) if isinstance(names, list) else {names: value})
 
     def _flush(self) -> None:
-        _save(self._held, self._path / str(len(self._shards)))
+        self._fingerprints.append(_save(self._held, self._path / str(len(self._shards))))
         self._shards.append(list(self._held))
         self._held = {}
 
@@ -141,31 +127,40 @@ class _Staging:
             names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
             weight_map = {key: name for name, keys in zip(names, self._shards, strict=True) for key in keys}
             files[INDEX] = as_json({"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map})
-        for name in sorted(files, key=lambda name: name in CONFIGS):
+        replacement = self._replacement(files)
+        written = files.keys() - replacement.kept
+        for name in sorted(written, key=lambda name: (name in CONFIGS, name)):
             write_durably(self._path / str(len(names)), files[name])
+            self._fingerprints.append(Fingerprint.of(files[name]))
             names.append(name)
-        replaces = holds_export(self._folder) or (self._folder / USAGE).exists()
-        clear_export(self._folder, also=COMPANIONS if replaces else ())
+        remove_export(self._folder, replacement.removed)
+        self._record(names, replacement.kept)
         for number, name in enumerate(names):
-            if "/" in name:  # a bucket cannot move a file to a folder that holds nothing yet
+            if "/" in name and is_remote(self._folder):  # a move needs its folder to exist
                 write_durably(self._folder / name, files[name])
             else:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._path / str(number)).replace(self._folder / name)
+        for name in sorted(replacement.kept & files.keys()):
+            path = self._folder / name
+            if not Fingerprint.of(files[name]).matches(path):
+                log.warning("%s is yours, and is left in place of the export's.", path)
+
+    def _record(self, names: list[str], kept: set[str]) -> None:
+        """Enters the staged files in the ledger. A kept file stays whose it was."""
+        ledger = Ledger.read(self._folder)
+        earlier = {name: entry for name, entry in (ledger.export or {}).items() if name in kept}
+        ledger.export = earlier | dict(zip(names, self._fingerprints, strict=True))
+        ledger.write()
 
 
-def _save(tensors: dict[str, np.ndarray], path: epath.Path) -> None:
+def _save(tensors: dict[str, np.ndarray], path: epath.Path) -> Fingerprint:
     if is_remote(path):
         with tempfile.TemporaryDirectory() as scratch:
-            _save(tensors, epath.Path(scratch, path.name))
+            fingerprint = _save(tensors, epath.Path(scratch, path.name))
             epath.Path(scratch, path.name).copy(path)
-        return
+        return fingerprint
     save_file(tensors, os.fspath(path), metadata={"format": "pt"})
     os.chmod(path, os.stat(path.parent).st_mode & 0o666)  # safetensors makes it private
-    _sync(path)
-
-
-def clear_export(folder: epath.Path, also: Iterable[str] = ()) -> None:
-    names = {*CONFIGS, *also}
-    earlier = [path for path in entries(folder) if path.name in names or WEIGHT_FILES.fullmatch(path.name)]
-    for path in sorted(earlier, key=lambda path: path.name not in CONFIGS):
-        path.unlink()
+    sync(path)
+    return Fingerprint.of_file(path)

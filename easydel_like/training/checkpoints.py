@@ -22,15 +22,14 @@ from etils import epath
 
 from easydel_core.checksum import checksum
 from easydel_core.errors import UserError, some_of
-from easydel_like.hub.writing import as_json, write_durably
-from easydel_like.training import storage
+from easydel_like.hub.durable import as_json, write_durably
+from easydel_like.training.checkpoint_folders import ASSETS, MANIFEST, checkpoint_path, prune
 from easydel_like.training.hosts import from_all_hosts
+from easydel_like.training.inputs import Inputs
 from easydel_like.training.recipe import RECIPE
 from easydel_like.training.step import TrainState
-from easydel_like.training.storage import MANIFEST, checkpoint_path
 
 FORMAT_VERSION = 1
-ASSETS = "assets"
 LONGEST_WRITE_SECONDS = 3600
 
 Manifest = dict[str, Any]
@@ -113,8 +112,11 @@ def _quieten_orbax() -> None:
 
 
 class CheckpointWriter:
-    def __init__(self, output_dir: epath.Path, limit: int) -> None:
+    def __init__(self, output_dir: epath.Path, limit: int, inputs: Inputs | None = None) -> None:
+        """Keeps the newest `limit` checkpoints (all for 0), and any among `inputs`."""
         _quieten_orbax()
+        self._inputs = inputs or Inputs()
+        self._unprunable: set[int] = set()
         self._output_dir, self._limit, self._handler = output_dir, limit, _Handler()
         # If making the folders failed in the background, every write would wait for them until its deadline.
         options = ocp.options.AsyncOptions(timeout_secs=LONGEST_WRITE_SECONDS, create_directories_asynchronously=False)
@@ -153,9 +155,9 @@ class CheckpointWriter:
         with self._explaining():
             self._checkpointer.wait_until_finished()
         if self._unfinished and jax.process_index() == 0 and self._limit:
-            for old in storage.checkpoint_steps(self._output_dir)[: -self._limit]:
-                if old != self._unfinished[1]:
-                    storage.remove_checkpoint(checkpoint_path(self._output_dir, old))
+            _, best = self._unfinished
+            spared = self._unprunable if best is None else self._unprunable | {best}
+            self._unprunable |= prune(self._output_dir, self._limit, spared, self._inputs)
         self._unfinished = None
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Evaluation on held-out data and on multiple-choice tasks."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +48,19 @@ class Evaluator:
     def metric_names(self) -> list[str]:
         names = [f"eval_{name}" for name in LOSS_METRICS] if self._examples is not None else []
         return names + [task.metric_name for task in self._tasks]
+
+    def fingerprint(self, metric: str) -> str | None:
+        """Returns a hash of what a metric is measured on, or None if it is not measured."""
+        if metric not in self.metric_names:
+            return None
+        task = next((task for task in self._tasks if task.metric_name == metric), None)
+        if task:
+            facts = f"{task.examples.fingerprint} {task.answers}"
+        else:
+            assert self._examples is not None
+            most_rows = (self._job.config.max_eval_steps or 0) * self._rows
+            facts = f"{self._examples.fingerprint} {most_rows}"
+        return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
     def __call__(self, params: Tree, between_batches: Callable[[], None] = lambda: None) -> Record:
         """`between_batches` may raise, to abandon the evaluation."""

@@ -14,18 +14,24 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config, schema
 from easydel_like.console import log
 from easydel_like.hub import peft
+from easydel_like.hub.durable import json_object
 from easydel_like.hub.files import ModelFiles, as_path
 from easydel_like.hub.writing import USAGE, holds_export
 from easydel_like.models.config import config_from_dict
+from easydel_like.reporting.metrics_file import stream_metrics
+from easydel_like.reporting.runs import RUN_FILE
+from easydel_like.training.checkpoint_folders import MANIFEST, checkpoint_path, checkpoint_steps
 from easydel_like.training.job import make_job
+from easydel_like.training.resume import FIRST_RELEASE
 from easydel_like.training.step import TrainState
-from easydel_like.training.storage import MANIFEST, checkpoint_path, checkpoint_steps
+from easydel_like.training.storage import stop_caching_listings
 from easydel_like.training.tuned import GENERATION_CONFIG, TunedModel, tokenizer_for
 
 
 def open_model(source: str | os.PathLike[str], *, for_inference: bool = False, **overrides: Any) -> TunedModel:
     """`overrides` are keys of the run configuration. The weights are loaded when they are first needed."""
     path = as_path(source)
+    stop_caching_listings(path)
     if (steps := checkpoint_steps(path)) and steps[-1] > _exported_step(path):
         path = checkpoint_path(path, steps[-1])
         log.info("Using %s, which is the newest result there.", path)
@@ -68,8 +74,16 @@ def _usage(files: ModelFiles) -> dict[str, Any]:
 
 
 def _exported_step(folder: epath.Path) -> float:
-    """A run that was resumed and stopped again leaves an export older than its checkpoints."""
-    return (_usage(ModelFiles(folder)).get("step") or math.inf) if holds_export(folder) else -1
+    """Returns how far the run had come at its export, which a resume may have left behind."""
+    if not holds_export(folder):
+        return -1
+    step = _usage(ModelFiles(folder)).get("step") or math.inf
+    if json_object(folder / RUN_FILE).get("library_version") == FIRST_RELEASE and step < math.inf:
+        # That release recorded the last logged step. Each resume rewrites the run's file.
+        is_of_last_attempt = (folder / USAGE).stat().mtime >= (folder / RUN_FILE).stat().mtime
+        if is_of_last_attempt and all(line["step"] <= step for line in stream_metrics(folder)):
+            return math.inf
+    return step
 
 
 def _open_checkpoint(path: epath.Path, overrides: dict[str, Any]) -> TunedModel:

@@ -1,5 +1,6 @@
 """Finding the checkpoint to go on from, and refusing one that belongs to another run."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from easydel_like.config import RunConfig, schema
 from easydel_like.console import log
 from easydel_like.hub.files import as_path
 from easydel_like.hub.writing import as_json
+from easydel_like.training.evaluation import Best
 from easydel_like.training.step import TrainState
-from easydel_like.training.storage import checkpoint_path, checkpoint_steps
+from easydel_like.training.storage import checkpoint_path, checkpoint_steps, stop_caching_listings
 
 # Settings that shape the data order, the loss, the trained tensors, the optimiser's state or the best evaluation.
 BINDING = (
@@ -25,6 +27,8 @@ BINDING = (
 )  # fmt: skip
 # Fields of a model's config.json that say only how it was saved.
 INCIDENTAL = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+# Later releases correct this one's masks and examples, so the same data may give other tokens.
+FIRST_RELEASE = "0.1.0"
 
 
 class Resumed(NamedTuple):
@@ -37,6 +41,7 @@ def candidates(config: RunConfig, output_dir: epath.Path) -> list[epath.Path]:
     """Newest first."""
     if config.resume_from_checkpoint:
         path = as_path(config.resume_from_checkpoint)
+        stop_caching_listings(path)
         if not path.is_dir():
             raise UserError(f"resume_from_checkpoint is {path}, which is no folder. Give a checkpoint-N folder.")
         return [checkpoint_path(path, step) for step in reversed(checkpoint_steps(path))] or [path]
@@ -60,6 +65,41 @@ def resume(paths: list[epath.Path], abstract: TrainState, current: Mapping[str, 
     return resume(earlier, abstract, current)
 
 
+def run_identity(config: RunConfig, data_fingerprint: str) -> str:
+    """Returns a hash that is the same for a run and for every attempt to carry it on."""
+    settings = config.model_dump(mode="json", include={*BINDING, "base_model", "lora_model_dir"})
+    folder = str(as_path(config.output_dir))
+    return hashlib.sha256(as_json([settings, folder, data_fingerprint])).hexdigest()[:32]
+
+
+def comparable_best(then: Mapping[str, Any], now: Mapping[str, Any]) -> Best:
+    """Returns a manifest's best evaluation, or none if this run's would not compare with it."""
+    best = Best(**then["best"])
+    if "evaluation_fingerprint" in then:
+        is_same = then["evaluation_fingerprint"] == now["evaluation_fingerprint"]
+    else:  # all that the first release recorded
+        keys = ("test_datasets", "eval_tasks", "max_eval_steps")
+        has_same_keys = all(_agree(then["config"].get(key), now["config"][key]) for key in keys)
+        is_same = has_same_keys and then["data_fingerprint"] == now["data_fingerprint"]
+    if is_same or best.step is None:
+        return best
+    log.warning(
+        "The evaluation data differs from the checkpoint's, so its best evaluation (step %d) is "
+        "forgotten. Early stopping and load_best_model_at_end start again from here.",
+        best.step,
+    )
+    return Best()
+
+
+def _agree(old: Any, new: Any) -> bool:
+    """Whether two settings are equal, but for fields that are newer than the old one."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_agree, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_agree(value, new.get(key)) for key, value in old.items())
+    return bool(old == new)
+
+
 def _differences(keys: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in sorted(keys) if then.get(key) != now.get(key)
@@ -74,15 +114,24 @@ def _refuse_changes(path: epath.Path, then: Mapping[str, Any], now: Mapping[str,
             f"the batch was {then['rows_per_update']} rows and is {now['rows_per_update']} (micro_batch_size is per "
             f"device; global_batch_size: {then['rows_per_update']} holds on any mesh)"
         )
+    has_other_tokens = then["data_fingerprint"] != now["data_fingerprint"]
     if not changes:  # these would follow from the others
         bases = then["base_config"], now["base_config"]
         changes = [f"base_model's {change}" for change in _differences({*bases[0], *bases[1]} - INCIDENTAL, *bases)]
-        if then["data_fingerprint"] != now["data_fingerprint"]:
+        if has_other_tokens and then["library_version"] != FIRST_RELEASE:
             changes.append("the training tokens or masks differ (check datasets, the tokenizer and chat_template)")
     if changes:
         raise UserError(f"Cannot resume from {path}: {'; '.join(changes)}. Restore that, or start in a new output_dir.")
     if then["step"] > now["total_steps"]:
         raise UserError(f"{path} is past this run's {now['total_steps']} steps. Raise max_steps or num_epochs.")
+    if has_other_tokens:
+        log.warning(
+            "The training tokens or masks differ from those of %s. Release %s wrote it, and its "
+            "masks and examples have been corrected since, so the run goes on with the new ones. "
+            "If you have changed datasets, the tokenizer or chat_template, restore them.",
+            path,
+            FIRST_RELEASE,
+        )
     if then["total_steps"] != now["total_steps"]:
         log.warning(
             "max_steps or num_epochs changed the run from %d steps to %d. The learning rate follows the new length.",

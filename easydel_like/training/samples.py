@@ -7,10 +7,10 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.data import Examples, PreparedData
-from easydel_like.hub.files import ModelFiles
-from easydel_like.hub.writing import as_json, write_atomically
+from easydel_like.hub.durable import as_json, json_object
 from easydel_like.models.generation import Sampling
 from easydel_like.reporting.runs import SAMPLES
+from easydel_like.training import run_files
 from easydel_like.training.tuned import TunedModel
 
 
@@ -46,10 +46,10 @@ class Samples:
             return
         answers = tuned.continue_ids([ids for _, ids in self._prompts], Sampling(tuned.job.config.eval_max_new_tokens))
         if jax.process_index() == 0:
-            earlier: Any = ModelFiles(output_dir).json(SAMPLES, optional=True) if moment == "after" else {}
+            earlier = json_object(output_dir / SAMPLES) if moment == "after" else {}
             known = {sample["prompt"]: sample for sample in earlier.get("samples", [])}
             samples = [
                 known.get(prompt, {"prompt": prompt}) | {moment: answer}
                 for (prompt, _), answer in zip(self._prompts, answers, strict=True)
             ]
-            write_atomically(output_dir / SAMPLES, as_json({"samples": samples}))
+            run_files.write(output_dir, SAMPLES, as_json({"samples": samples}))

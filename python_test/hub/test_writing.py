@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from unittest import mock
 
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import pytest
 from etils import epath
 from safetensors.numpy import load, load_file
 
+from easydel_like import UserError
 from easydel_like.hub import writing
+from easydel_like.hub.ledger import LEDGER
 from easydel_like.hub.writing import holds_export, write_folder
 from support import tensors_in
 from training.fake_bucket import bucket
@@ -23,7 +26,8 @@ def tensors(start=0):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != LEDGER]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 @pytest.fixture
@@ -66,6 +70,45 @@ def test_a_new_export_replaces_all_of_the_old_and_nothing_else(tmp_path):
     assert contents(tmp_path).keys() == {*FILES, "model.safetensors", "notes.txt"}
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "templates/tools.jinja", "vocab.json"])
+def test_a_file_that_the_user_edited_or_added_is_refused_by_name(tmp_path, name):
+    write_folder(epath.Path(tmp_path), tensors().items(), FILES)
+    edited = contents(tmp_path).get(name, b"{}")[:-1] + b"!"  # of the same size
+    (tmp_path / name).write_bytes(edited)
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match=f"since it did: {name}. "):
+        write_folder(epath.Path(tmp_path), tensors(9).items(), FILES)
+    assert contents(tmp_path) == before
+
+
+def test_a_tokenizer_that_the_script_saved_itself_is_left_in_place(tmp_path, messages):
+    (tmp_path / "tokenizer.json").write_text("same")
+    (tmp_path / "tokenizer_config.json").write_text("theirs")
+    files = FILES | {"tokenizer.json": b"same", "tokenizer_config.json": b"ours"}
+    write_folder(epath.Path(tmp_path), tensors().items(), files)
+    assert holds_export(tmp_path) and (tmp_path / "tokenizer_config.json").read_text() == "theirs"
+    assert "tokenizer_config.json is yours" in messages.text
+
+
+def test_after_a_kill_at_any_change_the_export_can_be_written_again(tmp_path, small_shards):
+    kills = []
+
+    def copying(change):
+        def watched(*arguments, **keywords):
+            kills.append(shutil.copytree(tmp_path / "out", tmp_path / str(len(kills))))
+            return change(*arguments, **keywords)
+
+        return watched
+
+    write_folder(epath.Path(tmp_path / "out"), tensors().items(), FILES)
+    with mock.patch.multiple(os, **{name: copying(getattr(os, name)) for name in ("replace", "remove", "unlink")}):
+        write_folder(epath.Path(tmp_path / "out"), tensors(9).items(), FILES)
+    assert len(kills) > 10
+    for folder in kills:
+        write_folder(epath.Path(folder), tensors(9).items(), FILES)
+        assert contents(folder) == contents(tmp_path / "out")
+
+
 def test_a_full_disk_leaves_the_earlier_export_as_it_was(tmp_path):
     write_folder(epath.Path(tmp_path), tensors().items(), FILES)
     before = contents(tmp_path)
@@ -97,5 +140,6 @@ def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
         write_folder(folder, tensors(9).items(), {"adapter_config.json": b"{}"})
         assert load(objects["fake/run/adapter_model.safetensors"]).keys() == tensors().keys()
         write_folder(folder, tensors().items(), FILES)
+    del objects[f"fake/run/{LEDGER}"]
     assert {name.removeprefix("fake/run/"): content for name, content in objects.items()} == contents(tmp_path)
     assert list(objects)[-1] == "fake/run/config.json"

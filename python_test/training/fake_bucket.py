@@ -47,7 +47,8 @@ class Bucket(fsspec.AbstractFileSystem):
         self.objects.pop(self._strip_protocol(path), None)
 
     def cp_file(self, source, target, **_):
-        self.objects[self._strip_protocol(target)] = self.objects[self._strip_protocol(source)]
+        if not self.isdir(source):
+            self.objects[self._strip_protocol(target)] = self.objects[self._strip_protocol(source)]
 
 
 @contextlib.contextmanager

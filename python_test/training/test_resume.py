@@ -11,6 +11,7 @@ from etils import epath
 
 import easydel_like
 from easydel_like import Callback, UserError
+from easydel_like.hub.ledger import LEDGER
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.training import checkpoints
@@ -63,7 +64,8 @@ def go_on(runs, out, **changes):
 def test_a_signal_leaves_a_checkpoint_and_no_export(runs, out):
     assert (runs.stopped.stopped_by, runs.stopped.step) == ("sigterm", STOP)
     assert Path(runs.stopped.checkpoint).name == f"checkpoint-{STOP}"
-    assert {path.name for path in out.iterdir()} == {"checkpoint-5", "checkpoint-7", "metrics.jsonl", "run.json"}
+    names = {path.name for path in out.iterdir()}
+    assert names == {"checkpoint-5", "checkpoint-7", "metrics.jsonl", "run.json", LEDGER}
 
 
 def test_resuming_is_bit_identical_and_clears_what_a_kill_left(runs, out):
@@ -76,7 +78,7 @@ def test_resuming_is_bit_identical_and_clears_what_a_kill_left(runs, out):
     assert_same_tensors(out, runs.out)
     assert_same_tensors(out / "merged", runs.out / "merged")
     assert untimed(read_metrics(out)) == untimed(result.history) == untimed(runs.whole.history)
-    assert not [*out.rglob(".*"), *out.glob("*tmp*")]
+    assert {path.name for path in [*out.rglob(".*"), *out.glob("*tmp*")]} == {LEDGER}
 
 
 @pytest.mark.slow
@@ -159,6 +161,92 @@ def test_other_data_is_refused(runs, out, tmp_path):
         go_on(runs, out, datasets=[{"path": write_rows(tmp_path / "other.jsonl", token_rows(seed=2))}])
 
 
+def rewrite_manifest(path, change):
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    change(manifest)
+    manifest["digest"] = checkpoints._digest(manifest)
+    (path / "checkpoint.json").write_text(json.dumps(manifest))
+
+
+def test_a_checkpoint_of_the_first_release_resumes_on_corrected_tokens(runs, out, messages):
+    def age(manifest):
+        manifest.update(library_version="0.1.0", data_fingerprint="as its masks were")
+        del manifest["evaluation_fingerprint"]
+
+    rewrite_manifest(out / "checkpoint-7", age)
+    go_on(runs, out)
+    assert "tokens or masks differ from those of" in messages.text
+    assert_same_tensors(out, runs.out)
+
+
+UNBEATABLE = {"value": 0.0, "step": 5, "evaluations_since": 0}
+
+
+def test_other_evaluation_data_is_not_compared_with_the_old_best(runs, out, tmp_path, messages):
+    rewrite_manifest(out / "checkpoint-7", lambda manifest: manifest.update(best=UNBEATABLE))
+    other = [{"path": write_rows(tmp_path / "other.jsonl", token_rows(5, seed=2))}]
+    same = shutil.copytree(out, tmp_path / "same")
+    assert go_on(runs, same, early_stopping_patience=1).step == STOP
+    assert "is forgotten" not in messages.text
+    assert go_on(runs, out, early_stopping_patience=1, test_datasets=other).step == STEPS
+    assert "best evaluation (step 5) is forgotten" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [(shutil.rmtree, "of step 5, is not there"), (lambda path: flip(path / "checkpoint.json"), "last weights")],
+)
+def test_a_lost_best_checkpoint_still_ends_in_an_export(runs, out, messages, loss, words):
+    rewrite_manifest(out / "checkpoint-7", lambda manifest: manifest.update(best=UNBEATABLE))
+    loss(out / "checkpoint-5")
+    go_on(runs, out, load_best_model_at_end=True, eval_steps=STEPS)
+    assert words in messages.text and tensors_in(out)
+
+
+def test_the_best_stays_the_result_after_a_stop_at_an_unlogged_step(runs, out, tmp_path):
+    class Stop(Callback):
+        def on_step(self, run):
+            run.should_stop = run.step == 9
+
+    rewrite_manifest(out / "checkpoint-7", lambda manifest: manifest.update(best=UNBEATABLE))
+    go_on(runs, out, load_best_model_at_end=True, logging_steps=4, callbacks=[Stop()])
+    easydel_like.export(out, tmp_path / "opened")
+    easydel_like.export(out / "checkpoint-5", tmp_path / "best")
+    assert saved(out)[-1] == 9
+    assert_same_tensors(tmp_path / "opened", tmp_path / "best")
+
+
+def test_neither_a_failed_sample_nor_a_file_that_appears_costs_the_result(runs, out, messages):
+    with mock.patch("easydel_like.training.samples.Samples.record", side_effect=MemoryError):
+        go_on(runs, out)
+    assert "answers after training could not be recorded" in messages.text
+    assert_same_tensors(out, runs.out)
+
+    class Edit(Callback):
+        def on_start(self, run):
+            (out / "README.md").write_text("mine")
+
+    with pytest.raises(OSError, match=r"README\.md.*The result is in"):
+        go_on(runs, out, callbacks=[Edit()])
+    assert (out / "README.md").read_text() == "mine"
+    assert_same_tensors(next(out.glob("export-*")), runs.out)
+
+
+def test_save_replaces_its_own_result_and_no_other(runs, tmp_path):
+    for _ in range(2):
+        runs.trainer.save(tmp_path / "own")
+    blank = easydel_like.Trainer(runs.keys | {"overwrite_output_dir": True})
+    for folder in (tmp_path / "own", runs.out):
+        with pytest.raises(UserError, match="has not trained"):
+            blank.save(folder)
+    easydel_like.export(runs.out / "checkpoint-5", tmp_path / "other")
+    with pytest.raises(UserError, match="holds a model already"):
+        runs.trainer.save(tmp_path / "other")
+    with pytest.raises(UserError, match=r"config\.json, .*model\.safetensors"):
+        runs.trainer.save(write_model(tmp_path / "foreign"))
+    assert_same_tensors(tmp_path / "own", runs.out)
+
+
 def test_another_base_is_refused(runs, out, tmp_path):
     with pytest.raises(UserError, match="base_model's rope_theta was"):
         go_on(runs, out, base_model=str(write_model(tmp_path / "stretched", rope_theta=5e5)))
@@ -233,7 +321,7 @@ def test_the_stored_formats_stay_as_promised(runs):
     assert manifest.keys() == {
         "format_version", "library_version", "step", "total_steps", "rows_per_update", "config", "data_fingerprint",
         "vocab_size", "base_config", "base_location", "base_dtypes", "base_checksums", "best", "owes_evaluation",
-        "arrays", "assets", "digest",
+        "arrays", "assets", "digest", "evaluation_fingerprint",
     }  # fmt: skip
     modules = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
     factors = [f"model.layers.{module}.kernel.{factor}" for module in modules for factor in "ab"]

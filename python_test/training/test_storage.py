@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 from pathlib import Path
@@ -14,11 +15,14 @@ import easydel_like
 from easydel_like import RunConfig, UserError
 from easydel_like.hub.files import ModelFiles, as_path
 from easydel_like.reporting.metrics_file import MetricsFile, read_metrics
-from easydel_like.training import checkpoints, resume, storage
+from easydel_like.training import checkpoint_folders, checkpoints, clearing, resume, storage
+from easydel_like.training.inputs import Inputs, refuse_base_folder
 from easydel_like.training.step import TrainState
 from support import job_keys, tensors_in
-from training.fake_bucket import bucket
+from training.fake_bucket import Bucket, bucket
 from training.processes import files_limited_to
+
+MANIFEST = json.dumps({"arrays": {}})
 
 
 @pytest.fixture
@@ -48,14 +52,16 @@ def test_room_is_needed_for_the_export_and_one_checkpoint_more_than_are_kept(tmp
         easydel_like.train(keys)
 
 
-@pytest.mark.parametrize("name", ["config.json", "adapter_config.json", "merged/config.json", "checkpoint-3/x"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "adapter_config.json", "merged/config.json", "checkpoint-3/checkpoint.json"]
+)
 def test_any_earlier_result_is_protected(tmp_path, remote, name):
     for folder in (epath.Path(tmp_path), remote):
-        storage.refuse_overwriting(folder)
+        clearing.refuse_earlier_result(folder)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("{}")
+        (folder / name).write_text(MANIFEST)
         with pytest.raises(UserError, match="holds an earlier result"):
-            storage.refuse_overwriting(folder)
+            clearing.refuse_earlier_result(folder)
 
 
 def test_pruning_spares_the_best_and_the_newest(tmp_path):
@@ -65,6 +71,44 @@ def test_pruning_spares_the_best_and_the_newest(tmp_path):
         writer.save(step, state, {}, {}, keep=2)
     writer.close()
     assert {path.name for path in tmp_path.iterdir()} == {"checkpoint-2", "checkpoint-10", "checkpoint-11"}
+
+
+def test_pruning_leaves_links_inputs_and_what_the_user_added(tmp_path, messages):
+    out = tmp_path / "out"
+    state = TrainState(None, {"w": jnp.ones(3)}, None)
+    for step in (1, 2, 3, 4):
+        writer = checkpoints.CheckpointWriter(epath.Path(out), limit=0)
+        writer.save(step, state, {}, {"tokenizer.json": b"{}"}, keep=None)
+        writer.close()
+    (out / "checkpoint-1").symlink_to((out / "checkpoint-1").rename(tmp_path / "archived"))
+    (out / "checkpoint-2/notes.txt").write_text("mine")
+    inputs = Inputs.of(RunConfig(base_model="", resume_from_checkpoint=str(out / "checkpoint-3")))
+    writer = checkpoints.CheckpointWriter(epath.Path(out), 1, inputs)
+    for step in (5, 6):
+        writer.save(step, state, {}, {}, keep=None)
+    writer.close()
+    assert storage.checkpoint_steps(epath.Path(out)) == [1, 2, 3, 6]
+    for reason in ("it is a link", "checkpoint-2/notes.txt", "resume_from_checkpoint reads it"):
+        assert messages.text.count(reason) == 1
+
+
+def test_a_mount_that_cannot_rename_folders_is_refused_before_training(tmp_path):
+    keys = job_keys(tmp_path, save_strategy="end")
+    unsupported = OSError(errno.ENOTSUP, "Operation not supported")
+    with mock.patch("os.rename", side_effect=unsupported), pytest.raises(UserError, match="gcsfuse"):
+        easydel_like.train(keys)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_failed_upload_of_the_metrics_is_made_good_by_the_next(remote, messages):
+    file = MetricsFile(remote, [{"step": 1}])
+    with mock.patch.object(Bucket, "_open", side_effect=RuntimeError("503")):
+        for step in (2, 3):
+            file.append({"step": step})
+            file.flush()
+    assert messages.text.count("could not be uploaded (503)") == 1
+    file.close()
+    assert read_metrics(remote) == [{"step": 1}, {"step": 2}, {"step": 3}]
 
 
 def test_a_full_disk_under_the_metrics_is_explained_and_leaves_them_readable(tmp_path):
@@ -78,7 +122,7 @@ def test_an_address_stays_an_address(remote, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     assert [str(as_path(x)) for x in (remote, f"{remote}/", "~/a/../b")] == [str(remote)] * 2 + ["/home/someone/b"]
     with pytest.raises(UserError, match="files of base_model"):
-        storage.refuse_base_folder(RunConfig(base_model=f"{remote}/"), remote)
+        refuse_base_folder(RunConfig(base_model=f"{remote}/"), remote)
 
 
 def test_orbax_is_handed_the_address_itself(remote):
@@ -91,12 +135,14 @@ def test_in_a_bucket_only_a_manifest_makes_a_checkpoint(remote):
     for step in (1, 2, 3, 4):
         (remote / f"checkpoint-{step}/d/array").write_text("x")
         if step < 4:
-            (remote / f"checkpoint-{step}/checkpoint.json").write_text("{}")
-    storage.remove_checkpoint(remote / "checkpoint-1")
-    storage.set_aside(remote / "checkpoint-3")
+            (remote / f"checkpoint-{step}/checkpoint.json").write_text(MANIFEST)
+    checkpoint_folders.remove_checkpoint(remote / "checkpoint-1")
+    checkpoint_folders.set_aside(remote / "checkpoint-3")
     config = RunConfig(base_model="", auto_resume_from_checkpoints=True)
     assert resume.candidates(config, remote) == [remote / "checkpoint-2"]
-    assert not (remote / "checkpoint-1").exists() and (remote / "checkpoint-3/d/array").exists()
+    assert list(checkpoint_folders.numbered(remote)) == [2, 4]
+    [aside] = (path for path in remote.iterdir() if path.name.startswith("set-aside-checkpoint-3"))
+    assert (aside / "d/array").exists()
 
 
 def test_a_run_reads_from_a_bucket_and_writes_to_one(tmp_path, monkeypatch):
@@ -112,7 +158,8 @@ def test_a_run_reads_from_a_bucket_and_writes_to_one(tmp_path, monkeypatch):
         assert [line["step"] for line in read_metrics(folder)] == [1, 2]
         assert ModelFiles(folder).json("run.json")["config"]["max_steps"] == 2
     np.testing.assert_equal(load(objects["fake/run/model.safetensors"]), tensors_in(tmp_path / "base"))
-    assert "fake/run/tokenizer.json" in objects and not [name for name in objects if "/." in name]
+    assert "fake/run/tokenizer.json" in objects
+    assert [name for name in objects if "/." in name] == ["fake/run/.easydel-like-files.json"]
     assert {path.name for path in tmp_path.iterdir()} == {"base", "rows.jsonl"}
 
 

@@ -1,0 +1,66 @@
+"""A run's own small files, `run.json`, `samples.json` and `metrics.jsonl`, and telling them from
+a user's files of the same names."""
+
+from etils import epath
+
+from easydel_core.errors import UserError
+from easydel_like.hub.durable import as_json, json_object, write_atomically
+from easydel_like.hub.ledger import FilesInTheWay, Fingerprint, Ledger, is_plain_file, is_taken
+from easydel_like.reporting.metrics_file import METRICS, stream_metrics
+from easydel_like.reporting.runs import RUN_FILE, SAMPLES
+
+
+def is_ours(folder: epath.Path, name: str) -> bool:
+    """Whether one of a run's small files is there, as a run left it."""
+    path = folder / name
+    if not is_plain_file(path):
+        return False
+    if name == METRICS:  # it grows, so no fingerprint would hold
+        return (folder / RUN_FILE).exists() and _holds_our_metrics(folder)
+    if versions := Ledger.read(folder).run.get(name):
+        return any(version.matches(path) for version in versions)
+    return _has_our_form(path)
+
+
+def is_in_the_way(folder: epath.Path, name: str) -> bool:
+    return is_taken(folder / name) and not is_ours(folder, name)
+
+
+def write(folder: epath.Path, name: str, content: bytes) -> None:
+    """Writes `run.json` or `samples.json`, in place of our earlier one."""
+    if is_in_the_way(folder, name):
+        raise FilesInTheWay(folder, [name])
+    path = folder / name
+    ledger = Ledger.read(folder)
+    earlier = [Fingerprint.of_file(path)] if path.exists() else []
+    ledger.run[name] = [*earlier, Fingerprint.of(content)]
+    ledger.write()
+    write_atomically(path, content)
+
+
+def _holds_our_metrics(folder: epath.Path) -> bool:
+    records = stream_metrics(folder)
+    try:
+        first = next(records, None)
+        for _ in records:  # a line that is no record raises
+            pass
+    except UserError:
+        return False
+    if first is None:  # at most a line that a kill cut short
+        return b'{"step": '.startswith((folder / METRICS).read_bytes()[:9])
+    is_evaluation = "epoch" in first and any(key.startswith("eval_") for key in first)
+    return is_evaluation or "supervised_tokens" in first or "tokens_per_second" in first
+
+
+def _has_our_form(path: epath.Path) -> bool:
+    """Whether a file has the keys and the layout of release 0.1.0, which kept no ledger."""
+    content = json_object(path)
+    if as_json(content) != path.read_bytes():
+        return False
+    if path.name != SAMPLES:
+        return content.keys() == {"format_version", "library_version", "header", "config"}
+    samples = content.get("samples")
+    if len(content) != 1 or not isinstance(samples, list):
+        return False
+    forms = ({"prompt", "before"}, {"prompt", "after"}, {"prompt", "before", "after"})
+    return all(isinstance(sample, dict) and sample.keys() in forms for sample in samples)
