@@ -3,8 +3,12 @@ VENV ?= .venv
 EXTRAS ?= test
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(EXTRAS)
+LOWEST := .venv-lowest
+# They cover configs, the command line, tokenizers, data files, the hub, training and checkpoints.
+LOWEST_TESTS := config cli hub releases data/test_tokenizer.py data/test_chats.py data/test_files.py \
+	reporting/test_console.py
 
-.PHONY: demo test test-marked lint docs
+.PHONY: demo test test-marked test-lowest lint docs
 
 $(INSTALLED): setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +22,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+$(LOWEST)/installed: setup.py requirements.txt
+	$(PYTHON) -m venv $(LOWEST)
+	sed 's/>=/==/' requirements.txt > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt \
+		--editable . pytest pytest-xdist hypothesis
+	touch $@
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q -n 2 --dist loadfile $(addprefix python_test/,$(LOWEST_TESTS))
 
 # These two need the other extras, as in .ci/run.
 test-marked: $(INSTALLED)
