@@ -35,7 +35,8 @@ class _AboveBars(logging.Handler):
 
 
 log.addHandler(_AboveBars())
-if log.level == logging.NOTSET:  # this module is imported lazily, maybe after the user chose a level
+# This module is imported lazily, maybe after the user has chosen a level.
+if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 log.propagate = False
 # Hugging Face's libraries ask tqdm for widgets on import, which warns in a notebook that has none.

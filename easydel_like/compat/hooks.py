@@ -27,6 +27,6 @@ def refuse_hooks(owner: object, remedies: Mapping[str, str], given: Mapping[str,
         value = getattr(owner, name, None)
         if value is not None and value is not given.get(name):
             refusals.add(
-                f"{type(owner).__name__}.{name} is overridden or assigned, but training here would not use it. {remedy}"
+                f"{type(owner).__name__}.{name} is overridden or assigned, but training would not use it. {remedy}"
             )
     refusals.raise_all()

@@ -102,13 +102,13 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if getattr(cause, "errno", None) and not isinstance(cause, ConnectionError | TimeoutError):
             raise  # of the cache's disk
+        detail = _first_line(cause or error)
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status and status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in PASSING_FAILURES:
             raise UserError(
-                f"{unavailable}: {_first_line(cause or error)}. Check the name, and for a private "
-                "model run `hf auth login`."
+                f"{unavailable}: {detail}. Check the name, and for a private model run `hf auth login`."
             ) from None
-        problem = f"answered {status}" if status else f"did not answer ({_first_line(cause or error)})"
+        problem = f"answered {status}" if status else f"did not answer ({detail})"
         raise UserError(
             f"{repo} is no folder here, and the hub {problem} when asked for its {filename}. Try "
             "again later; what was downloaded is kept. To use only what is cached, set "

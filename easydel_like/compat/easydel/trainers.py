@@ -106,7 +106,8 @@ class CausalLanguageModelTrainer:
         keys: Keys = {}
         with refusals.collecting():
             source = _source_keys(arguments, checkpoint_path)
-            self._has_weights, self._loads_checkpoint = "base_model" in source, checkpoint_path is not None
+            self._has_weights = "base_model" in source
+            self._loads_checkpoint = checkpoint_path is not None
             self.model = LanguageModel(_model_config(arguments, source.get("base_model")))
             origin, revision = self.model.config.origin or ("", None)
             keys |= {"base_model": origin, "revision_of_model": None if self._has_weights else revision} | source
@@ -139,7 +140,7 @@ class CausalLanguageModelTrainer:
             refusals.add("do_eval is True, but there is no evaluation data. Pass some, or set do_eval=False.")
 
     def _refuse_hooks(self) -> None:
-        """Refuses what a subclass overrides, or the script has assigned, that training would ignore."""
+        """Refuses the overrides and assignments that training would ignore."""
         remedies = dict(TRAINER_HOOKS)
         has_own_eval = "eval" in vars(self) or type(self).eval is not CausalLanguageModelTrainer.eval
         if has_own_eval and self.arguments.do_eval:

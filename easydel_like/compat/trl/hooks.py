@@ -17,7 +17,7 @@ HOOKS = {
         "prediction_step evaluation_loop _evaluate compute_metrics preprocess_logits_for_metrics",
     ),
     **hooks_with(
-        "Set optim, lr_scheduler_type and max_grad_norm, or pass optimizers=(an optax transform, None).",
+        "Set optim and lr_scheduler_type, or pass optimizers=(an optax transform, None).",
         """
         create_optimizer create_scheduler create_optimizer_and_scheduler optimizer lr_scheduler
         get_optimizer_cls_and_kwargs optimizer_cls_and_kwargs get_decay_parameter_names
@@ -52,7 +52,10 @@ HOOKS = {
     ),
     **hooks_with(
         "Pass a hub id or a folder as model, and set sharding_array.",
-        "model_init call_model_init _wrap_model _move_model_to_device create_accelerator_and_postprocess",
+        """
+        model_init call_model_init _wrap_model _move_model_to_device
+        create_accelerator_and_postprocess
+        """,
     ),
     **hooks_with(
         "Pass it when you make the trainer.",

@@ -151,7 +151,7 @@ class SFTTrainer:
         self._events.fire("on_init_end")
 
     def _refuse_hooks(self) -> None:
-        """Refuses what a subclass overrides, or the script has assigned, that training would ignore."""
+        """Refuses the overrides and assignments that training would ignore."""
         remedies = dict(HOOKS)
         if hasattr(self, "_trainer"):  # these now hold our own objects, or the given ones again
             if isinstance(getattr(self, "model", None), TrainedModel):

@@ -46,9 +46,17 @@ COMPUTES_IN_BF16 = {"bfloat16": True, "float32": False, "auto": False, "None": F
 
 
 def translate(
-    args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str], refusals: Refusals
+    args: SFTConfig,
+    model: Any,
+    peft_config: Any,
+    quantization: Any,
+    idle: list[str],
+    refusals: Refusals,
 ) -> Keys:
-    """Everything but the data. It adds to `idle` what has no effect, and to `refusals` the mistakes."""
+    """Everything but the data.
+
+    It adds to `idle` what has no effect, and to `refusals` the mistakes.
+    """
     with refusals.collecting():
         refuse_unsupported(vars(args), UNSUPPORTED)
     check_choices(args, CHOICES, refusals)
@@ -80,11 +88,18 @@ def _batches(args: SFTConfig, idle: list[str]) -> Keys:
     }
     if args.global_batch_size:
         idle += [f"{name} (global_batch_size is set)" for name in changed(args, "per_device_train_batch_size")]
-    return keys | ({"max_steps": args.max_steps} if args.max_steps > 0 else {"num_epochs": args.num_train_epochs})
+    if args.max_steps > 0:
+        return keys | {"max_steps": args.max_steps}
+    return keys | {"num_epochs": args.num_train_epochs}
 
 
 def _model(
-    args: SFTConfig, model: Any, peft_config: Any, quantization: Any, idle: list[str], refusals: Refusals
+    args: SFTConfig,
+    model: Any,
+    peft_config: Any,
+    quantization: Any,
+    idle: list[str],
+    refusals: Refusals,
 ) -> Keys:
     if not isinstance(model, str | os.PathLike):
         name = getattr(model, "name_or_path", None)
