@@ -15,6 +15,7 @@ from unittest import mock
 
 import easydel_like
 from support import environment
+from training import fake_gcs
 
 
 class Signal(easydel_like.Callback):
@@ -36,7 +37,8 @@ def started(commands, folder):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{spare.getsockname()[1]}"
-    shared = {"PYTHONPATH": str(Path(__file__).parents[1]), "JAX_NUM_PROCESSES": str(len(commands))}
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    shared = {"PYTHONPATH": os.pathsep.join(paths), "JAX_NUM_PROCESSES": str(len(commands))}
     shared |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
     hosts = []
     try:
@@ -86,10 +88,13 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def _do(*, signal=None, prompt=None, fail=None, **keys):
-    """`fail` names a function that raises as if the storage had."""
+def _do(*, signal=None, prompt=None, fail=None, leave=None, **keys):
+    """`fail` names a function that raises as if the storage had, and `leave` a file that a kill left."""
     from easydel_like.hub.tensors import StoredTensor
 
+    if leave:
+        Path(leave).parent.mkdir(parents=True)
+        Path(leave).write_text("half")
     sizes, read = [], StoredTensor.read
 
     def counting(tensor, index=()):
@@ -110,5 +115,7 @@ def _do(*, signal=None, prompt=None, fail=None, **keys):
 
 if __name__ == "__main__":
     folder, host = Path(sys.argv[1]), int(os.environ["JAX_PROCESS_ID"])
+    if root := os.environ.get(fake_gcs.ROOT_VARIABLE):
+        fake_gcs.install(Path(root))
     outcomes = {name: _do(**pair[host]) for name, pair in json.loads((folder / "jobs.json").read_text()).items()}
     (folder / f"{host}.json").write_text(json.dumps(outcomes))
