@@ -50,7 +50,7 @@ def encode_prompt(
         row = as_row(columns, "The prompt")
         if not messages:
             raise row.error("it has no messages. Give at least one.")
-        read = ChatReader(DatasetSpec(data=[])).read(row, messages, [])
+        read = ChatReader(DatasetSpec(data=[], formatting_func=None)).read(row, messages, [])
         try:
             text = Template(tokenizer, []).render(read.messages, read.variables, invite=True)
         except TemplateFault as fault:

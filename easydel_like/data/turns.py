@@ -85,8 +85,8 @@ class _Finder:
         message = self._messages[last.text.message]
         closing = template.answer_closings[limit == len(self._text)]
 
+        own_space = message["content"].removeprefix(message["content"].rstrip())
         if "tool_calls" not in message:
-            own_space = message["content"][len(message["content"].rstrip()) :]
             for space in (own_space, ""):
                 if gap.startswith(space + closing):
                     return last.end + len(space), last.end + len(space + closing)
@@ -98,7 +98,8 @@ class _Finder:
         if closing and closing in gap:
             start = last.end + gap.index(closing)
             return start, start + len(closing)
-        return last.end, last.end
+        end = last.end + shared_length(own_space, gap)
+        return end, end
 
 
 def _header_length(gap: str, header: Header, is_adjacent: bool) -> int | None:

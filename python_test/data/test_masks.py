@@ -17,6 +17,7 @@ from data.data_helpers import (
 )
 
 CALLING = calling("call.function.arguments | tojson")
+UNENDED = TEMPLATE.replace("<close>{{ '\\n' }}", "{{ '<close>' if turn.role == 'assistant' }}")
 FOUR_TURNS = dialogue("a", "b", "c", "d")
 MARKED = template_with(
     "{% if turn.role == 'assistant' %}> {%- generation -%} {{ turn.content }}{% endgeneration %}"
@@ -111,3 +112,8 @@ def test_renderings_do_not_grow_in_number_with_the_turns(monkeypatch):
     data, _ = run([row], tokenizer, sequence_len=20_000)
     assert data.counts.kept == 1
     assert sum(calls) < 3 * len(row["messages"])
+
+
+def test_a_turn_with_no_terminator_keeps_its_last_space():
+    entry = {"roles_to_train": ["user"]}
+    assert trained_parts([dialogue("a\n", "b")], make_tokenizer(UNENDED), entry) == [["a\n"]]
