@@ -106,3 +106,10 @@ def test_a_job_that_does_not_fit_is_a_result_with_advice_and_auto_makes_it_fit(t
     assert found.fits
     assert found.settings["global_batch_size"] == 512
     assert 0 < found.estimates["mfu"] < 1
+
+
+def test_a_tpu7x_has_a_device_for_each_core_and_compiles_the_step(tmp_path):
+    assert [device.device_kind for device in slice_devices("v7x-8")] == ["TPU7x"] * 8
+    plan = easydel_like.plan(keys_for(tmp_path, model={}, sequence_len=128, **LORA), tpu="tpu7x-8")
+    assert plan.fits
+    assert 0 < plan.estimates["mfu"] < 1
