@@ -50,7 +50,7 @@ def check_each_key(keys: Mapping[str, Any], refusals: Refusals) -> None:
     Rules between keys are not checked, since some keys are missing.
     """
     try:
-        RunConfig(**{"base_model": ""} | axolotl.translate(keys, {}, refusals))
+        RunConfig.model_validate({"base_model": ""} | axolotl.translate(keys, {}, refusals))
     except ValidationError as error:
         of_one_key = [problem for problem in error.errors() if problem["loc"]]
         refusals.add("\n".join(_explain(of_one_key)))
