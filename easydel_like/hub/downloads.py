@@ -36,8 +36,8 @@ def download(repo: str, filename: str, revision: str | None) -> Path | None:
     with _explaining(repo, filename):
         try:
             return Path(hf_hub_download(repo, filename, revision=revision, **options))
-        except errors.LocalEntryNotFoundError:
-            if is_offline() or _cache_knows(repo, filename, revision):
+        except errors.LocalEntryNotFoundError as error:
+            if is_offline() or _says_absent(error.__cause__) or _cache_knows(repo, filename, revision):
                 return None
             raise
         except errors.EntryNotFoundError:
@@ -64,11 +64,26 @@ def _bytes_to_fetch(cache: Path, repo: str, filename: str, revision: str | None)
             return 0
         try:
             file = get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), **options)
-        except errors.EntryNotFoundError:
-            return 0
+        except errors.HfHubHTTPError as error:
+            if _says_absent(error):
+                return 0
+            raise
     # A file is stored by its hash, so one that an earlier commit had is not fetched again.
     blob = cache / f"models--{repo.replace('/', '--')}" / "blobs" / str(file.etag)
     return 0 if blob.exists() else file.size or 0
+
+
+def _says_absent(error: BaseException | None) -> bool:
+    """Whether it is a 404 for the file. A mirror's lacks the header that the client looks for."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return False
+    return _status(error) == HTTPStatus.NOT_FOUND
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _cache_knows(repo: str, filename: str, revision: str | None) -> bool:
@@ -103,7 +118,7 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
         if getattr(cause, "errno", None) and not isinstance(cause, ConnectionError | TimeoutError):
             raise  # of the cache's disk
         detail = _first_line(cause or error)
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = _status(cause)
         if status and status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in PASSING_FAILURES:
             raise UserError(
                 f"{unavailable}: {detail}. Check the name, and for a private model run `hf auth login`."

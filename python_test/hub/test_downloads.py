@@ -42,6 +42,7 @@ class Hub:
         self.commit = "1" * 40
         self.failures = {}
         self.sent = []
+        self.is_mirror = False
 
     def answer(self, method, url):
         if failure := self.failures.get(method):
@@ -52,6 +53,8 @@ class Hub:
             return Answer(404, {"X-Error-Code": "RepoNotFound"})
         name = url.rpartition("/")[2]
         headers = {"X-Repo-Commit": self.commit}
+        if name not in self.files and self.is_mirror:
+            return Answer(404, {})
         if name not in self.files:
             return Answer(404, headers | {"X-Error-Code": "EntryNotFound"})
         body = self.files[name]
@@ -143,6 +146,12 @@ def test_a_missing_file_or_repository_is_reported_as_missing(hub):
     assert ModelFiles(REPO).find("adapter_config.json") is None
     with pytest.raises(UserError, match="Check the name"):
         ModelFiles("org/other").find("config.json")
+
+
+def test_a_mirrors_bare_404_is_a_missing_file(hub):
+    hub.is_mirror = True
+    assert ModelFiles(REPO).find("adapter_config.json") is None
+    assert sorted(model_tensors(ModelFiles(REPO))) == ["a", "b"]
 
 
 def test_offline_the_cache_is_all_there_is(hub, monkeypatch):
