@@ -10,7 +10,7 @@ from typing import NamedTuple
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, utils
 from safetensors.numpy import save
 
 from easydel_like import UserError
@@ -95,7 +95,7 @@ def beneath_requests(hub, monkeypatch):
         return adapter.build_response(request, raw)
 
     monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send)
-    huggingface_hub.utils.reset_sessions()  # a session remembers that it was offline
+    utils.reset_sessions()  # a session remembers that it was offline
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def hub(monkeypatch, tmp_path):
     if huggingface_hub.__version__.startswith("0."):
         beneath_requests(hub, monkeypatch)
         yield hub
-        huggingface_hub.utils.reset_sessions()
+        utils.reset_sessions()
     else:
         beneath_httpx(hub, monkeypatch)
         yield hub
