@@ -117,12 +117,10 @@ class Ledger:
         write_atomically(self.folder / LEDGER, as_json(stored | {"format_version": FORMAT_VERSION}))
 
 
-class FilesInTheWay(UserError):
-    """Writing would replace or remove files that are not ours."""
-
-    def __init__(self, folder: epath.Path, names: Iterable[str]) -> None:
-        super().__init__(
-            f"{folder} holds files that easydel-like did not write, or that have changed since it "
-            f"did: {', '.join(sorted(names))}. They are in the way, and are never replaced. "
-            "Move them, or choose another folder."
-        )
+def files_in_the_way(folder: epath.Path, names: Iterable[str]) -> UserError:
+    """Returns the refusal of a write that would replace or remove files that are not ours."""
+    return UserError(
+        f"{folder} holds files that easydel-like did not write, or that have changed since it "
+        f"did: {', '.join(sorted(names))}. They are in the way, and are never replaced. "
+        "Move them, or choose another folder."
+    )

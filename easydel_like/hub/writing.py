@@ -22,7 +22,7 @@ from easydel_like.hub.export_files import USAGE as USAGE
 from easydel_like.hub.export_files import Replacement, plan_replacement, remove_export
 from easydel_like.hub.export_files import holds_export as holds_export
 from easydel_like.hub.files import CONFIGS, is_remote
-from easydel_like.hub.ledger import FilesInTheWay, Fingerprint, Ledger
+from easydel_like.hub.ledger import Fingerprint, Ledger, files_in_the_way
 from easydel_like.hub.tensors import INDEX, WEIGHTS
 
 SHARD_BYTES = 2**28
@@ -91,7 +91,7 @@ class _Staging:
     def _replacement(self, files: Mapping[str, bytes]) -> Replacement:
         replacement = plan_replacement(self._folder, files)
         if replacement.in_the_way:
-            raise FilesInTheWay(self._folder, replacement.in_the_way)
+            raise files_in_the_way(self._folder, replacement.in_the_way)
         return replacement
 
     def begin(self, files: Mapping[str, bytes]) -> None:

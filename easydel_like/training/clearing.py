@@ -16,7 +16,7 @@ from easydel_like.hub.export_files import (
     remove_export,
 )
 from easydel_like.hub.files import entries
-from easydel_like.hub.ledger import FilesInTheWay, Ledger, is_taken
+from easydel_like.hub.ledger import Ledger, files_in_the_way, is_taken
 from easydel_like.hub.writing import STAGING
 from easydel_like.reporting.metrics_file import METRICS
 from easydel_like.reporting.runs import RUN_FILE, SAMPLES
@@ -116,7 +116,7 @@ def plan_clearing(
         in_the_way.append(MERGED)
 
     if in_the_way:
-        raise FilesInTheWay(folder, in_the_way)
+        raise files_in_the_way(folder, in_the_way)
     changed = {*replaced, *clearing.checkpoints, *clearing.files, *clearing.set_aside}
     inputs.refuse_changing(sorted(changed))
     return clearing

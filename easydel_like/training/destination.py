@@ -10,7 +10,7 @@ from etils import epath
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.hub.export_files import holds_export, plan_replacement
-from easydel_like.hub.ledger import FilesInTheWay, Ledger, Origin
+from easydel_like.hub.ledger import Ledger, Origin, files_in_the_way
 from easydel_like.training import storage
 from easydel_like.training.hosts import together
 from easydel_like.training.inputs import Inputs, refuse_base_folder
@@ -40,7 +40,7 @@ def exporting_to(
             return
         replacement = plan_replacement(folder, assets)
         if replacement.in_the_way:
-            raise FilesInTheWay(folder, replacement.in_the_way)
+            raise files_in_the_way(folder, replacement.in_the_way)
         Inputs.of(config).refuse_changing(folder / name for name in replacement.removed)
         if holds_export(folder):
             refuse_replacing(folder, Ledger.read(folder).origin, origin, overwrite=overwrite)

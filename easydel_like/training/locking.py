@@ -20,11 +20,10 @@ _holders: dict[str, str] = {}
 _holders_guard = threading.Lock()
 
 
-class FolderInUse(UserError):
-    def __init__(self, folder: epath.Path) -> None:
-        super().__init__(
-            f"Another run or export is writing to {folder}. Wait for it, or choose another folder."
-        )
+def _in_use(folder: epath.Path) -> UserError:
+    return UserError(
+        f"Another run or export is writing to {folder}. Wait for it, or choose another folder."
+    )
 
 
 @contextlib.contextmanager
@@ -36,7 +35,7 @@ def locked(folder: epath.Path, holder: str) -> Iterator[None]:
         return
     with _holders_guard:
         if path in _holders:
-            raise FolderInUse(folder)
+            raise _in_use(folder)
         descriptor = _acquire(path, folder)
         _holders[path] = holder
     try:
@@ -56,7 +55,7 @@ def _acquire(path: str, folder: epath.Path) -> int:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 os.close(descriptor)
-                raise FolderInUse(folder) from None
+                raise _in_use(folder) from None
             reason = error.strerror
             log.warning("%s cannot be locked (%s). Start no other run in it.", folder, reason)
             return descriptor

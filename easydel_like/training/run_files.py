@@ -5,7 +5,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.hub.durable import as_json, json_object, write_atomically
-from easydel_like.hub.ledger import FilesInTheWay, Fingerprint, Ledger, is_plain_file, is_taken
+from easydel_like.hub.ledger import Fingerprint, Ledger, files_in_the_way, is_plain_file, is_taken
 from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 from easydel_like.reporting.runs import RUN_FILE, SAMPLES
 
@@ -29,7 +29,7 @@ def is_in_the_way(folder: epath.Path, name: str) -> bool:
 def write(folder: epath.Path, name: str, content: bytes) -> None:
     """Writes `run.json` or `samples.json`, in place of our earlier one."""
     if is_in_the_way(folder, name):
-        raise FilesInTheWay(folder, [name])
+        raise files_in_the_way(folder, [name])
     path = folder / name
     ledger = Ledger.read(folder)
     earlier = [Fingerprint.of_file(path)] if path.exists() else []
