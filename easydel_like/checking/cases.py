@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from easydel_core import noise
 from easydel_core.attention import AttentionKernel, attention
 from easydel_core.experts import mix_experts
 from easydel_core.kernels.ring import balanced_order
@@ -41,7 +42,7 @@ ON_CPU = Sizes(longest_window=512, loss_tokens=512, expert_tokens=128, expert_wi
 
 
 class Operand(NamedTuple):
-    """A normally distributed input, whose gradient is compared."""
+    """A random input of mean 0, whose gradient is compared."""
 
     shape: tuple[int, ...]
     axes: Axes
@@ -84,6 +85,18 @@ class Workload(NamedTuple):
     @property
     def sizes(self) -> Sizes:
         return ON_CPU if self.mesh.devices.flat[0].platform == "cpu" else ON_ACCELERATOR
+
+
+def uniform(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 in [0, 1). It is a hash of each index, which compiles sooner than `jax.random`."""
+    seeds = noise.fold(jnp.int32(0), seed)
+    for axis in range(len(shape)):
+        seeds = noise.fold(seeds, jax.lax.broadcasted_iota(jnp.int32, shape, axis))
+    return noise.uniform(seeds, jnp.int32(0))
+
+
+def _integers(seed: int, shape: tuple[int, ...], end: int) -> jax.Array:
+    return (uniform(seed, shape) * end).astype(jnp.int32) % end
 
 
 def cases_of(workload: Workload) -> list[Case]:
@@ -174,7 +187,7 @@ def _rows(length: int, is_ring: bool) -> references.Rows:
         place=jnp.broadcast_to(place, start.shape),
         start=start,
         windowed=jnp.tile(np.array([[True], [True], [False]]).repeat(length, 1), repeats),
-        seeds=jax.random.randint(jax.random.key(1), start.shape, 0, 2**30),
+        seeds=_integers(1, start.shape, 2**24),
     )
 
 
@@ -186,9 +199,9 @@ def _loss_case(workload: Workload) -> Case:
     length = round_up(math.ceil(workload.sizes.loss_tokens / batch), shards_of("length"))
 
     def labels() -> tuple[jax.Array, jax.Array]:
-        targets = jax.random.randint(jax.random.key(1), (batch, length), 0, vocabulary)
-        choices = jnp.array([0.0, 0.0, 1.0, 1.0, 2.0])  # enough zeros that a chunk is skipped
-        return targets, jax.random.choice(jax.random.key(2), choices, (batch, length))
+        targets = _integers(1, (batch, length), vocabulary)
+        weights = _integers(2, (batch, length), 5) // 2  # enough zeros that a chunk is skipped
+        return targets, weights.astype(jnp.float32)
 
     def loss(labels: tuple[jax.Array, jax.Array], x: jax.Array, table: jax.Array) -> dict[str, Any]:
         total, scores = linear_cross_entropy(
@@ -232,9 +245,9 @@ def _experts_case(workload: Workload) -> Case:
     def routing() -> tuple[jax.Array, jax.Array]:
         """Two experts for each token, in groups of unequal size, one of them empty."""
         bias = jnp.array([1.0, -100.0, 0.0, -1.0])
-        logits = jax.random.normal(jax.random.key(1), (*tokens, count)) + bias
+        logits = 3 * uniform(1, (*tokens, count)) + bias
         best, chosen = jax.lax.top_k(logits, 2)
-        return chosen, jax.nn.softmax(best)
+        return chosen, jax.nn.softmax(best / 4)  # no share so small that it would hide a fault
 
     def mix(routing: tuple[jax.Array, jax.Array], x: jax.Array, *matrices: Any) -> dict[str, Any]:
         return {"output": mix_experts(x, *routing, matrices, jax.nn.silu, pallas=pallas)}

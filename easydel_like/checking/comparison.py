@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from easydel_core.errors import UserError
 from easydel_core.mesh import constrain
 from easydel_core.precision import precision_for
-from easydel_like.checking.cases import Case
+from easydel_like.checking.cases import Case, uniform
 from easydel_like.checking.outcome import Outcome, timed
 
 Results = dict[str, jax.Array]
@@ -60,7 +60,7 @@ def make_inputs(case: Case) -> tuple[Any, list[jax.Array]]:
     """The constants and the operands, made in their shards."""
     operands = []
     for number, operand in enumerate(case.operands.values()):
-        values = operand.std * jax.random.normal(jax.random.key(100 + number), operand.shape)
+        values = operand.std * math.sqrt(12) * (uniform(100 + number, operand.shape) - 0.5)
         operands.append(constrain(values.astype(case.dtype), operand.axes))
     return case.constants(), operands
 
@@ -87,9 +87,9 @@ def _with_gradients(case: Case, function: Callable[..., Results], operands: list
     # A kernel that keeps nothing for a backward pass may be another program, so both are run.
     results = function(*operands)
     output, pullback = jax.vjp(lambda *operands: function(*operands)["output"], *operands)
-    # Small integers are exact in every dtype, so both sides get the same cotangent.
-    choices = jnp.array([-2, -1, 1, 2], output.dtype)
-    gradients = pullback(jax.random.choice(jax.random.key(0), choices, output.shape))
+    # These four values are exact in every dtype, so both sides get the same cotangent.
+    cotangent = jnp.floor(4 * uniform(0, output.shape)) - 1.5
+    gradients = pullback(cotangent.astype(output.dtype))
     names = [f"gradient of {name}" for name in case.operands]
     return results | dict(zip(names, gradients, strict=True))
 

@@ -29,9 +29,7 @@ class _View(NamedTuple):
 class ChatDrafter:
     """Drafts the chats of one entry. With `masked` off, prompts are supervised too."""
 
-    def __init__(
-        self, spec: DatasetSpec, template: Template, masked: bool, notes: Notes, findings: Findings
-    ) -> None:
+    def __init__(self, spec: DatasetSpec, template: Template, masked: bool, notes: Notes, findings: Findings) -> None:
         self._template = template
         self._masked = masked
         self._notes = notes
@@ -50,10 +48,7 @@ class ChatDrafter:
                 self._check_template(chat)
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
-        return [
-            Draft(row.where, [piece], framed=False, is_extra=number > 0)
-            for number, piece in enumerate(pieces)
-        ]
+        return [Draft(row.where, [piece], framed=False, is_extra=number > 0) for number, piece in enumerate(pieces)]
 
     def _pieces(self, chat: Chat, where: str) -> list[Piece]:
         text = self._template.render(chat.messages, chat.variables)
@@ -83,14 +78,10 @@ class ChatDrafter:
             pieces.append(self._piece(view, where))
         return pieces[::-1]
 
-    def _view(
-        self, chat: Chat, text: str, traced: Trace, wanted: set[int], is_whole: bool
-    ) -> _View:
+    def _view(self, chat: Chat, text: str, traced: Trace, wanted: set[int], is_whole: bool) -> _View:
         earlier = wanted - {len(chat.messages) - 1}
         deferred = {
-            lost.message
-            for lost in traced.lost
-            if lost.message in earlier and self._is_kept_when_last(chat, lost)
+            lost.message for lost in traced.lost if lost.message in earlier and self._is_kept_when_last(chat, lost)
         }
         return _View(chat, text, traced, wanted - deferred, deferred, is_whole)
 
@@ -163,6 +154,5 @@ def _check_found(view: _View, turns: list[Turn]) -> None:
         message = view.chat.messages[index]
         if message["content"].strip():
             raise TemplateFault(
-                f"message {index + 1} ({message['role']}) cannot be found in what the chat "
-                "template writes"
+                f"message {index + 1} ({message['role']}) cannot be found in what the chat template writes"
             )

@@ -37,9 +37,7 @@ class Masker:
         self._on_eos = spec.train_on_eos
         self._on_eot = spec.train_on_eot or spec.train_on_eos
 
-    def spans(
-        self, chat: Chat, text: str, turns: list[Turn], trained: set[int], is_whole: bool
-    ) -> list[Span]:
+    def spans(self, chat: Chat, text: str, turns: list[Turn], trained: set[int], is_whole: bool) -> list[Span]:
         """Supervises the `trained` messages of a whole chat, or of the start of one."""
         mask = _Mask(len(text))
         marked = self._template.generation_spans(chat.messages, chat.variables, text)
@@ -74,9 +72,7 @@ class Masker:
                 mask.set(turn.start, turn.end, False)
         return mask.spans()
 
-    def _set_marked(
-        self, mask: _Mask, marked: list[Span], chat: Chat, turns: list[Turn], trained: set[int]
-    ) -> None:
+    def _set_marked(self, mask: _Mask, marked: list[Span], chat: Chat, turns: list[Turn], trained: set[int]) -> None:
         """Sets the stretches between generation markers, except those of untrained answers."""
         wanted = _Mask(len(mask))
         unwanted = []

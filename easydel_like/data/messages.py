@@ -46,19 +46,10 @@ class ChatReader:
     def __init__(self, spec: DatasetSpec) -> None:
         self._spec = spec
         own = {role: (role, *names) for role, names in spec.roles.items()}
-        self._roles = {
-            folded(name): role
-            for table in (ROLES, own)
-            for role, names in table.items()
-            for name in names
-        }
-        self._trained_roles = {
-            self._roles.setdefault(folded(name), name) for name in spec.roles_to_train
-        }
+        self._roles = {folded(name): role for table in (ROLES, own) for role, names in table.items() for name in names}
+        self._trained_roles = {self._roles.setdefault(folded(name), name) for name in spec.roles_to_train}
         older = {"role": spec.message_field_role, "content": spec.message_field_content}
-        self._renamed = {
-            key: name for key, name in older.items() if name
-        } | spec.message_property_mappings
+        self._renamed = {key: name for key, name in older.items() if name} | spec.message_property_mappings
 
     def read(self, row: Row, context: list[Any], turns: list[Any]) -> Chat:
         """`context` comes before `turns`, and is never supervised."""
@@ -138,9 +129,7 @@ class ChatReader:
         named = self._spec.message_field_training
         strict = named or FLAG_KEYS[0]
         if message.get(strict) not in (None, 0, 1):
-            raise row.error(
-                f"its training flag is {message[strict]!r:.40}. Expected true, false, 1 or 0."
-            )
+            raise row.error(f"its training flag is {message[strict]!r:.40}. Expected true, false, 1 or 0.")
         keys = [named] if named else FLAG_KEYS
         flags = [message.pop(key) for key in keys if message.get(key) in (0, 1)]
         return all(flags) if flags else None
@@ -183,10 +172,7 @@ def _content(content: Any, role: str, row: Row, unread: list[str]) -> str:
     keys = [_text_key(part) for part in parts]
     if role == "tool" and content is not None:
         # Any other result is data, even an object with a key named `text`.
-        is_text = [
-            key and ("type" in part or part.keys() == {"text"})
-            for part, key in zip(parts, keys, strict=True)
-        ]
+        is_text = [key and ("type" in part or part.keys() == {"text"}) for part, key in zip(parts, keys, strict=True)]
         if not (parts and all(is_text)):
             return json.dumps(content, ensure_ascii=False, default=str)
     texts = []
@@ -197,10 +183,7 @@ def _content(content: Any, role: str, row: Row, unread: list[str]) -> str:
             texts.append(row.as_text("content", part[key]))
             unread += other_fields(part, {"type", key}, "a text part")
         else:
-            raise row.error(
-                f"its content holds {part!r:.60}, and only text can be trained on. "
-                "Remove that part."
-            )
+            raise row.error(f"its content holds {part!r:.60}, and only text can be trained on. Remove that part.")
     return "".join(texts)
 
 
@@ -214,21 +197,13 @@ def _text_key(part: Any) -> str | None:
 def _call(call: Any, row: Row, unread: list[str]) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise row.error(
-            f'the tool call {call!r:.60} has no name. Expected {{"function": {{"name": ...}}}}.'
-        )
+        raise row.error(f'the tool call {call!r:.60} has no name. Expected {{"function": {{"name": ...}}}}.')
     given = function.get("arguments", function.get("parameters"))
     # Some exports encode the arguments twice.
     arguments = row.parsed("arguments", row.parsed("arguments", given)) or {}
     if not isinstance(arguments, dict):
-        raise row.error(
-            f"the arguments of {function['name']} are {arguments!r:.60}. Expected a JSON object."
-        )
+        raise row.error(f"the arguments of {function['name']} are {arguments!r:.60}. Expected a JSON object.")
     unread += other_fields(call | function, CALL_KEYS, "a tool call")
-    others = {
-        key: value
-        for key, value in call.items()
-        if value is not None and (function is not call or key == "id")
-    }
+    others = {key: value for key, value in call.items() if value is not None and (function is not call or key == "id")}
     function = {"name": function["name"], "arguments": arguments}
     return {"type": "function", **others, "function": function}

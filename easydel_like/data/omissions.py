@@ -82,10 +82,7 @@ class OmissionCheck:
     def _is_field_written(self, chat: Chat, text: str, role: str, key: str) -> bool:
         """The first chat with a field shows whether the template reads it."""
         if (role, key) not in self._writes_field:
-            messages = [
-                _without(message, key) if message["role"] == role else message
-                for message in chat.messages
-            ]
+            messages = [_without(message, key) if message["role"] == role else message for message in chat.messages]
             self._writes_field[role, key] = self._differs(chat._replace(messages=messages), text)
         return self._writes_field[role, key]
 

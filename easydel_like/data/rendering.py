@@ -65,9 +65,7 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 class Template:
     def __init__(self, tokenizer: Tokenizer, eot_tokens: Sequence[str]) -> None:
         if not tokenizer.chat_template:
-            raise UserError(
-                "The data holds chats, and the tokenizer has no chat template. Set chat_template: chatml."
-            )
+            raise UserError("The data holds chats, and the tokenizer has no chat template. Set chat_template: chatml.")
         given = tokenizer.chat_template
         self.source = "".join(given.values()) if isinstance(given, dict) else given
         self.eos_token: str | None = tokenizer.eos_token
@@ -80,9 +78,7 @@ class Template:
         self._last_headers: tuple[dict[str, Any], Headers] | None = None
         self.skeleton = lru_cache(maxsize=256)(self._skeleton)
 
-    def render(
-        self, messages: list[Message], variables: dict[str, Any], invite: bool = False
-    ) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any], invite: bool = False) -> str:
         """Renders a chat in the template's own form. `invite` adds the generation prompt."""
         if self._wants_short_ids:
             messages = with_short_ids(messages)
@@ -90,9 +86,7 @@ class Template:
             variables = variables | {"tools": [wrapped_tool(tool) for tool in variables["tools"]]}
         return self._apply([self._adapted(message) for message in messages], variables, invite)
 
-    def generation_spans(
-        self, messages: list[Message], variables: dict[str, Any], text: str
-    ) -> list[Span] | None:
+    def generation_spans(self, messages: list[Message], variables: dict[str, Any], text: str) -> list[Span] | None:
         """The stretches of a chat's text between `{% generation %}` markers; None with none."""
         if not self._has_markers:
             return None
@@ -107,9 +101,7 @@ class Template:
         ends = list(itertools.accumulate(map(len, pieces)))
         return list(zip(ends[::2], ends[1::2], strict=False))
 
-    def _apply(
-        self, messages: list[Message], variables: dict[str, Any], invite: bool = False
-    ) -> str:
+    def _apply(self, messages: list[Message], variables: dict[str, Any], invite: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=invite, **variables
@@ -132,9 +124,7 @@ class Template:
         """The template's own text around the contents of a chat with these roles."""
         return self.render([{"role": role, "content": HOLE} for role in roles], {}).split(HOLE)
 
-    def _probe(
-        self, messages: list[Message], invite: bool = False, variables: dict[str, Any] | None = None
-    ) -> str:
+    def _probe(self, messages: list[Message], invite: bool = False, variables: dict[str, Any] | None = None) -> str:
         """Some templates refuse a system turn, and some need one."""
         try:
             return self._apply(messages, variables or {}, invite)
@@ -247,9 +237,7 @@ class Template:
         """What follows a question, an answer that is not the last, and the last answer."""
         pieces = self._probe([QUESTION, ANSWER, QUESTION, ANSWER]).split(HOLE)
         if len(pieces) != 3:
-            raise TemplateFault(
-                "the chat template does not write each answer once, so answers cannot be found"
-            )
+            raise TemplateFault("the chat template does not write each answer once, so answers cannot be found")
         return (
             pieces[0].rpartition(QUESTION_HOLE)[2],
             pieces[1].partition(QUESTION_HOLE)[0],

@@ -100,8 +100,7 @@ class Drafter:
         if typed:
             self._first_typed = self._first_typed or typed
             what = (
-                f"text holds a special token such as {self._first_typed!r}, which is read as that "
-                "token and not as text"
+                f"text holds a special token such as {self._first_typed!r}, which is read as that token and not as text"
             )
             self._findings.doubt(what, row.where)
 

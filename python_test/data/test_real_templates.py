@@ -72,9 +72,7 @@ def test_reasoning_is_trained_right_after_the_generation_prompt(name):
 @pytest.mark.parametrize("name", [*WITH_TOOLS, "deepseekv3"])
 def test_generation_markers_give_the_mask_of_transformers(name):
     tokenizer = tokenizer_for(f"{name}_training")
-    expected = tokenizer.apply_chat_template(
-        CHAT["messages"], return_dict=True, return_assistant_tokens_mask=True
-    )
+    expected = tokenizer.apply_chat_template(CHAT["messages"], return_dict=True, return_assistant_tokens_mask=True)
     [(ids, supervised)] = prepared(CHAT, tokenizer).train
     assert ids.tolist() == expected["input_ids"]
     np.testing.assert_array_equal(supervised, expected["assistant_masks"])
