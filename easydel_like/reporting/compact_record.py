@@ -3,7 +3,16 @@
 import functools
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # mypy cannot order the two bases
+    _DerivedDict = dict[str, Any]
+else:
+
+    class _DerivedDict(MutableMapping, dict):
+        """A dict whose `get`, `items`, `update` and the like go through a subclass's methods."""
+
+        __slots__ = ()
 
 
 @functools.lru_cache(maxsize=16)
@@ -11,7 +20,7 @@ def _positions(names: tuple[str, ...]) -> dict[str, int]:
     return {name: position for position, name in enumerate(names)}
 
 
-class CompactRecord(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+class CompactRecord(_DerivedDict):
     """A dict whose per-tensor figures lie in one array, under names that all records share.
 
     A deep model has over a thousand such figures for each step. It stays a `dict`, so that `json`
