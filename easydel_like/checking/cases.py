@@ -137,7 +137,7 @@ def _attention_case(workload: Workload) -> Case:
 
     def attend(rows: references.Rows, q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, Any]:
         position = rows.place - rows.start
-        per_token = {"windowed": rows.windowed, "seeds": rows.seeds}
+        per_token: dict[str, Any] = {"windowed": rows.windowed, "seeds": rows.seeds}
         return {"output": attention(q, k, v, rows.place, position, kernel, **per_token, **options)}
 
     q_std = _score_std(arch.attention_soft_cap) / math.sqrt(arch.head_dim)
