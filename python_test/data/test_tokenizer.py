@@ -25,7 +25,7 @@ NAMED = {
         "<bos><|system|>\ns<|end|>\n<|user|>\nq<|end|>\n<|assistant|>\n⟦a<|end|>⟧\n"
         "<|user|>\nr<|end|>\n<|assistant|>\n⟦b<|end|>⟧\n"
     ),
-    "mistral": "<bos>[INST] s\n\nq [/INST] ⟦a<eos>⟧[INST] r [/INST] ⟦b<eos>⟧",
+    "mistral": "<bos>[INST] s\n\nq [/INST]⟦ a<eos>⟧[INST] r [/INST]⟦ b<eos>⟧",
     "alpaca": (
         "<bos>s\n\n### Instruction:\nq\n\n### Response:\n⟦a<eos>⟧\n\n### Instruction:\nr\n\n### Response:\n⟦b<eos>⟧"
     ),
@@ -118,7 +118,7 @@ def test_a_sentencepiece_model_alone(tmp_path):
 
 def test_a_tokenizer_without_offsets():
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
-    expected = "[INST] q [/INST] ⟦é</s>⟧[INST] r [/INST] ⟦b</s>⟧"
+    expected = "[INST] q [/INST]⟦ é</s>⟧[INST] r [/INST]⟦ b</s>⟧"
     assert not tokenizer.is_fast
     found = learnt([dialogue("q", "é", "r", "b")], tokenizer, chat_template="mistral")
     assert found == [expected]
