@@ -1,6 +1,7 @@
 """Each update's rows, as a pure function of the seed and the step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -15,18 +16,51 @@ LENGTH_MULTIPLE = 64
 
 
 class Batch(NamedTuple):
-    """int32 arrays of shape [rows, length]."""
+    """Rows of tokens. Every array has the shape [rows, length].
 
-    input_ids: np.ndarray  # 0 on padding
-    labels: np.ndarray  # unshifted; IGNORED where unsupervised, on padding and on an example's first token
-    segment_ids: np.ndarray  # 1, 2, ... for a row's examples, 0 on padding
+    Attributes:
+      input_ids: int32, and 0 on padding.
+      labels: int32 and unshifted. They are `IGNORED` where unsupervised, on padding, and on the
+        first token of each sequence.
+      segment_ids: int32, and 0 on padding. Sequence s of a row's g-th group has the id
+        1 + g * group_size + s.
+      numbers: float32, by name. A group's number stands at each of its positions, and 0 on padding.
+    """
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    segment_ids: np.ndarray
+    numbers: dict[str, np.ndarray] = {}  # noqa: RUF012
+
+
+# Bridge, for training/feed.py and training/objective.py, which loop over a batch's fields and
+# expect arrays. Delete it, and the default of `numbers`, once they take the fields by name.
+class _FieldNames:
+    def __get__(self, batch: Batch | None, owner: type) -> tuple[str, ...]:
+        arrays = ("input_ids", "labels", "segment_ids")
+        return arrays if batch is None else (*arrays, "numbers")
+
+
+def _token_arrays(batch: Batch) -> Iterator[np.ndarray]:
+    return iter(batch[:3])
+
+
+Batch._fields = _FieldNames()  # type: ignore
+Batch.__iter__ = _token_arrays  # type: ignore
+# End of the bridge.
 
 
 class Batches:
-    """An update takes `rows_per_update` packed rows or, without packing, that many examples.
+    """The batches of a run, in any order and on any host.
 
-    Without packing or `pad_to_sequence_len`, an update's own examples share as few rows as they can. Examples in a row
-    do not see each other, so this changes only the amount of padding.
+    An update takes `rows_per_update` packed rows or, without packing, that many examples. Without
+    packing or `pad_to_sequence_len`, an update's own examples share as few rows as they can.
+    Examples in a row do not see each other, so this changes only the amount of padding.
+
+    Attributes:
+      steps_per_epoch: The updates that take every example once.
+      group_size: The sequences in each example.
+      number_names: The keys of each batch's `numbers`, sorted.
     """
 
     def __init__(
@@ -42,70 +76,103 @@ class Batches:
     ) -> None:
         longest = int(examples.lengths.max(initial=1))
         if longest > sequence_len:
-            raise UserError(f"An example has {longest} tokens, and sequence_len is {sequence_len}. Raise it.")
-        self._examples, self._per_update, self._shuffle, self._seed = examples, rows_per_update, shuffle, seed
+            raise UserError(
+                f"An example has {longest} tokens, and sequence_len is {sequence_len}. Raise it."
+            )
+        self._examples = examples
+        self._rows_per_update = rows_per_update
+        self._shuffle = shuffle
+        self._seed = seed
         self._packed = pack(examples.lengths, sequence_len) if packing else None
-        self._compact = not packing and not pad_to_sequence_len
-        rounded = -(-longest // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
-        self._length = min(rounded, sequence_len) if self._compact else sequence_len
-        self._units = self._packed.row_count if self._packed else len(examples)
+        self._packs_each_update = not packing and not pad_to_sequence_len
+        self._length = sequence_len
+        if self._packs_each_update:
+            rounded = math.ceil(longest / LENGTH_MULTIPLE) * LENGTH_MULTIPLE
+            self._length = min(rounded, sequence_len)
+        # A unit is what gets shuffled: a packed row, or an example.
+        self._unit_count = self._packed.row_count if self._packed else len(examples)
         self._order = lru_cache(maxsize=2)(self._epoch_order)
         self._layout = lru_cache(maxsize=4)(self._update_layout)
-        self.steps_per_epoch = -(-self._units // rows_per_update)
+        self.steps_per_epoch = math.ceil(self._unit_count / rows_per_update)
+        self.group_size: int = examples.group_size
+        self.number_names: tuple[str, ...] = examples.number_names
 
     @cached_property
     def efficiency(self) -> float:
-        """The share of an epoch's positions that hold a token, leaving out the filler rows of the last update."""
-        rows = self.steps_per_epoch * self.shape(self.steps_per_epoch)[0] if self._compact else self._units
-        return float(self._examples.lengths.sum(dtype=np.int64)) / max(rows * self._length, 1)
+        """The share of an epoch's positions that hold a token, the last update's filler aside."""
+        rows = self._unit_count
+        if self._packs_each_update:
+            update_rows, _ = self.shape(self.steps_per_epoch)
+            rows = self.steps_per_epoch * update_rows
+        tokens = float(self._examples.lengths.sum(dtype=np.int64))
+        return tokens / max(rows * self._length, 1)
 
     def shape(self, total_steps: int) -> tuple[int, int]:
-        """The rows and the length that hold every update of a run."""
-        if not self._compact or not self._units:
-            return self._per_update, self._length
+        """Returns the rows and the length that hold every update of a run."""
+        per_update = self._rows_per_update
+        if not self._packs_each_update or not self._unit_count:
+            return per_update, self._length
         rows = 1
         steps = total_steps if self._shuffle else min(total_steps, self.steps_per_epoch)
-        for epoch, first in enumerate(range(0, steps, self.steps_per_epoch)):
-            lengths = self._examples.lengths[self._order(epoch)[: (steps - first) * self._per_update]]
-            updates = np.pad(lengths, (0, -len(lengths) % self._per_update)).reshape(-1, self._per_update)
-            rows = most_rows(updates, self._length, at_least=rows)
-            if rows == self._per_update:
+        for epoch, first_step in enumerate(range(0, steps, self.steps_per_epoch)):
+            taken = self._order(epoch)[: (steps - first_step) * per_update]
+            lengths = np.pad(self._examples.lengths[taken], (0, -len(taken) % per_update))
+            rows = most_rows(lengths.reshape(-1, per_update), self._length, at_least=rows)
+            if rows == per_update:
                 break
         return rows, self._length
 
-    def rows(self, step: int, numbers: Sequence[int], length: int) -> Batch:
-        """The given rows of a 0-based step. Numbers beyond the update's rows give rows of padding."""
+    def rows(self, step: int, row_numbers: Sequence[int], length: int) -> Batch:
+        """Returns some rows of a step, counted from 0. Rows beyond the update's are padding."""
+        shape = (len(row_numbers), length)
+        batch = Batch(
+            input_ids=np.zeros(shape, np.int32),
+            labels=np.full(shape, IGNORED, np.int32),
+            segment_ids=np.zeros(shape, np.int32),
+            numbers={name: np.zeros(shape, np.float32) for name in self.number_names},
+        )
         layout = self._layout(step)
-        input_ids, segment_ids = np.zeros((2, len(numbers), length), np.int32)
-        labels = np.full_like(input_ids, IGNORED)
-        for row, number in enumerate(numbers):
-            end = 0
-            for segment, index in enumerate(layout[number] if number < len(layout) else (), start=1):
-                ids, supervised = self._examples[index]
-                start, end = end, end + len(ids)
-                input_ids[row, start:end] = ids
-                labels[row, start:end] = np.where(supervised, ids, IGNORED)
-                segment_ids[row, start:end] = segment
-        return Batch(input_ids, labels, segment_ids)
+        for row, row_number in enumerate(row_numbers):
+            if row_number < len(layout):
+                self._fill_row(batch, row, layout[row_number])
+        return batch
 
     def examples_in(self, step: int) -> int:
+        """Returns how many examples, or groups, a step takes."""
         return sum(map(len, self._layout(step)))
+
+    def _fill_row(self, batch: Batch, row: int, example_indices: np.ndarray) -> None:
+        position = 0
+        segment_id = 1
+        for index in example_indices:
+            group_start = position
+            for input_ids, supervised in self._examples.sequences(index):
+                span = slice(position, position + len(input_ids))
+                batch.input_ids[row, span] = input_ids
+                batch.labels[row, span] = np.where(supervised, input_ids, IGNORED)
+                batch.segment_ids[row, span] = segment_id
+                position = span.stop
+                segment_id += 1
+            if self.number_names:
+                for name, value in self._examples.numbers(index).items():
+                    batch.numbers[name][row, group_start:position] = value
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
         if not self._shuffle:
-            return np.arange(self._units)
+            return np.arange(self._unit_count)
         # RandomState's stream is frozen, so a run resumes in the same order under any NumPy.
-        return np.random.RandomState([self._seed, epoch]).permutation(self._units)
+        return np.random.RandomState([self._seed, epoch]).permutation(self._unit_count)
 
     def _update_layout(self, step: int) -> list[np.ndarray]:
-        """The examples in each row."""
-        if not self._units:
+        """Returns the indices of the examples in each row of a step."""
+        if not self._unit_count:
             return []
         epoch, update = divmod(step, self.steps_per_epoch)
-        units = self._order(epoch)[update * self._per_update : (update + 1) * self._per_update]
+        first = update * self._rows_per_update
+        units = self._order(epoch)[first : first + self._rows_per_update]
         if self._packed:
             return [self._packed.row(unit) for unit in units]
-        if not self._compact:
+        if not self._packs_each_update:
             return list(units[:, None])
         shared = pack(self._examples.lengths[units], self._length)
         return [units[shared.row(number)] for number in range(shared.row_count)]

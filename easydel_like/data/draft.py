@@ -1,29 +1,52 @@
-"""An example before it is tokenised."""
+"""Drafts: examples that have been read from their rows, but not yet tokenised."""
 
 from typing import NamedTuple
 
-import numpy as np
+from easydel_like.data.examples import Example
 
-Span = tuple[int, int]
 # Warnings about a source, by kind, so that each is given once however many rows earn it.
 Notes = dict[str, str]
 
 
+class Span(NamedTuple):
+    """A range of characters or tokens, without its end."""
+
+    start: int
+    end: int
+
+
 class Piece(NamedTuple):
-    """Text that is tokenised in one go, and the stretches of its characters that are supervised."""
+    """Text that is tokenised in one go, and the spans of its characters that are supervised."""
 
     text: str
     spans: list[Span]
 
     @classmethod
     def whole(cls, text: str, supervised: bool) -> "Piece":
-        return cls(text, [(0, len(text))] if supervised else [])
+        """Returns a piece that is supervised throughout, or not at all."""
+        return cls(text, [Span(0, len(text))] if supervised else [])
 
 
 class Draft(NamedTuple):
-    where: str
+    """One sequence, as pieces of text or as the tokens that its row gave."""
+
+    where: str  # the file and line, for messages
     pieces: list[Piece]
     framed: bool = True  # gets BOS and EOS, unlike a chat, whose template writes its own
-    splittable: bool = False
-    tokens: tuple[np.ndarray, np.ndarray] | None = None  # ids and mask, instead of pieces
+    splittable: bool = False  # may be cut into several examples if it is too long
+    tokens: Example | None = None  # in place of pieces
     is_extra: bool = False  # a further example of a chat that has given one
+
+    @property
+    def size(self) -> int:
+        """The count of its characters, or of its tokens if it has no text."""
+        if self.tokens:
+            return len(self.tokens.input_ids)
+        return sum(len(piece.text) for piece in self.pieces)
+
+
+class DraftGroup(NamedTuple):
+    """The drafts of a group, and its numbers in the order of their sorted names."""
+
+    drafts: list[Draft]
+    numbers: tuple[float, ...] = ()

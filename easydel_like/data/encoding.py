@@ -103,7 +103,7 @@ class Encoder:
                     yield None
                     continue
                 pieces = [(Piece(piece.text, spans), ids, encoding)]
-            example = Example(*draft.tokens) if draft.tokens else self._joined(draft, pieces)
+            example = draft.tokens or self._joined(draft, pieces)
             yield self._after_marker_ids(example) if self._markers and not by_text else example
 
     def _tokenize(self, drafts: Sequence[Draft]) -> Iterator[tuple[list[int], Any]]:

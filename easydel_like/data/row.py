@@ -32,6 +32,10 @@ class Fields(dict[str, Any]):
         self._used |= {name if super().__contains__(name) else self._spelled(name)}
         return self.get(name)
 
+    def mark_used(self, names: Iterable[str]) -> None:
+        """Remembers that something else has read these columns for training."""
+        self._used |= frozenset(names)
+
     def unused(self) -> dict[str, Any]:
         return {name: value for name, value in self.items() if name not in self._used}
 

@@ -15,6 +15,7 @@ from easydel_like.data.chats import ChatDrafter
 from easydel_like.data.columns import CHAT_COLUMNS, CHAT_KEYS, declared_shape, matching_shapes
 from easydel_like.data.draft import Draft, Notes, Piece
 from easydel_like.data.encoding import Encoder
+from easydel_like.data.examples import Example
 from easydel_like.data.findings import Findings, holds_something, other_fields
 from easydel_like.data.messages import Chat, ChatReader
 from easydel_like.data.row import Fields, Row, folded
@@ -57,7 +58,7 @@ class Drafter:
         on_inputs = config.train_on_inputs if spec.train_on_inputs is None else spec.train_on_inputs
         # A response template does its own masking afterwards.
         self._on_inputs = on_inputs or spec.response_template is not None
-        self._shape = declared_shape(spec)
+        self._shape_at: dict[int, str] = {}  # by the sequence's place in its group
         self._reader = ChatReader(spec)
         self._keys_used: set[str] = set()
         self._first_typed: str | None = None
@@ -71,22 +72,24 @@ class Drafter:
             "pretokenized": self._tokens,
         }
 
-    def drafts(self, given: Row) -> Iterator[Draft]:
+    def drafts(self, given: Row, place: int = 0) -> Iterator[Draft]:
         for row in self._formatted(given) if self._spec.formatting_func else [given]:
-            if self._shape is None:
-                self._shape, *others = matching_shapes(row)
-                if others:
-                    log.info("%s is read as %s. For %s, set type.", row.where, self._shape, " or ".join(others))
-            read = self._shapes[self._shape](row)
-            for name, value in row.fields.unused().items():
-                if holds_something(value):
-                    hint = COLUMN_HINTS.get(folded(name), "")
-                    self._findings.left_out(f"the column {name!r:.60}{hint}", row.where)
+            if place not in self._shape_at:
+                self._shape_at[place] = declared_shape(self._spec) or _recognised_shape(row)
+            read = self._shapes[self._shape_at[place]](row)
+            self.report_columns(row.fields.unused(), row.where)
             self._check_special_tokens(read, row)
             if isinstance(read, Chat):
                 yield from self._chats.drafts(read, row)
             else:
                 yield read
+
+    def report_columns(self, unused: dict[str, Any], where: str) -> None:
+        """Records the columns of a row that hold something and are not trained."""
+        for name, value in unused.items():
+            if holds_something(value):
+                hint = COLUMN_HINTS.get(folded(name), "")
+                self._findings.left_out(f"the column {name!r:.60}{hint}", where)
 
     def _check_special_tokens(self, read: Draft | Chat, row: Row) -> None:
         if isinstance(read, Chat):
@@ -234,7 +237,14 @@ class Drafter:
                 supervised &= values == 1
         if re.search(b"\x01\x00+\x01", real.tobytes()):
             raise row.error("attention_mask has zeros between its ones. Pad only at the start or the end.")
-        return Draft(row.where, [], framed=False, tokens=(ids[real], supervised[real]))
+        return Draft(row.where, [], framed=False, tokens=Example(ids[real], supervised[real]))
+
+
+def _recognised_shape(row: Row) -> str:
+    shape, *others = matching_shapes(row)
+    if others:
+        log.info("%s is read as %s. For %s, set type.", row.where, shape, " or ".join(others))
+    return shape
 
 
 def _integers(row: Row, column: str) -> np.ndarray:

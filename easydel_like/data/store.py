@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,16 +17,18 @@ from easydel_core.errors import UserError
 from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.draft import Notes
-from easydel_like.data.examples import Example, Part, Tally, starts_of
+from easydel_like.data.examples import Example, Part, TokenSummarizer, starts_of
 
+# The files of a folder, and their dtypes. `targets` counts each example's supervised tokens.
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4"}
 MANIFEST = "manifest.json"
 CODE = Path(__file__).parent
+READ_BYTES = 1 << 22
 
 
 @dataclass
 class Report:
-    """What tokenising an entry found. It is cached too, so that a later run gives the same warnings."""
+    """What tokenising an entry found. It is cached too, so a later run gives the same warnings."""
 
     counts: Counts
     notes: Notes
@@ -35,12 +37,19 @@ class Report:
     inner_ids: list[int] = field(default_factory=list)  # terminators that do not end every answer
 
 
-Stored = tuple[list[Part], Report]
+class Stored(NamedTuple):
+    """An entry's mapped examples, and its report."""
+
+    parts: list[Part]
+    report: Report
+
+
 Write = Callable[[Sequence[Example]], None]
+Produce = Callable[[Write], Report]
 
 
-def cache_key(settings: Any, files: Iterable[Path]) -> str:
-    """Of the settings, the files' content, and the code that turns them into tokens."""
+def cache_key(settings: object, files: Iterable[Path]) -> str:
+    """Returns a digest of the settings, the files' content, and the code that tokenises them."""
     versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
     state = xxhash.xxh3_128(json.dumps([settings, versions], sort_keys=True, default=repr).encode())
     for path in [*files, *sorted(CODE.rglob("*.py"))]:
@@ -52,66 +61,88 @@ def cache_key(settings: Any, files: Iterable[Path]) -> str:
 
 
 def load(folder: Path) -> Stored | None:
-    """Maps a folder's tokens after checking every byte. None if it is missing or damaged."""
+    """Maps a folder's tokens after checking every byte. Returns None if it is missing or damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["checksum"] != _checksum(folder, manifest):
             return None
-        report = Report(**manifest["report"] | {"counts": Counts(**manifest["report"]["counts"])})
-        if not report.counts.kept:
-            return [], report
-        arrays: dict[str, Any] = {name: np.memmap(folder / name, dtype, "r") for name, dtype in ARRAYS.items()}
-        return [Part(**arrays, starts=starts_of(np.asarray(arrays["lengths"])), **manifest["tally"])], report
+        counts = Counts(**manifest["report"]["counts"])
+        report = Report(**manifest["report"] | {"counts": counts})
+        if not counts.kept:  # an empty file cannot be mapped
+            return Stored([], report)
+        arrays = {name: np.memmap(folder / name, dtype, "r") for name, dtype in ARRAYS.items()}
+        part = Part(
+            tokens=arrays["tokens"],
+            mask=arrays["mask"],
+            starts=starts_of(np.asarray(arrays["lengths"])),
+            lengths=arrays["lengths"],
+            supervised_counts=arrays["targets"],
+            summary=manifest["tally"],
+        )
+        return Stored([part], report)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def build(produce: Callable[[Write], Report], vocab_size: int, cache: Path | None, key: str | None) -> Stored:
-    """Stores what `produce` writes, as `cache/key`. With no key, the files last only as long as their mappings."""
+def build(produce: Produce, vocab_size: int, cache: Path | None, key: str | None) -> Stored:
+    """Stores what `produce` writes, as `cache/key`, and maps it.
+
+    Without a key, the files last only as long as their mappings.
+    """
     with contextlib.ExitStack() as stack:
         try:
             if cache:
                 cache.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=cache, ignore_cleanup_errors=True)
+            scratch = tempfile.TemporaryDirectory(
+                prefix=".partial-", dir=cache, ignore_cleanup_errors=True
+            )
             folder = Path(stack.enter_context(scratch), "tokens")
             folder.mkdir()
         except OSError as error:
             raise _unwritable(cache, error) from None
-        _write(folder, produce, vocab_size, durable=key is not None)
+        writer = _Writer(folder, vocab_size)
+        writer.finish(produce(writer.write), sync=key is not None)
         stored = _published(folder, cache / key) if cache and key else load(folder)
     if stored is None:
-        raise UserError(f"The tokens in {cache or tempfile.gettempdir()} cannot be read back. Run again.")
+        place = cache or tempfile.gettempdir()
+        raise UserError(f"The tokens in {place} cannot be read back. Run again.")
     return stored
 
 
-def _write(folder: Path, produce: Callable[[Write], Report], vocab_size: int, durable: bool) -> None:
-    tally = Tally(vocab_size)
+class _Writer:
+    """Appends examples to a folder's arrays, and ends with the manifest."""
 
-    def append(name: str, content: bytes, sync: bool = False) -> None:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._folder = folder
+        self._summarizer = TokenSummarizer(vocab_size)
+
+    def write(self, examples: Sequence[Example]) -> None:
+        if not examples:
+            return
+        tokens, mask = Example.joined(examples)
+        lengths = np.array([len(example.input_ids) for example in examples])
+        targets = np.add.reduceat(mask, starts_of(lengths), dtype=np.int64)
+        self._summarizer.add(tokens, mask, lengths)
+        arrays = {"tokens": tokens, "mask": mask, "lengths": lengths, "targets": targets}
+        for name, dtype in ARRAYS.items():
+            self._append(name, arrays[name].astype(dtype).tobytes())
+
+    def finish(self, report: Report, sync: bool) -> None:
+        for name in ARRAYS:
+            self._append(name, b"", sync)
+        manifest: dict[str, Any] = {"report": asdict(report), "tally": self._summarizer.summary()}
+        manifest["checksum"] = _checksum(self._folder, manifest)
+        self._append(MANIFEST, json.dumps(manifest).encode(), sync)
+
+    def _append(self, name: str, content: bytes, sync: bool = False) -> None:
         try:
-            with (folder / name).open("ab") as stream:
+            with (self._folder / name).open("ab") as stream:
                 stream.write(content)
                 if sync:
                     stream.flush()
                     os.fsync(stream.fileno())
         except OSError as error:
-            raise _unwritable(folder.parent.parent, error) from None
-
-    def write(examples: Sequence[Example]) -> None:
-        if examples:
-            tokens, mask = (np.concatenate(column) for column in zip(*examples, strict=True))
-            lengths = np.array([len(example.input_ids) for example in examples])
-            targets = np.add.reduceat(mask, starts_of(lengths), dtype=np.int64)
-            tally.add(tokens, mask, lengths)
-            for (name, dtype), array in zip(ARRAYS.items(), (tokens, mask, lengths, targets), strict=True):
-                append(name, array.astype(dtype).tobytes())
-
-    report = produce(write)
-    for name in ARRAYS:
-        append(name, b"", sync=durable)
-    manifest: dict[str, Any] = {"report": asdict(report), "tally": tally.result()}
-    manifest["checksum"] = _checksum(folder, manifest)
-    append(MANIFEST, json.dumps(manifest).encode(), sync=durable)
+            raise _unwritable(self._folder.parent.parent, error) from None
 
 
 def _published(folder: Path, target: Path) -> Stored | None:
@@ -137,7 +168,7 @@ def _repaired(folder: Path, target: Path) -> Stored | None:
 
 
 def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
-    """A checksum of the arrays, and of what the manifest says about them."""
+    """Returns a checksum of the arrays, and of what the manifest says about them."""
     arrays = [_file_checksum(folder / name) for name in ARRAYS]
     content = json.dumps([arrays, manifest["report"], manifest["tally"]])
     return xxhash.xxh3_128_hexdigest(content.encode())
@@ -146,7 +177,7 @@ def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
 def _file_checksum(path: Path) -> str:
     state = xxhash.xxh3_128()
     with path.open("rb") as stream:
-        while chunk := stream.read(1 << 22):
+        while chunk := stream.read(READ_BYTES):
             state.update(chunk)
     return state.hexdigest()
 

@@ -11,7 +11,7 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import progress
 from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
-from easydel_like.data.examples import Part, Tally
+from easydel_like.data.examples import Part, TokenSummarizer
 from easydel_like.data.files import matching
 
 CHUNK_TOKENS = 1 << 22
@@ -112,7 +112,7 @@ def _chunks(tokens: FlatFile, mask: FlatFile | None, length: int) -> Iterator[tu
 
 def _scan(tokens: FlatFile, mask: FlatFile | None, config: RunConfig, vocab_size: int, counts: Counts) -> Part:
     """One pass, so that a bad id stops the run at its start and not hours into it."""
-    length, tally, found = config.sequence_len, Tally(vocab_size), []
+    length, tally, found = config.sequence_len, TokenSummarizer(vocab_size), []
     for ids, supervised in _chunks(tokens, mask, length):
         if ids.min() < 0 or ids.max() >= vocab_size:
             raise UserError(
@@ -131,5 +131,5 @@ def _scan(tokens: FlatFile, mask: FlatFile | None, config: RunConfig, vocab_size
     counts.drop(reasons.UNSUPERVISED, len(targets) - len(kept))
     return Part(
         tokens.mapped(), mask.mapped() if mask else None, kept * length, np.full(len(kept), length, np.int32),
-        targets[kept], ignore_token_zero=config.ignore_token_zero, **tally.result(),
+        targets[kept], tally.summary(), config.ignore_token_zero,
     )  # fmt: skip

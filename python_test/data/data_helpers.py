@@ -39,12 +39,12 @@ def make_tokenizer(template=TEMPLATE, merges=(), markers=(), adds="<bos> $A"):
     )
 
 
-def run(source, tokenizer=None, entry=None, rows_needed=None, **settings):
+def run(source, tokenizer=None, entry=None, rows_needed=None, group_of=None, **settings):
     """Prepares a path or in-memory data; returns the result and the tokenizer."""
     where = {"path": source} if isinstance(source, str) or hasattr(source, "is_file") else {"data": source}
     config = load_config({"base_model": "unused", "datasets": [where | (entry or {})]} | settings)
     tokenizer = load_tokenizer(config, tokenizer or make_tokenizer())
-    return prepare(config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed), tokenizer
+    return prepare(config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed, group_of=group_of), tokenizer
 
 
 def marked(example, tokenizer):

@@ -42,10 +42,10 @@ def test_eos_that_doubles_as_padding_is_trained_once_a_row():
 def test_packed_examples_have_their_own_segments_and_no_loss_across_the_seam():
     examples = Examples.from_lists([([3, 4, 5], [1, 0, 1]), ([6, 7], [1, 1])])
     batch = batches_of(examples, sequence_len=5, packing=True).rows(0, [0], 6)
-    assert [array.tolist() for array in batch] == [
+    assert [array.tolist() for array in batch[:3]] == [
         [[3, 4, 5, 6, 7, 0]], [[-100, -100, 5, -100, 7, -100]], [[1, 1, 1, 2, 2, 0]],
     ]  # fmt: skip
-    assert {array.dtype for array in batch} == {np.dtype(np.int32)}
+    assert {array.dtype for array in batch[:3]} == {np.dtype(np.int32)}
 
 
 @pytest.mark.parametrize(("packing", "padded"), MODES)
