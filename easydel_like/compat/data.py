@@ -8,9 +8,7 @@ from typing import Any
 from easydel_like.api import Trainer
 from easydel_like.compat.arguments import Keys
 from easydel_like.config import DatasetSpec
-from easydel_like.data import prepare
-from easydel_like.data.columns import CHAT_COLUMNS
-from easydel_like.data.sources import read_rows
+from easydel_like.data import CHAT_COLUMNS, prepare, read_rows
 from easydel_like.reporting.callback import Record
 from easydel_like.training.evaluation import Evaluator
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
+from easydel_like.data.chat.reasoning import KNOWN_TAGS
+from easydel_like.data.chat.template import Template, TemplateFault, any_of, shared_length
 from easydel_like.data.draft import Draft, Piece, Span
 from easydel_like.data.examples import Example
-from easydel_like.data.reasoning import KNOWN_TAGS
-from easydel_like.data.rendering import Template, TemplateFault, any_of, shared_length
-from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE
+from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from easydel_like.data.tokenizer import Tokenizer, framing
 
 Marker = str | list[int]

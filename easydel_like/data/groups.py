@@ -9,9 +9,9 @@ import numpy as np
 
 from easydel_core.errors import UserError
 from easydel_like.data.draft import Draft, DraftGroup
-from easydel_like.data.row import Fields, Row
+from easydel_like.data.reading.row import Fields, Row
+from easydel_like.data.reading.sources import as_row
 from easydel_like.data.shapes import Drafter
-from easydel_like.data.sources import as_row
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 

@@ -12,20 +12,20 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data import store
-from easydel_like.data.columns import CHAT_KEYS
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Grouper, GroupOf
-from easydel_like.data.sources import (
+from easydel_like.data.reading.columns import CHAT_KEYS
+from easydel_like.data.reading.sources import (
     EVALUATION_SPLITS,
     TRAINING_SPLITS,
     Source,
     note_unused,
     open_source,
 )
+from easydel_like.data.reading.token_files import read_token_files
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.terminal import printable, printable_errors
-from easydel_like.data.token_files import read_token_files
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
 from easydel_like.data.tokenizing import TokenizingPass, held_out_count
 

@@ -11,15 +11,15 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data.batches import IGNORED
-from easydel_like.data.chats import ChatDrafter
-from easydel_like.data.columns import CHAT_COLUMNS, CHAT_KEYS, declared_shape, matching_shapes
+from easydel_like.data.chat.drafter import ChatDrafter
+from easydel_like.data.chat.messages import Chat, ChatReader
 from easydel_like.data.draft import Draft, Notes, Piece
 from easydel_like.data.encoding import Encoder
 from easydel_like.data.examples import Example
 from easydel_like.data.findings import Findings, holds_something, other_fields
-from easydel_like.data.messages import Chat, ChatReader
-from easydel_like.data.row import Fields, Row, folded
-from easydel_like.data.sources import as_row
+from easydel_like.data.reading.columns import CHAT_COLUMNS, CHAT_KEYS, declared_shape, matching_shapes
+from easydel_like.data.reading.row import Fields, Row, folded
+from easydel_like.data.reading.sources import as_row
 
 # The Stanford Alpaca prompts, which models tuned on them expect byte for byte.
 ALPACA = {

@@ -13,7 +13,7 @@ import xxhash
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
-from easydel_like.data.chat_templates import chosen_template
+from easydel_like.data.chat.named_templates import chosen_template
 
 Tokenizer: TypeAlias = Any  # transformers' PreTrainedTokenizerBase, which is slow to import
 

@@ -16,8 +16,8 @@ from easydel_like.data.examples import Example, GroupTable
 from easydel_like.data.findings import Findings
 from easydel_like.data.fitting import Fitter
 from easydel_like.data.groups import Grouper, GroupLayout
+from easydel_like.data.reading.sources import Source
 from easydel_like.data.shapes import Drafter
-from easydel_like.data.sources import Source
 from easydel_like.data.store import Report, Write
 from easydel_like.data.tokenizer import Tokenizer
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from data.data_helpers import learnt, run, write_rows
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
-from easydel_like.data import json_rows, read_rows
-from easydel_like.data.row import MAX_ROW_CHARACTERS
+from easydel_like.data import read_rows
+from easydel_like.data.reading import json_rows
+from easydel_like.data.reading.row import MAX_ROW_CHARACTERS
 
 PAIRS = [("Zoë, why?", "007"), ('say "hi"\ntwice', "NA")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

@@ -3,7 +3,8 @@ import pytest
 
 from easydel_core.errors import UserError
 from easydel_like.config import load_config
-from easydel_like.data import prepare, token_files
+from easydel_like.data import prepare
+from easydel_like.data.reading import token_files
 
 IDS = np.arange(100) * 7 % 90
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from easydel_like.data.messages import Chat, Message
-from easydel_like.data.reasoning import REASONING_KEYS, Tags, split_reasoning
-from easydel_like.data.rendering import Template, TemplateFault
+from easydel_like.data.chat.messages import Chat, Message
+from easydel_like.data.chat.reasoning import REASONING_KEYS, Tags, split_reasoning
+from easydel_like.data.chat.template import Template, TemplateFault
 
 
 class Kind(enum.Enum):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from easydel_like.data.messages import Message
+from easydel_like.data.chat.messages import Message
 
 SHORT_ID_LENGTH = 9
 

@@ -8,9 +8,9 @@ import itertools
 import re
 from typing import NamedTuple
 
-from easydel_like.data.messages import Chat
-from easydel_like.data.rendering import Header, Template, shared_length
-from easydel_like.data.tracing import Kind, Place
+from easydel_like.data.chat.messages import Chat
+from easydel_like.data.chat.template import Header, Template, shared_length
+from easydel_like.data.chat.tracing import Kind, Place
 
 # A tag, a word or any other character: the units in which a template's own text is compared.
 UNIT = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)

@@ -2,7 +2,7 @@
 
 from easydel_core.errors import some_of
 from easydel_like.config import DatasetSpec
-from easydel_like.data.row import Row
+from easydel_like.data.reading.row import Row
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 # In order of precedence: data sets often keep a rendered `text` beside the columns that it was made from.

@@ -1,11 +1,11 @@
 """Reasoning put back into the last answer, for templates that cut it from every answer."""
 
+from easydel_like.data.chat.messages import Chat, Message
+from easydel_like.data.chat.reasoning import REASONING_KEYS, Tags, split_reasoning
+from easydel_like.data.chat.template import Template
+from easydel_like.data.chat.tracing import Kind
+from easydel_like.data.chat.turns import Turn
 from easydel_like.data.draft import Piece
-from easydel_like.data.messages import Chat, Message
-from easydel_like.data.reasoning import REASONING_KEYS, Tags, split_reasoning
-from easydel_like.data.rendering import Template
-from easydel_like.data.tracing import Kind
-from easydel_like.data.turns import Turn
 
 
 def restorable_tags(template: Template, chat: Chat) -> Tags | None:

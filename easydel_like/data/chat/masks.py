@@ -4,10 +4,10 @@ import itertools
 import re
 
 from easydel_like.config import DatasetSpec
+from easydel_like.data.chat.messages import Chat, Message
+from easydel_like.data.chat.template import Template
+from easydel_like.data.chat.turns import Turn
 from easydel_like.data.draft import Span
-from easydel_like.data.messages import Chat, Message
-from easydel_like.data.rendering import Template
-from easydel_like.data.turns import Turn
 
 
 class _Mask:

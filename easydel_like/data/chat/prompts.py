@@ -5,9 +5,9 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
-from easydel_like.data.messages import ChatReader
-from easydel_like.data.rendering import Template, TemplateFault
-from easydel_like.data.sources import as_row
+from easydel_like.data.chat.messages import ChatReader
+from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.reading.sources import as_row
 from easydel_like.data.terminal import printable_errors
 from easydel_like.data.tokenizer import Tokenizer, framing
 

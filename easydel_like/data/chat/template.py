@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError
-from easydel_like.data.calls import CallForm, with_short_ids
+from easydel_like.data.chat.calls import CallForm, with_short_ids
+from easydel_like.data.chat.messages import Message, wrapped_tool
+from easydel_like.data.chat.reasoning import REASONING_KEYS, split_reasoning, tags_of
 from easydel_like.data.draft import Span
-from easydel_like.data.messages import Message, wrapped_tool
-from easydel_like.data.reasoning import REASONING_KEYS, split_reasoning, tags_of
 from easydel_like.data.tokenizer import Tokenizer
 
 # Stands in for content. From a private-use plane, so that no template trims, escapes or recases it.

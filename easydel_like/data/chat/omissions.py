@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from easydel_like.data.chat.messages import Chat, Message
+from easydel_like.data.chat.reasoning import REASONING_KEYS
+from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.tracing import Kind, Text
 from easydel_like.data.findings import Findings, holds_something
-from easydel_like.data.messages import Chat, Message
-from easydel_like.data.reasoning import REASONING_KEYS
-from easydel_like.data.rendering import Template, TemplateFault
-from easydel_like.data.tracing import Kind, Text
 
 # Their texts are traced, or they only pair a result with its call.
 MESSAGE_KEYS = {"role", "content", "tool_call_id"}

@@ -3,16 +3,16 @@
 from typing import NamedTuple
 
 from easydel_like.config import DatasetSpec
+from easydel_like.data.chat.masks import Masker
+from easydel_like.data.chat.messages import Chat
+from easydel_like.data.chat.omissions import OmissionCheck
+from easydel_like.data.chat.restoring import restorable_tags, with_reasoning
+from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.tracing import Kind, Text, Trace, trace
+from easydel_like.data.chat.turns import Turn, find_turns
 from easydel_like.data.draft import Draft, Notes, Piece
 from easydel_like.data.findings import Findings
-from easydel_like.data.masks import Masker
-from easydel_like.data.messages import Chat
-from easydel_like.data.omissions import OmissionCheck
-from easydel_like.data.rendering import Template, TemplateFault
-from easydel_like.data.restoring import restorable_tags, with_reasoning
-from easydel_like.data.row import Row
-from easydel_like.data.tracing import Kind, Text, Trace, trace
-from easydel_like.data.turns import Turn, find_turns
+from easydel_like.data.reading.row import Row
 
 
 class _View(NamedTuple):

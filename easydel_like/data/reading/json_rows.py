@@ -8,7 +8,7 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.config.text_file import TextReader
-from easydel_like.data.row import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Fields, Row, is_too_deep
+from easydel_like.data.reading.row import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Fields, Row, is_too_deep
 
 CHUNK = 1 << 20
 LONGEST_LITERAL = 16  # an error this near the end of what has been read may only be a cut word or escape

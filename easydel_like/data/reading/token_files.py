@@ -12,7 +12,7 @@ from easydel_like.console import progress
 from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Part, TokenSummarizer
-from easydel_like.data.files import matching
+from easydel_like.data.reading.files import matching
 
 CHUNK_TOKENS = 1 << 22
 SAMPLE_TOKENS = 1 << 16

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from easydel_core.errors import UserError
 from easydel_like.config.text_file import TextReader
 from easydel_like.console import log
-from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, folded
+from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, folded
 
 COMMA_FIRST, TAB_FIRST = ",\t;|", "\t,;|"
 HEAD_LINES, HEAD_WIDTH = 50, 100_000  # within which the header must be

@@ -10,9 +10,9 @@ from typing import Any
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
 from easydel_like.console import log
-from easydel_like.data import files
-from easydel_like.data.columns import expected_columns
-from easydel_like.data.row import TOO_DEEP, Fields, Row, from_arrow, is_too_deep
+from easydel_like.data.reading import files
+from easydel_like.data.reading.columns import expected_columns
+from easydel_like.data.reading.row import TOO_DEEP, Fields, Row, from_arrow, is_too_deep
 from easydel_like.data.terminal import printable_errors
 
 TRAINING_SPLITS = ("train",)

@@ -8,9 +8,9 @@ from pathlib import Path
 from easydel_core.errors import UserError, did_you_mean, some_of
 from easydel_like.config import DatasetSpec
 from easydel_like.config.text_file import TextReader, open_bytes, open_text
-from easydel_like.data.json_rows import json_rows
-from easydel_like.data.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, from_arrow
-from easydel_like.data.table_rows import table_rows
+from easydel_like.data.reading.json_rows import json_rows
+from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, from_arrow
+from easydel_like.data.reading.table_rows import table_rows
 
 FORMATS = {
     "json": "json", "jsonl": "json", "ndjson": "json", "csv": "table", "tsv": "table", "tab": "table",

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from easydel_core.errors import some_of
 from easydel_like.config import DatasetSpec
+from easydel_like.data.chat.reasoning import REASONING_KEYS
 from easydel_like.data.findings import holds_something, other_fields
-from easydel_like.data.reasoning import REASONING_KEYS
-from easydel_like.data.row import Row, folded
+from easydel_like.data.reading.row import Row, folded
 
 Message = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""Rows from files, the hub and Python objects."""
