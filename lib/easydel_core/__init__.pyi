@@ -1,5 +1,6 @@
 from .errors import UserError as UserError
 from .linear_loss import linear_cross_entropy as linear_cross_entropy
+from .log_probs import token_log_probs as token_log_probs
 from .lora import LoraWeight as LoraWeight
 from .lora import materialize as materialize
 from .lora import merge as merge
