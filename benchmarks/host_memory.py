@@ -15,20 +15,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from etils import epath
 
+import easydel_like
 from easydel_like import load_config
+from easydel_like.assembly.assembly import assemble
 from easydel_like.hub.weights import stored_shape
 from easydel_like.hub.writing import SHARD_BYTES, write_folder
 from easydel_like.models.config import config_from_dict
 from easydel_like.models.parameters import parameters_of
-from easydel_like.training.exporting import export
-from easydel_like.training.opening import open_model
-from easydel_like.training.tuned import TunedModel
+from easydel_like.outputs.exporting import export
+from easydel_like.outputs.opening import open_model
 
 WIDTH, VOCABULARY = 2048, 32000
 TABLE_BYTES, LAYER_BYTES = 2 * VOCABULARY * WIDTH, 2 * 16 * WIDTH**2
@@ -66,16 +68,17 @@ def run_stage(stage: str, folder: Path) -> None:
     out = epath.Path(folder / "out")
     if stage == "load":
         lora = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
-        tuned = TunedModel.describe(load_config(base_model=str(folder / "base"), bf16=True, **lora))
-        measure("load", tuned.load, lambda: tuned.params)
-        export(tuned, epath.Path(folder / "adapter"))
+        assembly = assemble(load_config(base_model=str(folder / "base"), bf16=True, **lora))
+        loaded = []
+        measure("load", lambda: loaded.append(assembly.load()), lambda: loaded[0].params)
+        export(assembly, loaded[0], epath.Path(folder / "adapter"))
     elif stage == "export":
-        tuned = open_model(folder / "base", param_dtype="bfloat16")
-        tuned.load()
-        measure("export a full model", lambda: export(tuned, out), tuple)
+        opened = open_model(folder / "base", param_dtype="bfloat16")
+        weights = opened.load()
+        measure("export a full model", lambda: export(opened.assembly, weights, out), tuple)
     else:
-        tuned = open_model(folder / "adapter")
-        measure("merge an adapter and export", lambda: export(tuned, out, merge=True), tuple)
+        merge = partial(easydel_like.export, folder / "adapter", out, merge=True)
+        measure("merge an adapter and export", merge, tuple)
     shutil.rmtree(out, ignore_errors=True)
 
 

@@ -19,7 +19,7 @@ from easydel_core.kernels import fused_loss, logits
 from easydel_core.mesh import make_mesh, per_device
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.slices import slice_devices
-from easydel_like.training.chips import chip_of
+from easydel_like.runtime.chips import chip_of
 
 TILES = {"forward": fused_loss.PROJECTION_TILE, "dx": fused_loss.GRADIENT_TILE, "dw": fused_loss.GRADIENT_TILE}
 

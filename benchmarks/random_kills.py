@@ -84,7 +84,7 @@ def trials(folder: Path, count: int, seed: int) -> Iterator[Trial]:
     writer.join()
     os.environ["USE_TORCH"] = "0"
     load_tokenizer(load_config(folder / "job.yaml"))
-    for module in ("easydel_like.api", "easydel_like.training.checkpoints"):
+    for module in ("easydel_like.training.verbs", "easydel_like.outputs.array_store"):
         importlib.import_module(module)
     finish(folder, folder / "cold")  # fills the compilation cache
     duration, rng = finish(folder, folder / "unbroken"), random.Random(seed)

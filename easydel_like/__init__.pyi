@@ -1,9 +1,6 @@
-from .api import Trainer as Trainer
-from .api import evaluate as evaluate
-from .api import export as export
-from .api import generate as generate
-from .api import plan as plan
-from .api import train as train
+from .api.exporting import export as export
+from .api.generation import generate as generate
+from .api.planning import plan as plan
 from .compat.easydel import AutoEasyDelModelForCausalLM as AutoEasyDelModelForCausalLM
 from .compat.easydel import CausalLanguageModelTrainer as CausalLanguageModelTrainer
 from .compat.easydel import EasyDelGradientCheckPointers as EasyDelGradientCheckPointers
@@ -17,6 +14,8 @@ from .compat.easydel import conversations_formatting_function as conversations_f
 from .config import RunConfig as RunConfig
 from .config import UserError as UserError
 from .config import load_config as load_config
+from .data import Group as Group
+from .errors import TrainingDiverged as TrainingDiverged
 from .models.architecture import Architecture as Architecture
 from .models.config import PretrainedConfig as PretrainedConfig
 from .models.config import register_family as register_family
@@ -34,12 +33,19 @@ from .models.families import Qwen2Config as Qwen2Config
 from .models.families import Qwen3Config as Qwen3Config
 from .models.families import Qwen3MoeConfig as Qwen3MoeConfig
 from .models.model import LanguageModel as LanguageModel
+from .objectives.batch import TokenBatch as TokenBatch
+from .objectives.models import Models as Models
+from .objectives.models import Prediction as Prediction
+from .objectives.protocol import Mean as Mean
+from .objectives.protocol import TrainingObjective as TrainingObjective
 from .planning.plan import Plan as Plan
 from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
 from .reporting.page import report as report
-from .training.hosts import start_runtime as start_runtime
-from .training.loop import TrainingDiverged as TrainingDiverged
+from .runtime.hosts import start_runtime as start_runtime
 from .training.result import TrainResult as TrainResult
+from .training.trainer import Trainer as Trainer
+from .training.verbs import evaluate as evaluate
+from .training.verbs import train as train
 
 __version__: str

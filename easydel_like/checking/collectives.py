@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel_like.checking.environment import versions
 from easydel_like.checking.outcome import Outcome, timed
-from easydel_like.training.hosts import from_all_hosts
+from easydel_like.runtime.hosts import from_all_hosts
 
 LANES = 128
 ALL_REDUCE_MIB = 16  # on each device

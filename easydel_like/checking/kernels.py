@@ -16,7 +16,7 @@ from easydel_like.checking.environment import compiler_flags, versions
 from easydel_like.console import log, stage
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.execution import Execution
-from easydel_like.training.hosts import from_all_hosts
+from easydel_like.runtime.hosts import from_all_hosts
 
 CHECKED_PLATFORMS = ("tpu",)  # elsewhere Pallas kernels are only interpreted
 COMPILER_VERSIONS = ("easydel-like", "jax", "jaxlib", "libtpu", "backend")

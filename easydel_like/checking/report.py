@@ -13,7 +13,7 @@ from easydel_like.checking.comparison import compare
 from easydel_like.checking.folder import check_folder
 from easydel_like.checking.outcome import Outcome
 from easydel_like.console import log
-from easydel_like.training.hosts import require_agreement
+from easydel_like.runtime.hosts import require_agreement
 
 
 @dataclasses.dataclass(frozen=True)

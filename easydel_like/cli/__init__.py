@@ -5,6 +5,7 @@ import sys
 
 from easydel_core.errors import UserError
 from easydel_like.cli.commands import app
+from easydel_like.errors import TrainingDiverged
 
 
 def main() -> None:
@@ -15,16 +16,12 @@ def main() -> None:
         app(prog_name="easydel-like")
     except UserError as error:
         _fail(error, 2)
-    except OSError as error:
-        _fail(error, 1)
-    except RuntimeError as error:
-        if type(error).__name__ != "TrainingDiverged":
-            raise
+    except (OSError, TrainingDiverged) as error:
         _fail(error, 1)
 
 
 def _fail(error: Exception, status: int) -> None:
     print(f"error: {error}", file=sys.stderr)
-    if hosts := sys.modules.get("easydel_like.training.hosts"):
+    if hosts := sys.modules.get("easydel_like.runtime.hosts"):
         hosts.leave(status)
     sys.exit(status)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from easydel_like.assembly.resolving import resolve
 from easydel_like.checking.cases import Workload
 from easydel_like.checking.report import Report, run_checks
 from easydel_like.config import RunConfig
@@ -12,8 +13,7 @@ from easydel_like.config.loading import read_config
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles, as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
-from easydel_like.training import hosts
-from easydel_like.training.job import make_job
+from easydel_like.runtime import hosts
 
 # With no base_model, these stand for the common case and for the kernels' other paths.
 SIZES = {"hidden_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -28,8 +28,8 @@ def check_machine(path: str | None, keys: Mapping[str, Any]) -> Report:
     if config.sharding_array == "auto":
         log.info("sharding_array is auto, so the default mesh is checked.")
         config = config.replace(sharding_array=(1, -1, 1, 1))
-    if config.gradient_checkpointing == "auto":  # it changes no kernel
-        config = config.replace(gradient_checkpointing=True)
+    # These change no kernel, and `auto` would need a search.
+    config = config.replace(gradient_checkpointing=True, micro_batch_size=None, gradient_accumulation_steps=1)
     workloads = hosts.together(_workloads, config, keys)
     return run_checks(workloads, as_path(config.output_dir))
 
@@ -48,5 +48,5 @@ def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:
 
 
 def _workload(config: RunConfig, model: PretrainedConfig) -> Workload:
-    job = make_job(config, model.replace(**config.overrides_of_model_config))
-    return Workload(job.arch, job.model.config.execution, job.model.dtype, job.mesh)
+    spec = resolve(config, model.replace(**config.overrides_of_model_config)).spec
+    return Workload(spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh)

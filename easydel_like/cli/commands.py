@@ -140,12 +140,18 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the base's.")] = None,
+    allow_other_base: Annotated[
+        bool, typer.Option("--allow-other-base", help="Merge into other weights than it was trained on.")
+    ] = False,
 ) -> None:
     """Write a checkpoint or an adapter as PEFT or Hugging Face files.
 
     If the base model has moved, add --base-model PATH.
     """
-    easydel_like.export(checkpoint, out, merge=merge, **_keys(context) | ({"export_dtype": dtype} if dtype else {}))
+    keys = _keys(context)
+    if dtype:
+        keys["export_dtype"] = dtype
+    easydel_like.export(checkpoint, out, merge=merge, allow_other_base=allow_other_base, **keys)
 
 
 @command

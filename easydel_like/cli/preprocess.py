@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 
+from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
 from easydel_like.data import IGNORED, Batches, prepare, preview
 from easydel_like.hub.files import ModelFiles
-from easydel_like.training.tuned import tokenizer_for
 
 
 def show_data(config: RunConfig, show: int, as_json: bool) -> None:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from easydel_like.api import Trainer
 from easydel_like.compat.arguments import Keys
 from easydel_like.config import DatasetSpec
 from easydel_like.data import CHAT_COLUMNS, prepare, read_rows
+from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.reporting.callback import Record
-from easydel_like.training.evaluation import Evaluator
+from easydel_like.training.trainer import Trainer
 
 
 def peek(dataset: Any) -> tuple[Keys, Mapping[str, Any]]:
@@ -35,6 +35,6 @@ def holds_pair(row: Mapping[str, Any]) -> bool:
 
 def evaluate_on(trainer: Trainer, entry: Keys) -> tuple[Record, int]:
     """The current weights' figures on data that the run was not set up with, and the number of its examples."""
-    config = trainer.config.replace(datasets=[], test_datasets=[DatasetSpec(**entry)])
-    examples = prepare(config, trainer.tuned.tokenizer, trainer.job.arch.vocab_size).eval
+    config = trainer.config.replace(datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)])
+    examples = prepare(config, trainer.tokenizer, trainer.job.arch.vocab_size).eval
     return Evaluator(trainer.job, examples, [])(trainer.params), len(examples or ())

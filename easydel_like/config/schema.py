@@ -1,7 +1,7 @@
 """The one run configuration. Every door translates into it, and docs/configuration.md is generated from it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_serializer, model_validator
 from pydantic import NonNegativeFloat as NonNegative
@@ -17,6 +17,12 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+class _FixedOnResume:
+    """Marks a key that shapes the data order, the loss, the trained state or the best evaluation."""
+
+
+Value = TypeVar("Value")
+Fixed = Annotated[Value, _FixedOnResume]  # a resumed run must have the same value
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0)]
 TokenId = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -35,15 +41,15 @@ class ModelKeys(Section):
     """A Hugging Face hub id or a folder."""
     revision_of_model: str | None = None
     """The hub branch, tag or commit."""
-    overrides_of_model_config: dict[str, Any] = {}
+    overrides_of_model_config: Fixed[dict[str, Any]] = {}
     """Fields that replace those of the model's `config.json`."""
     bf16: bool | Auto = "auto"
     """Compute and hold frozen weights in bfloat16. `false` is float32 throughout; `auto` is `true` except on a CPU."""
-    param_dtype: Literal["float32", "bfloat16"] = "float32"
+    param_dtype: Fixed[Literal["float32", "bfloat16"]] = "float32"
     """Of trained weights and their moments. bfloat16 loses small updates."""
-    load_in_4bit: bool = False
+    load_in_4bit: Fixed[bool] = False
     """Hold the frozen base in 4 bits. Needs an adapter."""
-    load_in_8bit: bool = False
+    load_in_8bit: Fixed[bool] = False
     """Hold the frozen base in 8 bits. Needs an adapter."""
 
 
@@ -73,27 +79,27 @@ class DataKeys(Section):
     """Training data; entries are concatenated."""
     test_datasets: list[DatasetSpec] = []
     """Evaluation data."""
-    val_set_size: NonNegative = 0
+    val_set_size: Fixed[NonNegative] = 0
     """A share (below 1) or a count of the training examples to hold out for evaluation."""
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
-    sequence_len: Annotated[int, Field(ge=2)] = 512
+    sequence_len: Fixed[Annotated[int, Field(ge=2)]] = 512
     """Tokens in a row."""
     excess_length_strategy: Literal["drop", "truncate", "truncate_start", "raise"] = "drop"
     """For an example longer than `sequence_len`. `truncate` keeps its start, `truncate_start` its end."""
-    sample_packing: bool = False
+    sample_packing: Fixed[bool] = False
     """Fill each row with several examples, which do not see each other."""
     eval_sample_packing: bool | None = None
     """The same for evaluation. Unset, it follows `sample_packing`."""
     pad_to_sequence_len: bool = False
     """Without packing, give each example a whole row. Otherwise an update's examples share as few as can be."""
-    train_on_inputs: bool = False
+    train_on_inputs: Fixed[bool] = False
     """Supervise prompts too."""
-    ignore_token_zero: bool = False
+    ignore_token_zero: Fixed[bool] = False
     """Leave label 0 out of the loss."""
-    shuffle: bool = True
+    shuffle: Fixed[bool] = True
     """`false` keeps file order in every epoch."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    seed: Fixed[Annotated[int, Field(ge=0, lt=2**32)]] = 42
     """For data order, new weights and dropout."""
 
 
@@ -115,87 +121,87 @@ class BatchKeys(Section):
 class AdapterKeys(Section):
     """Adapter"""
 
-    adapter: Literal["lora", "qlora"] | None = None
+    adapter: Fixed[Literal["lora", "qlora"] | None] = None
     """Unset, every weight is trained. `qlora` is `lora` with `load_in_4bit`."""
     lora_model_dir: str | None = None
     """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
-    lora_r: Count | None = None
+    lora_r: Fixed[Count | None] = None
     """The rank."""
-    lora_alpha: Positive | None = None
+    lora_alpha: Fixed[Positive | None] = None
     """The update is scaled by `lora_alpha / lora_r`."""
-    lora_dropout: Share = 0
+    lora_dropout: Fixed[Share] = 0
     """On the adapter's input."""
-    lora_target_modules: list[str] | str | None = None
+    lora_target_modules: Fixed[list[str] | str | None] = None
     """Module names or their endings; or one regular expression for the whole name."""
-    lora_target_linear: bool = False
+    lora_target_linear: Fixed[bool] = False
     """Every linear layer but the output head."""
-    lora_exclude_modules: list[str] | str | None = None
+    lora_exclude_modules: Fixed[list[str] | str | None] = None
     """Modules to leave out, written like `lora_target_modules`."""
-    lora_modules_to_save: list[str] = []
+    lora_modules_to_save: Fixed[list[str]] = []
     """Modules to train whole and save with the adapter."""
-    lora_rank_pattern: dict[str, Count] = {}
+    lora_rank_pattern: Fixed[dict[str, Count]] = {}
     """A rank for the modules that match each key."""
-    lora_alpha_pattern: dict[str, Positive] = {}
+    lora_alpha_pattern: Fixed[dict[str, Positive]] = {}
     """An alpha for the modules that match each key."""
-    peft_layers_to_transform: list[int] | int | None = None
+    peft_layers_to_transform: Fixed[list[int] | int | None] = None
     """Adapt only these layers."""
-    peft_use_rslora: bool = False
+    peft_use_rslora: Fixed[bool] = False
     """Scale by `lora_alpha / sqrt(lora_r)`."""
-    peft_use_dora: bool = False
+    peft_use_dora: Fixed[bool] = False
     """Also train each output's magnitude."""
-    peft_init_lora_weights: Literal[True, "gaussian"] = True
+    peft_init_lora_weights: Fixed[Literal[True, "gaussian"]] = True
     """How the A factor starts: uniform, or normal with deviation `1 / lora_r`."""
-    peft_ensure_weight_tying: bool = False
+    peft_ensure_weight_tying: Fixed[bool] = False
     """Keep tied embeddings one tensor when `lora_modules_to_save` trains them."""
-    peft_trainable_token_indices: list[TokenId] | dict[str, list[TokenId]] | None = None
+    peft_trainable_token_indices: Fixed[list[TokenId] | dict[str, list[TokenId]] | None] = None
     """Token ids whose embeddings are trained, or such a list for `embed_tokens` and for `lm_head`. Unset, the added
     tokens in the data that the base model never learnt; `[]` is none."""
     merge_lora: bool = False
     """Also write the merged model to `merged/`."""
-    recipe: str | None = None
+    recipe: Fixed[str | None] = None
     """An llm-compressor recipe, as a path or as text."""
 
 
 class OptimizerKeys(Section):
     """Optimiser"""
 
-    optimizer: Literal["adamw", "lion", "adafactor", "sgd"] = "adamw"
+    optimizer: Fixed[Literal["adamw", "lion", "adafactor", "sgd"]] = "adamw"
     """Axolotl's spellings, such as `adamw_torch`, work too. From Python it may be an optax transform."""
     optax_transform: Any = Field(default=None, exclude=True)
     """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to one."""
-    learning_rate: NonNegative = 2e-5
+    learning_rate: Fixed[NonNegative] = 2e-5
     """The peak rate."""
-    lr_scheduler: Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"] = "cosine"
+    lr_scheduler: Fixed[Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"]] = "cosine"
     """What follows the warm-up. `constant` has a warm-up only if a key asks for one."""
-    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    warmup_steps: Fixed[Annotated[int, Field(ge=0)] | None] = None
     """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    warmup_ratio: Fixed[Annotated[float, Field(ge=0, le=1)] | None] = None
     """The same as a share of the run."""
-    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    min_lr_ratio: Fixed[Annotated[float, Field(ge=0, le=1)]] = 0
     """The final rate as a share of the peak. Also spelled `cosine_min_lr_ratio`."""
-    decay_steps: Count | None = None
+    decay_steps: Fixed[Count | None] = None
     """Updates in the last phase of `warmup_stable_decay`. Unset, a tenth of the run."""
-    decay_type: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    decay_type: Fixed[Literal["cosine", "linear", "1-sqrt"]] = "cosine"
     """The shape of that phase."""
-    weight_decay: NonNegative = 0
+    weight_decay: Fixed[NonNegative] = 0
     """Decoupled. Norms, biases and DoRA magnitudes get none."""
-    adam_beta1: Share = 0.9
+    adam_beta1: Fixed[Share] = 0.9
     """For AdamW and Lion."""
-    adam_beta2: Share | None = None
+    adam_beta2: Fixed[Share | None] = None
     """Unset, 0.999 for AdamW and 0.99 for Lion."""
-    adam_epsilon: Positive = 1e-8
+    adam_epsilon: Fixed[Positive] = 1e-8
     """For AdamW."""
-    momentum: Share = 0
+    momentum: Fixed[Share] = 0
     """For SGD."""
-    max_grad_norm: NonNegative = 1.0
+    max_grad_norm: Fixed[NonNegative] = 1.0
     """The limit of the gradient's global norm; 0 turns clipping off."""
-    loraplus_lr_ratio: Positive | None = None
+    loraplus_lr_ratio: Fixed[Positive | None] = None
     """LoRA+: the B factors' rate over the A factors'."""
-    loraplus_lr_embedding: Positive | None = None
+    loraplus_lr_embedding: Fixed[Positive | None] = None
     """LoRA+: the rate of embedding adapters."""
-    selective_updates: bool = False
+    selective_updates: Fixed[bool] = False
     """Where an element's gradient is 0, leave it and its moments alone."""
-    record_update_metrics: bool = False
+    record_update_metrics: Fixed[bool] = False
     """Log each tensor's step norm and maximum, and Lion's cosine similarity."""
     max_skipped_steps: Count = 5
     """Stop after this many updates in a row with a non-finite gradient."""
@@ -204,13 +210,13 @@ class OptimizerKeys(Section):
 class LossKeys(Section):
     """Loss"""
 
-    label_smoothing_factor: Share = 0
+    label_smoothing_factor: Fixed[Share] = 0
     """The probability moved off the target."""
-    label_smoothing_style: Literal["pytorch", "t5x"] = "pytorch"
+    label_smoothing_style: Fixed[Literal["pytorch", "t5x"]] = "pytorch"
     """`t5x` spreads it over the other classes only, and subtracts the smoothed target's entropy."""
-    z_loss: NonNegative = 0
+    z_loss: Fixed[NonNegative] = 0
     """The coefficient of logsumexp²."""
-    router_aux_loss_coef: NonNegative | None = None
+    router_aux_loss_coef: Fixed[NonNegative | None] = None
     """Of the experts' load-balancing loss. Unset, the model's own if its config has `output_router_logits`."""
 
 
@@ -256,9 +262,9 @@ class EvaluationKeys(Section):
     """Evaluate on at most this many batches."""
     eval_tasks: list["TaskSpec"] = []
     """Multiple-choice tasks."""
-    metric_for_best_model: str = "eval_loss"
+    metric_for_best_model: Fixed[str] = "eval_loss"
     """The metric that early stopping and the best checkpoint follow."""
-    greater_is_better: bool | None = None
+    greater_is_better: Fixed[bool | None] = None
     """Unset, true for accuracies."""
     early_stopping_patience: Count | None = None
     """Stop after this many evaluations without improvement."""
@@ -416,3 +422,6 @@ class RunConfig(
         if self.adapter == "qlora" and self.load_in_8bit:
             raise ValueError("adapter: qlora means 4 bits. For load_in_8bit, set adapter: lora.")
         return self
+
+
+KEYS_FIXED_ON_RESUME = frozenset(key for key, field in RunConfig.model_fields.items() if _FixedOnResume in field.metadata)

@@ -105,7 +105,6 @@ class StoredAdapter:
             {"init_lora_weights": True} if self.fields.get("init_lora_weights") in (False, "eva", "orthogonal") else {}
         )
         self.keys = keys_from_peft(self.fields | started, f"{files.name}/{CONFIG}")
-        self.keys["peft_trainable_token_indices"] = self.keys["peft_trainable_token_indices"] or []
         self._files = files
 
     def keys_for(self, model: PretrainedConfig) -> dict[str, Any]:

@@ -1,23 +1,39 @@
 """What to change when a job does not fit."""
 
-from easydel_like.training.job import Job
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from easydel_core.errors import UserError
+from easydel_like.runtime.failures import is_out_of_memory
+from easydel_like.step.job import Job
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+@contextlib.contextmanager
+def advising(job: Job) -> Iterator[None]:
+    """Turns running out of memory into an error that says what to change."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).splitlines()[0][:200]
+        advice = "".join(f"\n  - {line}" for line in advice_for(job))
+        raise UserError(f"Out of memory: {cause}\nTo make it fit:{advice}") from None
 
 
 def advice_for(job: Job) -> list[str]:
     """First the changes that leave the maths as it is."""
     config, rows, mesh = job.config, job.rows_per_update, job.mesh.shape
-    is_full = job.adaptation is None
+    is_full = job.spec.adaptation is None
     remedies = [
         (
             config.gradient_checkpointing is not True,
             "gradient_checkpointing: true recomputes each layer's activations.",
         ),
         (
-            job.rows_per_pass > job.data_shards,
+            job.rows_per_micro_batch > job.data_shards,
             f"global_batch_size: {rows} with gradient_accumulation_steps: {-(-rows // job.data_shards)} "
             "runs one row per device at a time.",
         ),

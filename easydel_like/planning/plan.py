@@ -10,14 +10,16 @@ import jax
 
 from easydel_core.errors import UserError
 from easydel_like.console import stage
-from easydel_like.planning.advice import advice_for, is_out_of_memory
+from easydel_like.planning.advice import advice_for
 from easydel_like.planning.hlo import work_of
-from easydel_like.training.chips import GIB, chip_of
-from easydel_like.training.feed import BatchShape
-from easydel_like.training.header import kernels_in_use
-from easydel_like.training.job import Job
-from easydel_like.training.records import Recorder
-from easydel_like.training.step import TrainStep, bytes_per_device
+from easydel_like.runtime.chips import GIB, chip_of
+from easydel_like.runtime.failures import is_out_of_kernel_memory, is_out_of_memory
+from easydel_like.step.description import kernels_in_use
+from easydel_like.step.feed import BatchShape
+from easydel_like.step.flops import FlopCounter
+from easydel_like.step.job import Job
+from easydel_like.step.state import bytes_per_device
+from easydel_like.step.train_step import TrainStep
 
 STAND_IN_STEPS = 1000  # a run's length only sets constants in the schedule
 KERNEL_EFFICIENCY, ATTENTION_EFFICIENCY = 0.8, 0.4  # assumed shares of the peak, where the compiler gives no cycles
@@ -64,7 +66,7 @@ class Plan:
 
 def step_of(job: Job) -> TrainStep:
     """With full rows. Unpacked data may need fewer or shorter ones."""
-    shape = BatchShape.holding(job.rows_per_update, job.config.sequence_len, job.mesh, job.rows_per_pass)
+    shape = BatchShape.holding(job.rows_per_update, job.config.sequence_len, job.mesh, job.rows_per_micro_batch)
     return TrainStep(job, shape, job.config.max_steps or STAND_IN_STEPS)
 
 
@@ -81,7 +83,7 @@ def resident_bytes(step: TrainStep) -> dict[str, int]:
     """What stays on a chip between steps."""
     state = step.abstract_state
     return {
-        "frozen_weights_bytes": bytes_per_device(step.job.abstract[1]),
+        "frozen_weights_bytes": bytes_per_device(step.job.spec.abstract.frozen),
         "trained_weights_bytes": bytes_per_device(state.trained),
         "optimizer_bytes": bytes_per_device(state.opt_state),
     }
@@ -97,17 +99,17 @@ def compile_plan(job: Job) -> Plan:
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        if re.search(r"memory space (vmem|smem)", str(error)):
+        if is_out_of_kernel_memory(error):
             raise UserError(
                 "A kernel's blocks do not fit the chip's fast memory. Lower or remove block_q and block_k."
             ) from None
         used = re.search(r"(?:Used|temporaries \(|Allocation \(size=) ?([\d.]+)([KMGT]?)", str(error))
         peak = max(int(float(used[1]) * UNITS.get(used[2], 1)) if used else 0, sum(memory.values()), limit + 1)
     memory["activations_and_gradients_bytes"] = max(peak - sum(memory.values()), 0)
-    memory["optimizer_on_host_bytes"] = bytes_per_device(step.abstract_state.opt_state, "pinned_host")
+    memory["optimizer_on_host_bytes"] = bytes_per_device(step.abstract_state.opt_state, on_host=True)
     settings = {"global_batch_size": job.rows_per_update} | job.config.model_dump(mode="json", include=set(SETTINGS))
     advice = [] if peak <= limit else advice_for(job)
-    return Plan(peak <= limit, peak, limit, settings, kernels_in_use(job), memory, _estimates(step, hlo), advice, hlo)
+    return Plan(peak <= limit, peak, limit, settings, kernels_in_use(job.spec), memory, _estimates(step, hlo), advice, hlo)
 
 
 def _peak_bytes(analysis: Any) -> int:
@@ -125,7 +127,7 @@ def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:
     pairs = tokens * (
         (arch.layers - arch.windowed_layers) * length / 2 + arch.windowed_layers * window * (1 - window / length / 2)
     )
-    flops = Recorder(job).flops
+    flops = FlopCounter.of(job.spec)
     # The backward kernels form the scores twice more, and a recomputed layer runs the forward kernel again.
     attention = flops(0, 0, pairs) * (22 if job.config.gradient_checkpointing is True else 18) / 12 / job.mesh.size
     cycles = work.cycles + work.kernel_flops / KERNEL_EFFICIENCY / chip.flops_per_cycle

@@ -7,7 +7,7 @@ import jax
 
 from easydel_like.models.execution import KEPT
 from easydel_like.planning.plan import step_of
-from easydel_like.training.job import Job
+from easydel_like.step.job import Job
 
 # What a chip computes while a byte arrives, roughly, from v4 to v5p. Weights come over all of its links; the traffic of
 # tp and of a ring stays on one axis of the torus.
@@ -35,10 +35,10 @@ class Predictor:
     def __init__(self, job: Job) -> None:
         arch, state = job.arch, step_of(job).abstract_state
         self._job, self._itemsize = job, job.model.dtype.itemsize
-        on_device = [x for x in jax.tree.leaves((state, job.abstract[1])) if x.sharding.memory_kind != "pinned_host"]
+        on_device = [x for x in jax.tree.leaves((state, job.spec.abstract.frozen)) if x.sharding.memory_kind != "pinned_host"]
         self._resident = sum(x.size * jax.dtypes.itemsize_bits(x.dtype) / 8 for x in on_device)
         self._trained = sum(x.size for x in state.trained.values())
-        self._layer_weights = sum(p.size for p in job.parameters.values() if p.is_projection) / arch.layers
+        self._layer_weights = sum(p.size for p in job.spec.parameters.values() if p.is_projection) / arch.layers
         routed = arch.experts.per_token if arch.experts else 1
         queries, mlp = arch.heads * arch.head_dim, routed * arch.mlp_size
         self._keys_and_values = 2 * arch.kv_heads * arch.head_dim
@@ -76,7 +76,7 @@ class Predictor:
     def time(self, choice: Choice) -> float:
         """In the time of one FLOP."""
         (dp, fsdp, tp, sp), arch, tokens = choice.sharding_array, self._job.arch, self._tokens(choice)
-        is_full, kept = self._job.adaptation is None, self._kept(choice)
+        is_full, kept = self._job.spec.adaptation is None, self._kept(choice)
         flops = {name: 2 * width * inputs for name, (width, inputs) in self._values.items()}
         forward = sum(cost for name, cost in flops.items() if name != "down") + flops["gate"]
         recomputed = sum(cost for name, cost in flops.items() if name not in kept)

@@ -10,13 +10,13 @@ from easydel_like.console import log
 from easydel_like.models.execution import KEPT
 from easydel_like.planning.plan import Plan, compile_plan, memory_limit
 from easydel_like.planning.prediction import Choice, Predictor
-from easydel_like.training.chips import GIB
-from easydel_like.training.job import Job
+from easydel_like.runtime.chips import GIB
+from easydel_like.step.job import Job
 
 MOST_COMPILATIONS = 4
 HEADROOM = 0.95  # near the limit the compiler gives up overlap, and recomputes on its own
 SHORTEST_SHARD = 256  # tokens of a row on one device
-STARTING_VALUES = {"sharding_array": (1, -1, 1, 1), "gradient_accumulation_steps": 1, "gradient_checkpointing": True}
+STARTING_VALUES = {"micro_batch_size": None, "sharding_array": (1, -1, 1, 1), "gradient_accumulation_steps": 1, "gradient_checkpointing": True}
 
 
 def search(job_for: Callable[[RunConfig], Job], config: RunConfig, keys: Collection[str]) -> Plan:

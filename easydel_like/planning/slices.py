@@ -11,7 +11,7 @@ from typing import Any
 from jax.experimental import topologies
 
 from easydel_core.errors import UserError, did_you_mean
-from easydel_like.training.libtpu import warn_of_old_libtpu
+from easydel_like.runtime.libtpu import warn_of_old_libtpu
 
 # v4, v5p and TPU7x are named by their cores, two to a chip; v5e and v6e by their chips.
 CUBES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8", 1024: "8x8x8"}

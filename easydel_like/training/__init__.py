@@ -1,1 +1,1 @@
-"""From a run configuration to a trained model: config → job → batches → pure step → metrics → writers."""
+"""The one trainer, and its loop. Every front end ends here."""

@@ -2,50 +2,63 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 
+from easydel_like.assembly.assembly import Assembly
 from easydel_like.config import RunConfig
-from easydel_like.data import PreparedData
-from easydel_like.hub.files import ModelFiles
+from easydel_like.data import Examples, PreparedData
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import FLOATS, StoredTensor, model_tensors
-from easydel_like.training.hosts import require_agreement, together
-from easydel_like.training.tuned import TunedModel
+from easydel_like.runtime.hosts import require_agreement, together
 
 # Paths may differ, since what they hold is compared.
 MAY_DIFFER = {
-    "output_dir", "dataset_prepared_path", "base_model", "datasets", "test_datasets", "lora_model_dir", "training_time",
-}  # fmt: skip
+    "output_dir",
+    "dataset_prepared_path",
+    "base_model",
+    "datasets",
+    "test_datasets",
+    "lora_model_dir",
+    "training_time",
+}
 
 
 def require_same_settings(config: RunConfig) -> None:
     require_agreement(config.model_dump(mode="json", exclude=MAY_DIFFER))
 
 
-def require_same_inputs(tuned: TunedModel, data: PreparedData) -> None:
+def require_same_inputs(assembly: Assembly, data: PreparedData) -> None:
     if jax.process_count() > 1:
-        require_agreement(together(_describe_inputs, tuned, data))
+        require_agreement(together(_describe_inputs, assembly, data))
 
 
-def _describe_inputs(tuned: TunedModel, data: PreparedData) -> dict[str, Any]:
-    config = tuned.job.config
-    facts = {f"base_model's {name}": value for name, value in tuned.base_config.as_given().items()}
-    for name, examples in {"the training data": data.train, "the evaluation data": data.eval}.items():
-        facts[name] = f"{len(examples)} examples, {examples.fingerprint[:12]}" if examples else None
-    if tuned.files and tuned.given_params is None:
-        facts["the digest of base_model's weights"] = _sample(model_tensors(tuned.files))
-    if config.lora_model_dir:
-        adapter = StoredAdapter(ModelFiles(config.lora_model_dir))
-        facts |= {"the digest of lora_model_dir's weights": _sample(adapter.tensors(tuned.base_config))} | adapter.keys
+def _describe_inputs(assembly: Assembly, data: PreparedData) -> dict[str, object]:
+    source = assembly.source
+    facts = {f"base_model's {name}": value for name, value in source.base_config.as_given().items()}
+    facts["the training data"] = _describe_examples(data.train)
+    facts["the evaluation data"] = _describe_examples(data.eval)
+    if source.files and source.given_params is None:
+        facts["the digest of base_model's weights"] = _sample_digest(model_tensors(source.files))
+    if source.adapter:
+        adapter = StoredAdapter(source.adapter)
+        digest = _sample_digest(adapter.tensors(source.base_config))
+        facts |= {"the digest of lora_model_dir's weights": digest} | adapter.keys
     return facts
 
 
-def _sample(tensors: Mapping[str, StoredTensor]) -> str:
-    """Of each tensor's first row. Each host loads its own slices, so different files would blend unnoticed."""
+def _describe_examples(examples: Examples | None) -> str | None:
+    return f"{len(examples)} examples, {examples.fingerprint[:12]}" if examples else None
+
+
+def _sample_digest(tensors: Mapping[str, StoredTensor]) -> str:
+    """Hashes each tensor's first row.
+
+    Each host loads its own slices, so different files would otherwise blend unnoticed.
+    """
     digest = hashlib.sha256()
     for _, tensor in sorted(tensors.items()):
         if tensor.shape and tensor.stored_dtype in FLOATS:
-            digest.update(tensor.read((slice(0, 1),) * max(len(tensor.shape) - 1, 1)).tobytes())
+            first_row = (slice(0, 1),) * max(len(tensor.shape) - 1, 1)
+            digest.update(tensor.read(first_row).tobytes())
     return digest.hexdigest()[:12]

@@ -1,161 +1,210 @@
-"""The loop around the step. The host runs one update ahead of the metrics that it reads, so the devices never wait."""
+"""The loop around the step.
+
+The host runs one update ahead of the metrics that it reads, so the devices never wait for it.
+"""
 
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
-from easydel_like.console import log, progress
+from easydel_like.console import Bar, log, progress
+from easydel_like.data import Batch
+from easydel_like.errors import TrainingDiverged
+from easydel_like.evaluation.evaluator import Hook
+from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
-from easydel_like.training.hosts import Votes
-from easydel_like.training.interruption import Interruption, Stop
-from easydel_like.training.outputs import Outputs
-from easydel_like.training.records import Recorder
-from easydel_like.training.step import StepMetrics
-from easydel_like.training.updates import Updates
+from easydel_like.runtime.hosts import Votes
+from easydel_like.runtime.interruption import Interruption, Stop
+from easydel_like.step.job import Job
+from easydel_like.step.records import Recorder
+from easydel_like.step.train_step import StepMetrics
+from easydel_like.training.decisions import Progress, Requests, decide, early_stop, evaluates_now
+from easydel_like.training.timeline import Timeline
+
+SHOWN_ENDINGS = ("eval_loss", "accuracy", "_acc", "_len_norm")  # of the metrics that are printed
 
 
-class TrainingDiverged(RuntimeError):
-    """Several updates in a row had a gradient that was not finite."""
+class Controls(NamedTuple):
+    """What the loop may ask of the trainer, which alone holds the state and the progress."""
+
+    progress: Callable[[], Progress]
+    batch: Callable[[int], Batch]  # of the update that follows so many others
+    update: Callable[[Batch], StepMetrics]  # returns before the devices have finished
+    evaluate: Callable[[Hook], Record | None]  # None if there is nothing to evaluate on
+    record: Callable[[Record], None]
+    save_checkpoint: Callable[[bool], None]  # told whether an evaluation is owed
 
 
-class _Abandoned(Exception):
-    """Carries the `Stop` that ended an evaluation."""
+class _Pending(NamedTuple):
+    """An update whose metrics are not fetched yet."""
+
+    step: int
+    metrics: StepMetrics
+
+
+class _EvaluationAbandoned(Exception):
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
 
 
 class Loop:
+    """Runs updates, and between them logs, evaluates, saves and stops as `decisions` says."""
+
     def __init__(
-        self,
-        run: Run,
-        updates: Updates,
-        outputs: Outputs,
-        notify: Callbacks,
-        evaluate: Callable[[Callable[[], None]], Record] | None,
+        self, job: Job, controls: Controls, folder: RunFolder, run: Run, notify: Callbacks
     ) -> None:
-        self.run, self.updates, self.outputs, self.notify, self._measure = run, updates, outputs, notify, evaluate
-        self._votes, self._recorder = Votes(updates.job.mesh), Recorder(updates.job)
-        self._evaluation_votes = Votes(updates.job.mesh)
-        self._pending: tuple[int, StepMetrics] | None = None
-        self._clock = self._saved_at = time.monotonic()
+        self._controls = controls
+        self._folder = folder
+        self._run = run
+        self._notify = notify
+        self._timeline = Timeline(run.config, run.steps_per_epoch)
+        self._recorder = Recorder(job)
+        self._votes = Votes(job.mesh)
+        self._evaluation_votes = Votes(job.mesh)
+        self._pending: _Pending | None = None
+        self._bar: Bar | None = None
+        self._timed_since = time.monotonic()
+        self._saved_at = time.monotonic()
+
+    @property
+    def _step(self) -> int:
+        return self._controls.progress().step
 
     def __call__(self, interruption: Interruption) -> Stop:
         """Trains to the end, or to the step at which all hosts agree to stop."""
-        run = self.run
-        if self.outputs.owes_evaluation or (run.step == 0 and run.config.eval_on_start):
-            self._evaluate()
-        stop, batch = self._patience, self.updates.batch(run.step)
-        with progress("Training", run.total_steps, " steps", initial=run.step) as self._bar:
-            self._clock = time.monotonic()
-            while run.step < run.total_steps and not stop:
-                metrics = self.updates(batch)
-                run.step += 1
-                batch = self.updates.batch(run.step) if run.step < run.total_steps else batch
+        controls = self._controls
+        config = self._run.config
+        total_steps = self._run.total_steps
+        if controls.progress().owes_evaluation or (self._step == 0 and config.eval_on_start):
+            self._evaluate(interruption=None)
+        stop = early_stop(config, controls.progress().best)
+        batch = controls.batch(self._step)
+        with progress("Training", total_steps, " steps", initial=self._step) as self._bar:
+            self._timed_since = time.monotonic()
+            while self._step < total_steps and not stop:
+                metrics = controls.update(batch)
+                self._run.step = self._step
+                if self._step < total_steps:
+                    batch = controls.batch(self._step)
                 self._report_pending()
-                self._pending = run.step, metrics
-                self.notify("on_step")
-                self.outputs.poll()
+                self._pending = _Pending(self._step, metrics)
+                self._notify("on_step")
+                self._folder.poll()
                 stop = self._between_updates(interruption)
             self._report_pending()
-        self.outputs.wait()
-        return stop if run.step < run.total_steps else Stop.NONE
+        self._folder.wait()
+        return stop if self._step < total_steps else Stop.NONE
 
     def write(self, record: Record) -> None:
-        self.outputs.write(record)
-        self.notify("on_log", record)
+        """Logs a line of metrics."""
+        self._controls.record(record)
+        self._notify("on_log", record)
 
     def _between_updates(self, interruption: Interruption) -> Stop:
-        run, outputs = self.run, self.outputs
-        stop, save, evaluate = self._agree(interruption)
-        if evaluate or outputs.timeline.evaluates(run.step):
-            is_last = run.step == run.total_steps
-            if is_last or not stop.leaves_unfinished:
-                stop = max(stop, self._evaluate(None if is_last else interruption))
-            if stop.leaves_unfinished and not is_last:
-                outputs.owes_evaluation = True  # there may be only seconds left, so the resumed run does it
-            else:
-                save = save or (run.config.load_best_model_at_end and outputs.best.step == run.step)
-                # A single host needs no vote to follow a callback that has just seen the evaluation.
-                stop = max(stop, self._patience, Stop(bool(run.should_stop) and jax.process_count() == 1))
-        saves_on_stop = stop.leaves_unfinished or (stop and run.config.save_strategy != "no")
-        if outputs.is_shared and (save or saves_on_stop or outputs.timeline.saves(run.step)):
-            self._save()
-        return stop
+        requests = self._agree_on_requests(interruption)
+        if evaluates_now(self._timeline, self._step, requests):
+            is_last = self._step == self._run.total_steps
+            signal = self._evaluate(None if is_last else interruption)
+            requests = requests._replace(stop=max(requests.stop, signal))
+        # A single host needs no vote to follow a callback that has just seen the evaluation.
+        callback_stops = bool(self._run.should_stop) and jax.process_count() == 1
+        decision = decide(
+            self._timeline, self._controls.progress(), requests, callback_stops=callback_stops
+        )
+        if decision.save and self._folder.keeps_checkpoints:
+            self._save(decision.owes_evaluation)
+        return decision.stop
 
-    def _agree(self, interruption: Interruption) -> tuple[Stop, bool, bool]:
-        """Whether any host wants to stop, to save and to evaluate."""
-        run, now = self.run, time.monotonic()
+    def _agree_on_requests(self, interruption: Interruption) -> Requests:
+        run = self._run
+        now = time.monotonic()
         if run.is_main_host and now - self._saved_at > (run.config.save_interval or math.inf):
-            run.should_save, self._saved_at = True, now
-        wishes = interruption.reason or bool(run.should_stop), bool(run.should_save), bool(run.should_evaluate)
-        run.should_save = run.should_evaluate = False
-        reason, save, evaluate = self._votes([int(wish) for wish in wishes])
-        return Stop(reason), bool(save), bool(evaluate)
+            run.should_save = True
+            self._saved_at = now
+        own = Requests(
+            stop=interruption.reason or (Stop.CALLBACK if run.should_stop else Stop.NONE),
+            save=bool(run.should_save),
+            evaluate=bool(run.should_evaluate),
+        )
+        run.should_save = False
+        run.should_evaluate = False
+        stop, save, evaluate = self._votes([int(request) for request in own])
+        return Requests(Stop(stop), bool(save), bool(evaluate))
 
-    @property
-    def _patience(self) -> Stop:
-        is_lost = self.outputs.best.evaluations_since >= (self.run.config.early_stopping_patience or math.inf)
-        return Stop.EARLY_STOPPING if is_lost else Stop.NONE
-
-    def _position(self, step: int) -> Record:
-        return {"step": step, "epoch": step / self.run.steps_per_epoch}
-
-    def _save(self) -> None:
+    def _save(self, owes_evaluation: bool) -> None:
         self._report_pending()
-        assert self.updates.state is not None
-        self.outputs.save(self.run.step, self.updates.state)
-        self.notify("on_checkpoint", str(self.outputs.newest))
-        self._clock = self._saved_at = time.monotonic()
+        self._controls.save_checkpoint(owes_evaluation)
+        self._notify("on_checkpoint", str(self._controls.progress().checkpoint))
+        self._saved_at = time.monotonic()
+        self._timed_since = self._saved_at
 
-    def _evaluate(self, interruption: Interruption | None = None) -> Stop:
-        """Returns the signal that cut it short, if one did."""
-        self.outputs.owes_evaluation = False
-        if self._measure is None:
-            return Stop.NONE
+    def _evaluate(self, interruption: Interruption | None) -> Stop:
+        """Evaluates and logs. Returns the signal that cut it short, if one did."""
         self._report_pending()
 
         def heed_signals() -> None:
-            (reason,) = self._evaluation_votes([int(interruption.reason if interruption else 0)])
+            if interruption is None:
+                return
+            (reason,) = self._evaluation_votes([int(interruption.reason)])
             if reason >= Stop.SIGINT:
-                raise _Abandoned(Stop(reason))
+                raise _EvaluationAbandoned(Stop(reason))
 
         try:
-            record = self._position(self.run.step) | self._measure(heed_signals if interruption else lambda: None)
-        except _Abandoned as abandoned:
-            return abandoned.args[0]
-        if self.run.step:  # the untrained model has no checkpoint to go back to
-            self.outputs.best.update(self.run.config, record)
-        shown = (name for name in record if name.endswith(("eval_loss", "accuracy", "_acc", "_len_norm")))
-        log.info("Step %d: %s", self.run.step, ", ".join(f"{name} {record[name]:.4f}" for name in shown))
-        self.write(record)
-        self._clock = time.monotonic()
+            measured = self._controls.evaluate(heed_signals)
+        except _EvaluationAbandoned as abandoned:
+            return abandoned.stop
+        if measured is not None:
+            shown = (
+                f"{name} {x:.4f}" for name, x in measured.items() if name.endswith(SHOWN_ENDINGS)
+            )
+            log.info("Step %d: %s", self._step, ", ".join(shown))
+            self.write(self._position(self._step) | measured)
+        self._timed_since = time.monotonic()
         return Stop.NONE
 
+    def _position(self, step: int) -> Record:
+        return {"step": step, "epoch": step / self._run.steps_per_epoch}
+
     def _report_pending(self) -> None:
+        """Fetches and logs the metrics of the last update, if that is not done yet."""
         if self._pending is None:
             return
-        (step, on_devices), self._pending = self._pending, None
-        metrics: Any = jax.device_get(on_devices)
-        started, self._clock = self._clock, time.monotonic()
-        record = self._position(step) | self._recorder(metrics, self._clock - started)
-        self.notify("on_update", record)
-        if self.outputs.timeline.logs(step) or metrics.skipped_in_a_row:
+        step = self._pending.step
+        metrics = jax.device_get(self._pending.metrics)
+        self._pending = None
+        now = time.monotonic()
+        record = self._position(step) | self._recorder(metrics, now - self._timed_since)
+        self._timed_since = now
+
+        self._notify("on_update", record)
+        if self._timeline.logs(step) or metrics.skipped_in_a_row:
             self.write(record)
+        assert self._bar is not None
         self._bar.set_postfix(
-            loss=f"{record['loss']:.4f}", tokens_per_s=f"{record['tokens_per_second']:,.0f}", refresh=False
+            loss=f"{record['loss']:.4f}",
+            tokens_per_s=f"{record['tokens_per_second']:,.0f}",
+            refresh=False,
         )
         self._bar.update()
         if metrics.skipped_in_a_row:
             self._report_skip(record, int(metrics.skipped_in_a_row))
 
     def _report_skip(self, record: Record, in_a_row: int) -> None:
-        bad = (key for key, value in record.items() if key.startswith("grad_norm/") and not math.isfinite(value))
-        tensor = next(bad, "the global norm").removeprefix("grad_norm/")
-        log.warning("Step %d was skipped: the gradient of %s is not finite.", record["step"], tensor)
-        if in_a_row >= self.run.config.max_skipped_steps:
+        not_finite = (
+            name.removeprefix("grad_norm/")
+            for name, norm in record.items()
+            if name.startswith("grad_norm/") and not math.isfinite(norm)
+        )
+        tensor = next(not_finite, "the global norm")
+        log.warning(
+            "Step %d was skipped: the gradient of %s is not finite.", record["step"], tensor
+        )
+        if in_a_row >= self._run.config.max_skipped_steps:
             raise TrainingDiverged(
-                f"{in_a_row} steps in a row had a non-finite gradient, first in {tensor}. Checkpoints are intact. "
-                "Lower learning_rate, or check the base model's weights."
+                f"{in_a_row} steps in a row had a non-finite gradient, first in {tensor}. "
+                "Checkpoints are intact. Lower learning_rate, or check the base model's weights."
             )

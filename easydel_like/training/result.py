@@ -1,44 +1,64 @@
 """What `train` returns."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+from easydel_like.api.generation import generate
 from easydel_like.reporting.callback import Record
-from easydel_like.training.release import releasing_arrays
+from easydel_like.reporting.page import notebook_html
+from easydel_like.sampling.text import Prompts
+
+UNFINISHED = ("time_limit", "sigint", "sigterm")
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
-    """It holds nothing on the devices, so keeping it costs no memory there."""
+    """The outcome of a run. It holds nothing on the devices, and a notebook shows it as charts.
+
+    Attributes:
+      output_dir: The run's folder.
+      step: The updates made.
+      history: The lines of `metrics.jsonl`.
+      stopped_by: None if the run came to its end. "callback" or "early_stopping" if it ended
+        sooner. "time_limit", "sigint" or "sigterm" if it left a checkpoint but no export.
+      checkpoint: The newest checkpoint's folder, if there is one.
+
+    Example:
+      >>> result = easydel_like.train("job.yaml")
+      >>> result.metrics["loss"], result.generate("Hello!")
+    """
 
     output_dir: str
     step: int
     history: list[Record] = dataclasses.field(repr=False)
-    """The lines of `metrics.jsonl`."""
     stopped_by: str | None = None
-    """None, "callback" or "early_stopping"; or, with a checkpoint but no export: "time_limit", "sigint", "sigterm"."""
     checkpoint: str | None = None
-    """The newest one."""
 
     @property
     def metrics(self) -> Record:
         """The last value of each figure, but for those of single tensors."""
         return latest(self.history)
 
-    @releasing_arrays()
-    def generate(self, prompts: Any, **options: Any) -> Any:
-        """Loads the saved result and answers, as `easydel_like.generate` does."""
-        from easydel_like.training.opening import open_model
+    def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
+        """Loads the saved result and answers.
 
-        unfinished = self.stopped_by in ("time_limit", "sigint", "sigterm") and self.checkpoint
-        return open_model(unfinished or self.output_dir, for_inference=True).generate(prompts, **options)
+        Args:
+          prompts: A text or a list of messages, or a list of those.
+          **options: The keywords of `easydel_like.generate`: `max_new_tokens`, `temperature`,
+            `top_k`, `top_p`, `seed`, `chat`, `tools` and `chat_template_kwargs`.
+
+        Returns:
+          The answer, or a list of answers to a list of prompts.
+        """
+        if self.stopped_by in UNFINISHED and self.checkpoint:
+            return generate(self.checkpoint, prompts, **options)
+        return generate(self.output_dir, prompts, **options)
 
     def _repr_html_(self) -> str:
-        """A notebook shows the report's charts."""
-        from easydel_like.reporting.page import notebook_html
-
         return notebook_html(self.output_dir, self.history, self.stopped_by)
 
 
-def latest(history: list[Record]) -> Record:
+def latest(history: Iterable[Record]) -> Record:
+    """Returns the last value of each figure, but for those of single tensors."""
     return {key: value for record in history for key, value in record.items() if "/" not in key}

@@ -4,32 +4,64 @@ import dataclasses
 import math
 
 from easydel_like.config import RunConfig
+from easydel_like.evaluation.best import follows_best
+
+LOGGED_LINES = 200  # that a run aims for by default
+LONGEST_LOGGING_INTERVAL = 10
+MOST_STEPS_COUNTED = 10**5
 
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
+    """A run's schedule. Steps count from 1."""
+
     config: RunConfig
     steps_per_epoch: int
 
     @property
     def total_steps(self) -> int:
-        return self.config.max_steps or max(math.ceil(round(self.config.num_epochs * self.steps_per_epoch, 6)), 1)
+        from_epochs = _ceil(self.config.num_epochs * self.steps_per_epoch)
+        return self.config.max_steps or max(from_epochs, 1)
 
     def logs(self, step: int) -> bool:
-        interval = self.config.logging_steps or min(max(self.total_steps // 200, 1), 10)
-        return step % interval == 0 or step == self.total_steps
+        default = min(max(self.total_steps // LOGGED_LINES, 1), LONGEST_LOGGING_INTERVAL)
+        return step % (self.config.logging_steps or default) == 0 or step == self.total_steps
 
     def evaluates(self, step: int) -> bool:
-        return self._is_due(step, self.config.eval_strategy, self.config.eval_steps, self.config.evals_per_epoch)
+        config = self.config
+        return self._is_due(step, config.eval_strategy, config.eval_steps, config.evals_per_epoch)
 
     def saves(self, step: int) -> bool:
-        strategy = self.config.save_strategy or ("end" if self.config.save_interval else None)
-        return self._is_due(step, strategy, self.config.save_steps, self.config.saves_per_epoch)
+        config = self.config
+        strategy = config.save_strategy or ("end" if config.save_interval else None)
+        return self._is_due(step, strategy, config.save_steps, config.saves_per_epoch)
 
-    def _is_due(self, step: int, strategy: str | None, interval: float | None, per_epoch: int | None) -> bool:
-        if strategy == "no" or step == self.total_steps:
-            return strategy != "no"
+    @property
+    def most_checkpoints(self) -> int:
+        """The most checkpoints that the run has on the disk at one time."""
+        config = self.config
+        steps = range(1, min(self.total_steps, MOST_STEPS_COUNTED) + 1)
+        scheduled = sum(map(self.saves, steps))
+        if not config.save_total_limit:
+            return scheduled
+        may_save_any_step = config.save_interval or config.load_best_model_at_end
+        # A new one is whole before an old one goes, and the best is spared.
+        kept = config.save_total_limit + 1 + follows_best(config)
+        return min(len(steps) if may_save_any_step else scheduled, kept)
+
+    def _is_due(
+        self, step: int, strategy: str | None, interval: float | None, per_epoch: int | None
+    ) -> bool:
+        if strategy == "no":
+            return False
+        if step == self.total_steps:
+            return True
         if interval:
-            return step % math.ceil(round(interval * self.total_steps if interval < 1 else interval, 6)) == 0
-        times = per_epoch or int(strategy != "end")
+            return step % _ceil(interval * self.total_steps if interval < 1 else interval) == 0
+        times = per_epoch or (0 if strategy == "end" else 1)
         return step * times // self.steps_per_epoch > (step - 1) * times // self.steps_per_epoch
+
+
+def _ceil(value: float) -> int:
+    """Rounds up, but not for the error of a float: 0.1 * 30 is 3."""
+    return math.ceil(round(value, 6))

@@ -1,261 +1,479 @@
-"""The one trainer. Every door ends here."""
+"""The one trainer: the only holder of the train state and of a run's progress."""
 
+import dataclasses
 import os
 import uuid
-from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
 
 import jax
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_core.lora import Tree, named_weights
+from easydel_core.lora import Tree
+from easydel_like.assembly.weights import TrainedOn, Weights
+from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.config import RunConfig
-from easydel_like.console import log
-from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
+from easydel_like.config.loading import ConfigSource, read_config
+from easydel_like.console import log, stage
+from easydel_like.data import Batch, Batches, PreparedData
+from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.evaluation.best import Best, followed_metric, follows_best
+from easydel_like.evaluation.evaluator import Hook
+from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
+from easydel_like.evaluation.sparsity import sparsity_record
+from easydel_like.hub.export_files import holds_export
 from easydel_like.hub.files import as_path
 from easydel_like.hub.ledger import Origin
-from easydel_like.hub.writing import holds_export
+from easydel_like.models.generation import Sampling
 from easydel_like.models.model import LanguageModel
+from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.outputs import exporting, resume, storage
+from easydel_like.outputs.destination import exporting_to, record_origin
+from easydel_like.outputs.inputs import Inputs, refuse_base_folder
+from easydel_like.outputs.manifest import DataFingerprints, Manifest, run_facts
+from easydel_like.outputs.run_folder import ResumePoint, RunFolder
+from easydel_like.planning.advice import advising
+from easydel_like.planning.jobs import with_auto_chosen
 from easydel_like.reporting.callback import Callback, Record, Run
+from easydel_like.reporting.compact_record import CompactRecord
 from easydel_like.reporting.dispatch import Callbacks, checked_callbacks
 from easydel_like.reporting.loggers import configured_loggers
-from easydel_like.training import agreement, header, hosts, storage
-from easydel_like.training.destination import exporting_to, record_origin
-from easydel_like.training.evaluation import Best, Evaluator
-from easydel_like.training.exporting import export
-from easydel_like.training.feed import BatchShape
-from easydel_like.training.inputs import Inputs, refuse_base_folder
-from easydel_like.training.interruption import Interruption, Stop
-from easydel_like.training.loop import Loop
-from easydel_like.training.outputs import Outputs
-from easydel_like.training.recipe import sparsity_record
+from easydel_like.runtime import hosts
+from easydel_like.runtime.interruption import Interruption, Stop
+from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, continue_ids
+from easydel_like.step.feed import device_batch
+from easydel_like.step.job import Job, check_objective
+from easydel_like.step.state import TrainState
+from easydel_like.step.train_step import StepMetrics
+from easydel_like.training.announcements import announce_start, announce_stop
+from easydel_like.training.decisions import Progress
+from easydel_like.training.loop import Controls, Loop
 from easydel_like.training.result import TrainResult, latest
-from easydel_like.training.resume import run_identity
-from easydel_like.training.samples import Samples, is_chat
-from easydel_like.training.step import TrainState, TrainStep
-from easydel_like.training.tasks import load_task
-from easydel_like.training.timeline import Timeline
-from easydel_like.training.tuned import TunedModel
-from easydel_like.training.updates import Updates
+from easydel_like.training.setup import set_up
+from easydel_like.training.token_choice import with_untrained_tokens
 
 CARD_FIGURES = ("step", "epoch", "loss", "eval_loss", "eval_accuracy")
 
 
 class Trainer:
-    """Checks the configuration and prepares the data at once; loads weights when they are first needed.
+    """Trains, evaluates, generates and saves, with the weights kept on the devices in between.
 
-    `model` and `params` stand in for `base_model`'s files, and `tokenizer` for its tokenizer. None is changed.
+    It checks the configuration and prepares the data at once. It loads the weights when they are
+    first needed. Nothing that it is given is changed.
+
+    Args:
+      config: A YAML file's path, a dict of its keys, or a `RunConfig`.
+      model: Stands in for `base_model`'s config.json.
+      params: Stand in for `base_model`'s weights. With `model` too, `base_model` may be left out.
+      tokenizer: A transformers tokenizer, in place of `base_model`'s.
+      callbacks: `Callback` objects that watch the run.
+      objective: What to minimise. By default it is supervised fine-tuning's cross-entropy.
+
+    Attributes:
+      callbacks: A list, which may be added to before `train`.
+      history: The lines of `metrics.jsonl` so far.
+
+    Example:
+      >>> trainer = easydel_like.Trainer("job.yaml")
+      >>> trainer.train()
+      >>> trainer.generate("Hello!")
     """
 
     def __init__(
         self,
-        config: RunConfig,
+        config: ConfigSource,
         *,
         model: LanguageModel | None = None,
-        params: Any = None,
-        tokenizer: Any = None,
+        params: Tree = None,
+        tokenizer: Tokenizer | None = None,
         callbacks: Iterable[Callback] = (),
+        objective: TrainingObjective | None = None,
     ) -> None:
-        hosts.start_runtime()
-        agreement.require_same_settings(config)
+        config = read_config(config, {}, needs_base=model is None or params is None)
         self.callbacks = checked_callbacks(callbacks)
-        self._updates: Updates | None = None
-        self._given_recipe = config.recipe  # the job holds its text, and this may be its path
-        self._run: Run | None = None
+        if objective is not None:
+            check_objective(objective)
+        hosts.start_runtime()
+        model_config = model.config if model else None
+        config = with_auto_chosen(config, model_config, tokenizer)
+        self._setup = set_up(config, model_config, params, tokenizer, objective)
+        self._given_recipe = config.recipe  # perhaps a path, where the job holds its text
         self._identity = uuid.uuid4().hex
-        self._went_back_to: int | None = None
-        self.history: list[Record] = []
-        self.tuned = hosts.together(TunedModel.describe, config, model.config if model else None, params, tokenizer)
-        self.job = self.tuned.job
-        hosts.together(self._prepare_data)
-        agreement.require_same_inputs(self.tuned, self.data)
 
-    def _prepare_data(self) -> None:
-        job, config, tokenizer = self.job, self.job.config, self.tuned.tokenizer
-        rows_needed = config.max_steps and config.max_steps * job.rows_per_update
-        has_data = config.datasets or config.test_datasets or not config.eval_tasks
-        self.data = (
-            prepare(config, tokenizer, job.arch.vocab_size, rows_needed=rows_needed)
-            if has_data
-            else PreparedData(Examples([]), None, Counts(), None, [])
-        )
-        self.tuned.add_stop_ids(self.data.end_of_turn_ids)
-        self.tuned.chat = is_chat(self.data.train, tokenizer)
-        tasks = [load_task(spec, tokenizer, config.sequence_len) for spec in config.eval_tasks]
-        self._evaluator = Evaluator(job, self.data.eval, tasks)
+        self._weights: Weights | None = None  # its trained tensors are always those of `_state`
+        self._state: TrainState | None = None
+        self._has_lost_weights = False
+        self._progress = Progress()
+        self.history: list[Record] = []
 
     @property
     def config(self) -> RunConfig:
-        return self.job.config
+        """The configuration, with the mesh and every `auto` filled in."""
+        return self._setup.job.config
+
+    @property
+    def job(self) -> Job:
+        """What is computed: `job.model`, `job.mesh` and `job.objective`."""
+        return self._setup.job
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The run's tokenizer, with its added tokens and its chat template."""
+        return self._setup.assembly.assets.tokenizer
+
+    @property
+    def data(self) -> PreparedData:
+        """The tokenised examples, as `data.train` and `data.eval`."""
+        return self._setup.data
+
+    @property
+    def batches(self) -> Batches:
+        """Each update's rows."""
+        return self._setup.batches
 
     @property
     def params(self) -> Tree:
         """The current weights, with adapters as `LoraWeight` leaves."""
-        return self.tuned.params
+        return self._loaded_weights().params
 
     @property
     def state(self) -> TrainState | None:
-        """The step, trained tensors and optimiser state, once training has begun."""
-        return self._updates.state if self._updates else None
+        """The step, the trained tensors and the optimiser's state, once training has begun."""
+        return self._state
 
-    @cached_property
-    def batches(self) -> Batches:
-        config = self.config
-        return Batches(
-            self.data.train, sequence_len=config.sequence_len, rows_per_update=self.job.rows_per_update,
-            packing=config.sample_packing, pad_to_sequence_len=config.pad_to_sequence_len, shuffle=config.shuffle,
-            seed=config.seed,
-        )  # fmt: skip
+    @releasing_arrays()
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None
+    ) -> TrainResult:
+        """Trains, and exports the result to `output_dir`.
+
+        Args:
+          resume_from_checkpoint: A checkpoint's folder, or True for the newest in `output_dir`.
+            It replaces the configuration's key of this name.
+
+        Returns:
+          The run's metrics, and where its files are.
+        """
+        self._setup.check_for_training()
+        config = _resuming(self.config, resume_from_checkpoint)
+        interruption = Interruption(config.training_time)
+        prompts = sample_prompts(config, self._setup.assembly.assets, self.data)
+        callbacks = [*configured_loggers(config), *self.callbacks]
+        path = as_path(config.output_dir)
+        for destination in (path, path / storage.MERGED):
+            hosts.together(refuse_base_folder, config, destination)
+
+        with storage.held(path, self._identity), advising(self.job):
+            folder = self._open_folder(config)
+            try:
+                stop = self._run(folder, callbacks, interruption, prompts)
+            except OSError:  # the weights are sound, and `save` can put them elsewhere
+                raise
+            except BaseException:  # a notebook's traceback would hold the devices' memory
+                self._drop_weights()
+                self._has_lost_weights = True
+                raise
+        checkpoint = self._progress.checkpoint
+        return TrainResult(
+            output_dir=str(path),
+            step=self._progress.step,
+            history=self.history,
+            stopped_by=stop.name.lower() if stop else None,
+            checkpoint=str(checkpoint) if checkpoint else None,
+        )
 
     def evaluate(self) -> Record:
-        """Of the current weights, on the held-out data and the tasks."""
-        if not self._evaluator.metric_names:
-            raise UserError("There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks.")
-        return self._evaluator(self.params)
+        """Measures the current weights on the held-out data and the tasks.
 
-    def generate(self, prompts: Any, **options: Any) -> Any:
-        """With the current weights; see `easydel_like.generate`."""
-        return self.tuned.generate(prompts, **options)
+        Returns:
+          The metrics, under names that start with `eval_`.
+        """
+        if not self._setup.evaluator.has_data:
+            raise UserError(
+                "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
+            )
+        with advising(self.job):
+            return self._setup.evaluator(self.params)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        chat: bool | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str | list[str]:
+        """Answers with the current weights. The arguments are those of `easydel_like.generate`.
+
+        Returns:
+          The answer, or a list of answers to a list of prompts.
+        """
+        assets = self._setup.assembly.assets
+        form = PromptFormat(chat, tools, chat_template_kwargs)
+        sampling = Sampling(max_new_tokens, temperature, top_k, top_p)
+        request = Request.of(assets, prompts, form, sampling, seed)
+        return request.answer(self.job.spec, self.params, assets)
 
     def save(self, folder: str | os.PathLike[str] | None = None, *, merge: bool = False) -> None:
-        """Exports the adapter, or the whole model if there is no adapter or with `merge`.
+        """Exports the current weights: the adapter, or the whole model if there is none.
 
         It replaces an earlier export of this run, and another run's if `overwrite_output_dir` is
         set. It never replaces a file of the user's, nor a trained model with an untrained one.
+
+        Args:
+          folder: Where to write. By default it is `output_dir`.
+          merge: Whether to merge the adapter into its base, and write the whole model.
         """
         self._export(as_path(folder or self.config.output_dir), self._origin, merge=merge)
 
-    @property
-    def _origin(self) -> Origin:
-        step = self._run.step if self._run else 0
-        return Origin(run_identity(self.config, self.data.fingerprint), self._identity, step)
+    # The weights.
 
-    def _export(self, folder: epath.Path, origin: Origin, *, merge: bool = False) -> None:
-        self.tuned.step = origin.step or None
-        last = self._went_back_to or origin.step
-        figures = latest([line for line in self.history if line["step"] <= last])
-        results = {name: figures.get(name) for name in CARD_FIGURES}
-        overwrite = self.config.overwrite_output_dir
-        config = self.config.replace(recipe=self._given_recipe)
-        with exporting_to(folder, config, self.tuned.assets, origin, overwrite=overwrite):
-            export(self.tuned, folder, merge=merge, results=results)
+    def _loaded_weights(self) -> Weights:
+        self._refuse_lost_weights()
+        if self._weights is None:
+            self._weights = self._setup.assembly.load()
+        return self._weights
 
-    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainResult:
-        """Trains, and exports to `output_dir`. The argument replaces the configuration's; True means the newest."""
-        config = self.config
-        if resume_from_checkpoint is True:
-            config = config.replace(resume_from_checkpoint=None, auto_resume_from_checkpoints=True)
-        elif resume_from_checkpoint:
-            config = config.replace(resume_from_checkpoint=os.fspath(resume_from_checkpoint))
-        if not len(self.data.train):
-            raise UserError("There is no training data. Add datasets: [{path: FILE}].")
-        interruption, samples = Interruption(config.training_time), Samples(self.tuned, self.data)
-        callbacks = [*configured_loggers(config), *self.callbacks]
-        timeline, step = self._check(config)
-        fingerprints = {
-            "data_fingerprint": self.data.fingerprint,
-            "evaluation_fingerprint": self._evaluator.fingerprint(Best.metric(config)),
-        }
-        with storage.held(as_path(config.output_dir), self._identity):
-            inputs = Inputs.of(config.replace(recipe=self._given_recipe))
-            outputs = Outputs(timeline, self.tuned, step, self._origin, inputs, fingerprints)
-            try:
-                return self._train(self._start(outputs, callbacks), interruption, samples)
-            except OSError:  # the weights are sound, and `save` can put them elsewhere
-                raise
-            except BaseException:
-                self._release_state()
-                self.tuned.release()
-                raise
+    def _refuse_lost_weights(self) -> None:
+        if self._has_lost_weights:
+            raise UserError(
+                "The weights were let go when training failed. Train again, or open a checkpoint "
+                f"in {self.config.output_dir} with easydel_like.generate or export."
+            )
 
-    def _release_state(self) -> None:
-        if self._updates:
-            self._updates.set_state(None)
+    def _set_state(self, state: TrainState) -> None:
+        self._state = state
+        self._weights = dataclasses.replace(self._loaded_weights(), trained=state.trained)
 
-    def _train(self, loop: Loop, interruption: Interruption, samples: Samples) -> TrainResult:
-        run, outputs = loop.run, loop.outputs
+    def _drop_weights(self) -> None:
+        self._state = None
+        self._weights = None
+
+    # Starting a run.
+
+    def _open_folder(self, config: RunConfig) -> RunFolder:
+        """Settles which tensors are trained, and refuses a folder that cannot take the run."""
+        inputs = Inputs.of(config.replace(recipe=self._given_recipe))
+        folder = RunFolder(config, self._origin, inputs)
+        if self._progress.step == 0:
+            stored = resume.stored_config(folder.candidates)
+            assembly = with_untrained_tokens(self._setup.assembly, self.data.train, stored)
+            if assembly is not self._setup.assembly:
+                self._setup = self._setup.with_assembly(assembly)
+                self._drop_weights()  # they are untrained, so they load the same again
+                tokens = assembly.config.peft_trainable_token_indices
+                folder.config = folder.config.replace(peft_trainable_token_indices=tokens)
+        setup = self._setup
+        files = hosts.together(lambda: setup.assembly.files)
+        folder.check(files, setup.step.total_steps, setup.room_needed(folder.config))
+        return folder
+
+    def _run(
+        self,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        interruption: Interruption,
+        prompts: Sequence[SamplePrompt],
+    ) -> Stop:
+        setup = self._setup
+        header = announce_start(setup)
+        evaluated_on = setup.evaluator.fingerprint(followed_metric(self.config))
+        fingerprints = DataFingerprints(self.data.fingerprint, evaluated_on)
+        facts = run_facts(folder.config, setup.assembly, setup.step, fingerprints)
+        resumed_from = self._start(folder, facts)
+        folder.begin(header, setup.assembly.files, self._progress.step, self.history)
+
+        run = Run(
+            folder.config,
+            setup.step.total_steps,
+            self.batches.steps_per_epoch,
+            is_main_host=jax.process_index() == 0,
+            step=self._progress.step,
+        )
+        notify = Callbacks(callbacks, run)
+        loop = Loop(self.job, self._controls(folder, facts), folder, run, notify)
         with interruption:
-            loop.notify("on_start")
+            notify("on_start")
             try:
-                if run.step == 0:
-                    samples.record(self.tuned, outputs.folder, "before")
+                if self._progress.step == 0:
+                    self._record_samples(folder, prompts, "before")
                 stop = loop(interruption)
                 if stop:
-                    _announce(stop, run.step, outputs)
-                if not (stop.leaves_unfinished and outputs.is_shared):
-                    self._finish(loop, samples)
+                    announce_stop(stop, self._progress, folder)
+                if not (stop.leaves_unfinished and folder.keeps_checkpoints):
+                    self._finish(folder, loop, resumed_from, prompts)
             finally:
-                loop.notify("on_end")
-                outputs.close()
-        checkpoint = str(outputs.newest) if outputs.newest else None
-        return TrainResult(str(outputs.folder), run.step, self.history, stop.name.lower() if stop else None, checkpoint)
+                notify("on_end")
+                folder.close()
+        return stop
 
-    def _check(self, config: RunConfig) -> tuple[Timeline, TrainStep]:
-        """Touches neither the weights nor the output folder."""
-        job, timeline = self.job, Timeline(config, self.batches.steps_per_epoch)
-        metric_names = self._evaluator.metric_names
-        Best.check(config, metric_names if config.eval_strategy != "no" else [])
-        if not metric_names and (config.eval_steps or config.evals_per_epoch or config.eval_on_start):
-            log.info("No effect here: the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks).")
-        shape = BatchShape.holding(*self.batches.shape(timeline.total_steps), job.mesh, job.rows_per_pass)
-        step = TrainStep(job, shape, timeline.total_steps)
-        hosts.together(lambda: self.tuned.base)  # checks the names and shapes of its tensors
-        folder = as_path(config.output_dir)
-        for destination in (folder, folder / storage.MERGED):
-            hosts.together(refuse_base_folder, config, destination)
-        return timeline, step
+    def _start(self, folder: RunFolder, facts: Manifest) -> ResumePoint | None:
+        """Compiles the step and makes its first state, from a checkpoint if there is one."""
+        step = self._setup.step
+        self._state = None  # an earlier run's optimiser state makes room
+        self._has_lost_weights = False
+        self._progress = Progress()
+        self.history = []
+        resumed = None
+        if folder.candidates:
+            self._drop_weights()
+            resumed = resume.resume(folder.candidates, step.abstract_state, facts)
 
-    def _start(self, outputs: Outputs, callbacks: list[Callback]) -> Loop:
-        """The output folder changes last, when nothing is left to refuse."""
-        step, timeline = outputs.step, outputs.timeline
-        summary = header.header(step, self.data, self.batches)
-        log.info("\n".join(f"{name + ':':<12}{line}" for name, line in summary.items()))
-        header.warn_of_waste(step)
-        self._updates = self._run = self._went_back_to = None  # an earlier run's optimiser state
-        self.tuned.is_lost = False
-        self._updates = Updates(self.tuned, step, self.batches, outputs.restore())
-        header.warn_of_untrained_tokens(self.tuned, self.data)
-        hosts.together(outputs.begin, summary)
-        self.history = outputs.history
-        is_main_host = jax.process_index() == 0
-        run = Run(outputs.config, timeline.total_steps, timeline.steps_per_epoch, is_main_host, outputs.first_step)
-        self._run = run
-        evaluate = (lambda heed: self._evaluator(self.params, heed)) if self._evaluator.metric_names else None
-        return Loop(run, self._updates, outputs, Callbacks(callbacks, run), evaluate)
+        spec = self.job.spec
+        require_sound_kernels(spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh)
+        with stage("Compiling the step"):  # before loading, so that a job too large fails early
+            step.compile()
+        if resumed is None:
+            self._set_state(step.initial_state(self._loaded_weights().trained))
+            return None
+        return self._go_on_from(resumed, folder, facts)
 
-    def _finish(self, loop: Loop, samples: Samples) -> None:
-        step = loop.run.step
-        outputs = loop.outputs
-        if self.config.load_best_model_at_end and outputs.best.step not in (None, step):
-            self._go_back_to_best(loop)
-        if self.job.sparse:
-            record = sparsity_record(named_weights(self.params), self.job.parameters)
-            log.info("Sparsity: %.2f%% of all weights, %s.", 100 * record["sparsity"], record["sparsity_structure"])
+    def _go_on_from(
+        self, resumed: resume.Resumed, folder: RunFolder, facts: Manifest
+    ) -> ResumePoint:
+        manifest = resumed.manifest
+        point = ResumePoint(resumed.path, manifest["step"])
+        trained_on = TrainedOn(manifest["base_checksums"], str(resumed.path))
+        assembly = dataclasses.replace(self._setup.assembly, trained_on=trained_on)
+        self._weights = assembly.load(trained=resumed.state.trained)
+        self._state = resumed.state
+
+        best = resume.comparable_best(manifest, facts)
+        needs_best = self.config.load_best_model_at_end
+        if needs_best and best.step and not folder.find_checkpoint(best.step, point):
+            log.warning(
+                "The best checkpoint so far, of step %d, is not there. load_best_model_at_end "
+                "chooses among the evaluations from here on.",
+                best.step,
+            )
+            best = Best()
+        self._progress = Progress(point.step, best, manifest["owes_evaluation"], resumed.path)
+        self.history = folder.history_until(resumed)
+        log.info("Resuming from %s.", resumed.path)
+        return point
+
+    # What the loop asks for.
+
+    def _controls(self, folder: RunFolder, facts: Manifest) -> Controls:
+        step = self._setup.step
+        return Controls(
+            progress=lambda: self._progress,
+            batch=lambda number: device_batch(self.batches, number, step.shape, self.job.mesh),
+            update=self._update,
+            evaluate=self._evaluate_in_run,
+            record=partial(self._record, folder),
+            save_checkpoint=partial(self._save_checkpoint, folder, facts),
+        )
+
+    def _advance(self, **changes: Any) -> None:
+        self._progress = dataclasses.replace(self._progress, **changes)
+
+    def _update(self, batch: Batch) -> StepMetrics:
+        assert self._state is not None
+        state, metrics = self._setup.step(self._state, self._loaded_weights().frozen, batch)
+        self._set_state(state)
+        self._advance(step=self._progress.step + 1)
+        return metrics
+
+    def _evaluate_in_run(self, between_batches: Hook) -> Record | None:
+        self._advance(owes_evaluation=False)
+        if not self._setup.evaluator.has_data:
+            return None
+        record = self._setup.evaluator(self.params, between_batches)
+        if step := self._progress.step:  # the untrained model has no checkpoint to go back to
+            self._advance(best=self._progress.best.after(record | {"step": step}, self.config))
+        return record
+
+    def _record(self, folder: RunFolder, record: Record) -> None:
+        self.history.append(CompactRecord(record))
+        folder.append_metrics(record)
+
+    def _save_checkpoint(self, folder: RunFolder, facts: Manifest, owes_evaluation: bool) -> None:
+        assert self._state is not None
+        progress = self._progress
+        changing = {
+            "base_checksums": self._loaded_weights().base_checksums,
+            "best": dataclasses.asdict(progress.best),
+            "owes_evaluation": owes_evaluation,
+        }
+        checkpoint = folder.save_checkpoint(
+            progress.step,
+            self._state,
+            {**facts, **changing},
+            self._setup.assembly.files,
+            spared_step=progress.best.step if follows_best(self.config) else None,
+        )
+        self._advance(checkpoint=checkpoint, owes_evaluation=owes_evaluation)
+
+    # Finishing a run.
+
+    def _finish(
+        self,
+        folder: RunFolder,
+        loop: Loop,
+        resumed_from: ResumePoint | None,
+        prompts: Sequence[SamplePrompt],
+    ) -> None:
+        step = self._progress.step
+        best_step = self._progress.best.step
+        if self.config.load_best_model_at_end and best_step and best_step != step:
+            self._go_back_to(best_step, folder, resumed_from)
+        if self.job.spec.sparse:
+            record = sparsity_record(self.job.spec, self.params)
+            share = 100 * record["sparsity"]
+            log.info("Sparsity: %.2f%% of all weights, %s.", share, record["sparsity_structure"])
             if not any("sparsity" in line and line["step"] == step for line in self.history):
                 loop.write({"step": step} | record)
         try:
-            self._export_result(outputs.folder)
+            self._export_result(folder.path)
         except UserError as refusal:  # something came into the folder while the run trained
             name = hosts.from_all_hosts(f"export-{step}-{uuid.uuid4().hex[:6]}")[0]
-            self._export_result(outputs.folder / name)
-            raise OSError(f"{refusal} The result is in {outputs.folder / name} instead.") from None
+            self._export_result(folder.path / name)
+            raise OSError(f"{refusal} The result is in {folder.path / name} instead.") from None
         try:
-            samples.record(self.tuned, outputs.folder, "after")
+            self._record_samples(folder, prompts, "after")
         except Exception as error:  # the result is safe, and worth more than its samples
             log.warning("The answers after training could not be recorded: %s", repr(error))
 
-    def _go_back_to_best(self, loop: Loop) -> None:
-        best = loop.outputs.best
-        metric = Best.metric(self.config)
-        log.info("Going back to step %d, which had the best %s.", best.step, metric)
-        assert self.state is not None
-        # The optimiser's state makes room. The last weights stay until the best are read.
-        loop.updates.set_state(TrainState(self.state.step, self.state.trained, None))
-        if state := loop.outputs.restore_best():
-            loop.updates.set_state(state)
-            self._went_back_to = best.step
+    def _go_back_to(self, step: int, folder: RunFolder, resumed_from: ResumePoint | None) -> None:
+        metric = followed_metric(self.config)
+        log.info("Going back to step %d, which had the best %s.", step, metric)
+        self._state = None  # the optimiser's state makes room; the last weights stay for now
+        if state := folder.restore_best(step, resumed_from, self._setup.step.abstract_state):
+            self._set_state(state)
+            self._advance(restored_step=step)
+
+    def _record_samples(
+        self, folder: RunFolder, prompts: Sequence[SamplePrompt], moment: Literal["before", "after"]
+    ) -> None:
+        if not prompts:
+            return
+        answers = continue_ids(
+            self.job.spec,
+            self.params,
+            self._setup.assembly.assets,
+            [prompt.ids for prompt in prompts],
+            Sampling(self.config.eval_max_new_tokens),
+        )
+        pairs = zip(prompts, answers, strict=True)
+        folder.write_samples(moment, {prompt.text: answer.text for prompt, answer in pairs})
+        if moment == "after" and self.data.end_of_turn_ids:
+            warn_of_endless_answers(answers, self.config)
+
+    # Exporting.
+
+    @property
+    def _origin(self) -> Origin:
+        run = resume.run_identity(self.config, self.data.fingerprint)
+        return Origin(run, self._identity, self._progress.step)
 
     def _export_result(self, folder: epath.Path) -> None:
         merged = folder / storage.MERGED
@@ -265,18 +483,29 @@ class Trainer:
             hosts.together(record_origin, folder, self._origin)
         elif holds_export(merged):
             log.warning("%s is not of these weights. Set merge_lora: true to renew it.", merged)
-        log.info("Saved the %s to %s.", "adapter" if self.job.adaptation else "model", folder)
+        log.info("Saved the %s to %s.", "adapter" if self.config.adapter else "model", folder)
+
+    def _export(self, folder: epath.Path, origin: Origin, *, merge: bool = False) -> None:
+        self._refuse_lost_weights()
+        assembly = self._setup.assembly
+        step_of_weights = self._progress.restored_step or origin.step
+        figures = latest(line for line in self.history if line["step"] <= step_of_weights)
+        config = self.config.replace(recipe=self._given_recipe)
+        overwrite = config.overwrite_output_dir
+        with exporting_to(folder, config, assembly.files, origin, overwrite=overwrite):
+            exporting.export(
+                assembly,
+                self._weights or exporting.load_for_export(assembly, None, merge=merge),
+                folder,
+                merge=merge,
+                step=origin.step or None,
+                results={name: figures.get(name) for name in CARD_FIGURES},
+            )
 
 
-def _announce(stop: Stop, step: int, outputs: Outputs) -> None:
-    cause = stop.name.replace("TIME_LIMIT", "training_time")
-    if not stop.leaves_unfinished:
-        log.info("Stopped at step %d: %s.", step, cause.lower().replace("_", " "))
-    elif not outputs.is_shared:
-        log.warning("Stopped by %s at step %d. Without shared storage, only the weights so far are kept.", cause, step)
-    else:
-        is_pinned = outputs.config.resume_from_checkpoint  # which would win over the newest
-        key = f"resume_from_checkpoint: {outputs.newest}" if is_pinned else "auto_resume_from_checkpoints: true"
-        log.warning(
-            "Stopped by %s at step %d, and saved %s. To go on, run again with %s.", cause, step, outputs.newest, key
-        )
+def _resuming(config: RunConfig, checkpoint: str | os.PathLike[str] | bool | None) -> RunConfig:
+    if checkpoint is True:
+        return config.replace(resume_from_checkpoint=None, auto_resume_from_checkpoints=True)
+    if checkpoint:
+        return config.replace(resume_from_checkpoint=os.fspath(checkpoint))
+    return config

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import easydel_like
 from easydel_core import UserError, make_mesh
 from easydel_core.kernels import blockwise, flash, fused_loss, grouped_matmul
 from easydel_like.checking import kernels
@@ -14,7 +15,7 @@ from easydel_like.checking.comparison import BFLOAT16_TOLERANCE, compare
 from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.checking.outcome import Outcome
 from easydel_like.models.execution import Execution
-from support import model_config
+from support import job_keys, model_config
 
 FLASH = Execution(kernels="pallas", attn_mechanism="flash", block_q=128, block_k=128)
 XLA = Execution(kernels="xla")
@@ -55,6 +56,14 @@ def spoil(monkeypatch, module, name, position, fault):
         return tuple(results)
 
     monkeypatch.setattr(module, name, faulty)
+
+
+def test_train_stops_on_a_faulty_kernel_before_it_touches_its_folder(as_on_tpu, monkeypatch, tmp_path):
+    spoil(monkeypatch, flash, "forward", 0, lambda out: 1.5 * out)
+    keys = job_keys(tmp_path, kernels="pallas", attn_mechanism="flash")
+    with pytest.raises(UserError, match="`kernels: xla`"):
+        easydel_like.train(keys)
+    assert list((tmp_path / "out").iterdir()) == []
 
 
 def test_a_fault_in_one_row_of_the_forward_pass_stops_the_run(as_on_tpu, monkeypatch, tmp_path):

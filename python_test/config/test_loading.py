@@ -5,7 +5,7 @@ import yaml
 
 from easydel_like import RunConfig, UserError, load_config
 from easydel_like.config import axolotl_keys
-from easydel_like.training.optimizer import warmup_steps
+from easydel_like.step.optimizer import warmup_steps
 
 QLORA = """
 base_model: org/model

@@ -6,7 +6,7 @@ import pytest
 
 import easydel_like
 from easydel_like import UserError
-from easydel_like.training.opening import open_model
+from easydel_like.outputs.opening import open_model
 from support import FAMILIES, tensors_in, write_model
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -23,7 +23,7 @@ def test_load_then_export_is_bit_exact(tmp_path, family):
 
 
 def test_each_device_holds_its_share_of_every_matrix(tmp_path):
-    params = open_model(write_model(tmp_path / "base", "mixtral"), sharding_array=[1, 2, 2, 2]).params
+    params = open_model(write_model(tmp_path / "base", "mixtral"), sharding_array=[1, 2, 2, 2]).load().params
     for path, array in jax.tree.leaves_with_path(params):
         if path[-1].key != "scale" and path[-2].key != "gate":
             assert array.addressable_shards[0].data.size == array.size / 8, path
@@ -47,7 +47,7 @@ def test_a_head_that_the_config_ties_must_equal_the_embeddings(tmp_path):
     def with_head(offset):
         return lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + offset})
 
-    assert "lm_head" not in open_model(write_model(tmp_path / "same", "qwen2", edit=with_head(0))).params
+    assert "lm_head" not in open_model(write_model(tmp_path / "same", "qwen2", edit=with_head(0))).load().params
     with pytest.raises(UserError, match="tie_word_embeddings"):
         open_model(write_model(tmp_path / "other", "qwen2", edit=with_head(1))).load()
 
@@ -58,7 +58,7 @@ def test_the_original_gpt2_layout_loads(tmp_path):
         tensors.update(renamed | {"h.0.attn.bias": np.ones((1, 1, 4, 4), "float32")})
 
     base = write_model(tmp_path / "base", "gpt2", edit=as_released)
-    kernel = open_model(base).params["model"]["layers"]["self_attn"]["qkv_proj"]["kernel"]
+    kernel = open_model(base).load().params["model"]["layers"]["self_attn"]["qkv_proj"]["kernel"]
     np.testing.assert_array_equal(kernel[1], tensors_in(base)["h.1.attn.c_attn.weight"])
 
 

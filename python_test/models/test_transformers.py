@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import easydel_like
-from easydel_like.training.opening import open_model
 from models.stored_logits import CASES
+from opened import load_model
 from support import SMALL, write_model, write_tokenizer
 
 torch = pytest.importorskip("torch")
@@ -24,8 +24,8 @@ def their_logits(folder):
 
 
 def our_logits(folder):
-    tuned = open_model(folder, sharding_array=[1, 2, 2, 2])
-    return tuned.job.model(IDS, params=tuned.params).logits
+    tuned = load_model(folder, sharding_array=[1, 2, 2, 2])
+    return tuned.model(IDS, params=tuned.params).logits
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES.values(), ids=CASES)

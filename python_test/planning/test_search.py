@@ -8,10 +8,10 @@ import easydel_like
 from easydel_like import UserError, load_config
 from easydel_like.planning import search
 from easydel_like.planning.hlo import work_of
+from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.prediction import Choice, Predictor
-from easydel_like.training.chips import compiler_options
-from easydel_like.training.job import make_job
-from easydel_like.training.step import TrainStep
+from easydel_like.runtime.chips import compiler_options
+from easydel_like.step.train_step import TrainStep
 from support import job_keys, model_config
 
 MODULE = """
@@ -62,7 +62,7 @@ def search_with_compiler(monkeypatch, fits, **keys):
     model = model_config(hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
     config = load_config(base_model="any", **keys)
     searched = [key for key, value in keys.items() if value == "auto"]
-    search.search(lambda settings: make_job(settings, model), config, searched)
+    search.search(job_maker(config, model=model), config, searched)
     return tried
 
 
@@ -88,7 +88,8 @@ def test_what_does_not_fit_is_followed_by_what_keeps_less(monkeypatch):
 
 def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
     model = model_config(hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
-    predictor = Predictor(make_job(load_config(base_model="any", global_batch_size=1, sequence_len=32768), model))
+    config = load_config(base_model="any", global_batch_size=1, sequence_len=32768)
+    predictor = Predictor(job_maker(config, model=model)(config))
     whole, split = (Choice(mesh, 1, True, False) for mesh in ((1, 8, 1, 1), (1, 1, 1, 8)))
     assert predictor.time(split) < predictor.time(whole) / 4
     assert predictor.memory(split) < predictor.memory(whole)

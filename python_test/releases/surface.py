@@ -16,7 +16,7 @@ LITERALS = (bool, int, float, str, type(None))
 
 
 def signature_of(function):
-    """Returns the positional parameters in order, all names, the required ones, and plain defaults."""
+    """Returns the parameters: positional, by keyword, required, and with plain defaults."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -51,7 +51,9 @@ def surface():
             found[label] = signature_of(value)
             for member in members_of(value) if inspect.isclass(value) else ():
                 inner = getattr(value, member, None)
-                found[f"{label}.{member}"] = signature_of(inner) if inspect.isroutine(inner) else None
+                found[f"{label}.{member}"] = (
+                    signature_of(inner) if inspect.isroutine(inner) else None
+                )
     found |= {f"key {key}": None for key in RunConfig.model_fields}
     for name, command in typer.main.get_command(commands.app).commands.items():
         flags = [flag for option in command.params for flag in option.opts + option.secondary_opts]
@@ -60,5 +62,7 @@ def surface():
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items())]
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items())
+    ]
     print("{\n" + ",\n".join(lines) + "\n}")

@@ -52,7 +52,10 @@ def test_an_export_has_the_loss_that_it_had(run):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_checkpoint_exports_the_tensors_of_its_run(run):
     easydel_like.export(f"{run}/checkpoint-2", "exported", base_model="base")
-    shapes = [{name: tensor.shape for name, tensor in tensors_in(folder).items()} for folder in (run, "exported")]
+    shapes = [
+        {name: tensor.shape for name, tensor in tensors_in(folder).items()}
+        for folder in (run, "exported")
+    ]
     assert shapes[0] == shapes[1]
 
 

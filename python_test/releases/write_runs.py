@@ -31,7 +31,9 @@ def chat(number):
 
 
 if __name__ == "__main__":
-    write_model("base", hidden_size=16, intermediate_size=24, num_attention_heads=2, num_key_value_heads=1)
+    write_model(
+        "base", hidden_size=16, intermediate_size=24, num_attention_heads=2, num_key_value_heads=1
+    )
     write_rows("chats.jsonl", map(chat, range(24)))
     for name, keys in RUNS.items():
         easydel_like.train(keys, output_dir=name)

@@ -35,10 +35,10 @@ owner.{name} = once
 """
 CTRL_C = "signal.raise_signal(signal.SIGINT)"
 TROUBLES = {
-    "error": ("training.evaluation", "Evaluator", "_run", "raise RuntimeError('broken')"),
-    "loading": ("training", "tuned", "load_weights", CTRL_C),
-    "training": ("training.records", "Recorder", "__call__", CTRL_C),
-    "answering": ("training.opening", "TunedModel", "continue_ids", CTRL_C),
+    "error": ("evaluation.evaluator", "Evaluator", "_run", "raise RuntimeError('broken')"),
+    "loading": ("assembly", "weights", "load_weights", CTRL_C),
+    "training": ("step.records", "Recorder", "__call__", CTRL_C),
+    "answering": ("sampling", "text", "continue_ids", CTRL_C),
 }
 
 

@@ -31,7 +31,11 @@ class Bucket(fsspec.AbstractFileSystem):
         for name, content in self.objects.items():
             if name == path or name.startswith(path + "/"):
                 child = "/".join(name.split("/")[: path.count("/") + 2])
-                found[child] = {"name": child, "size": len(content), "type": "file" if child == name else "directory"}
+                found[child] = {
+                    "name": child,
+                    "size": len(content),
+                    "type": "file" if child == name else "directory",
+                }
         if not found:
             raise FileNotFoundError(path)
         return list(found.values()) if detail else list(found)
@@ -53,10 +57,12 @@ class Bucket(fsspec.AbstractFileSystem):
 
 @contextlib.contextmanager
 def bucket():
-    """A folder's address and the objects. epath treats every scheme alike, and this one has no client here."""
+    """Gives a folder's address and the objects, under a scheme that has no client here."""
     store, local = Bucket(), fsspec.filesystem("file")
     with (
         mock.patch.dict("os.environ", EPATH_USE_TF="0"),
-        mock.patch.object(epath.backend.fsspec_backend, "fs", lambda path: store if "://" in str(path) else local),
+        mock.patch.object(
+            epath.backend.fsspec_backend, "fs", lambda path: store if "://" in str(path) else local
+        ),
     ):
         yield epath.Path("az://fake/run"), store.objects

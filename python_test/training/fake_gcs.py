@@ -1,6 +1,6 @@
-"""Google Cloud Storage in a folder, beneath the real gcsfs and Orbax, for several processes at once.
+"""Google Cloud Storage in a folder, beneath the real gcsfs and Orbax, for several processes.
 
-Only gcsfs's request function, the look-ups of a bucket's kind and TensorStore's driver are replaced.
+It replaces only gcsfs's request function, the look-ups of a bucket's kind and TensorStore's driver.
 """
 
 import os

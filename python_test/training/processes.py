@@ -1,4 +1,4 @@
-"""Real hosts on 127.0.0.1. Run as a script, this is one of them: it does a list of jobs and notes how each went."""
+"""Real hosts on 127.0.0.1. Run as a script, this is one: it does jobs and notes how each went."""
 
 import contextlib
 import json
@@ -43,7 +43,10 @@ def started(commands, folder):
     hosts = []
     try:
         for number, command in enumerate(commands):
-            with open(folder / f"{number}.out", "w") as out, open(folder / f"{number}.err", "w") as err:
+            with (
+                open(folder / f"{number}.out", "w") as out,
+                open(folder / f"{number}.err", "w") as err,
+            ):
                 variables = environment(2, JAX_PROCESS_ID=str(number), USE_TORCH="0", **shared)
                 hosts.append(subprocess.Popen(command, env=variables, stdout=out, stderr=err))
         yield hosts
@@ -55,7 +58,9 @@ def started(commands, folder):
 
 def log_of(folder, host):
     """Without Gloo's greetings, whose pieces the threads of two devices interleave."""
-    greeting = re.compile(r"(\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of [a-z ]*:|[\d\s])*")
+    greeting = re.compile(
+        r"(\[Gloo\] Rank|is connected to|peer ranks\.|Expected number of [a-z ]*:|[\d\s])*"
+    )
     lines = (folder / f"{host}.err").read_text().splitlines(keepends=True)
     return "".join(line for line in lines if not greeting.fullmatch(line))
 
@@ -89,7 +94,7 @@ def files_limited_to(size):
 
 
 def _do(*, signal=None, prompt=None, fail=None, leave=None, **keys):
-    """`fail` names a function that raises as if the storage had, and `leave` a file that a kill left."""
+    """`fail` names a function that raises as storage would, and `leave` a file left by a kill."""
     from easydel_like.hub.tensors import StoredTensor
 
     if leave:
@@ -104,7 +109,11 @@ def _do(*, signal=None, prompt=None, fail=None, leave=None, **keys):
 
     try:
         trainer = easydel_like.Trainer(keys, callbacks=[Signal(*signal)] if signal else [])
-        failing = mock.patch(fail, side_effect=OSError("Broken disk")) if fail else contextlib.nullcontext()
+        failing = (
+            mock.patch(fail, side_effect=OSError("Broken disk"))
+            if fail
+            else contextlib.nullcontext()
+        )
         with mock.patch.object(StoredTensor, "read", counting), failing:
             result = trainer.train()
     except (easydel_like.UserError, OSError) as error:
@@ -117,5 +126,8 @@ if __name__ == "__main__":
     folder, host = Path(sys.argv[1]), int(os.environ["JAX_PROCESS_ID"])
     if root := os.environ.get(fake_gcs.ROOT_VARIABLE):
         fake_gcs.install(Path(root))
-    outcomes = {name: _do(**pair[host]) for name, pair in json.loads((folder / "jobs.json").read_text()).items()}
+    outcomes = {
+        name: _do(**pair[host])
+        for name, pair in json.loads((folder / "jobs.json").read_text()).items()
+    }
     (folder / f"{host}.json").write_text(json.dumps(outcomes))

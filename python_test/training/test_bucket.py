@@ -1,4 +1,4 @@
-"""Two hosts with a `gs://` folder. Run as a script, this starts them, inside the test's namespace."""
+"""Two hosts with a `gs://` folder. Run as a script, this starts them in the test's namespace."""
 
 import json
 import os

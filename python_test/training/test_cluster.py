@@ -11,9 +11,9 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from easydel_like import UserError
 from easydel_like.models.execution import Execution
 from easydel_like.planning.slices import slice_devices
-from easydel_like.training import hosts, libtpu
-from easydel_like.training.chips import chip_of
-from easydel_like.training.cluster import Cluster, cluster_to_join
+from easydel_like.runtime import hosts, libtpu
+from easydel_like.runtime.chips import chip_of
+from easydel_like.runtime.cluster import Cluster, cluster_to_join
 
 POD = {"TPU_WORKER_HOSTNAMES": "a,b,c,d"}
 COORDINATOR = {"JAX_COORDINATOR_ADDRESS": "a:1234"}
@@ -47,7 +47,9 @@ def test_a_tpu_host_joins_only_hosts_that_will_come(environment, expected):
     assert cluster_to_join(environment, may_use_tpu=True, has_tpu=True) == expected
 
 
-@pytest.mark.parametrize(("environment", "expected"), [(POD, ALONE), (COORDINATOR, Cluster("a:1234"))])
+@pytest.mark.parametrize(
+    ("environment", "expected"), [(POD, ALONE), (COORDINATOR, Cluster("a:1234"))]
+)
 def test_on_the_cpu_only_jaxs_own_variables_count(environment, expected):
     assert cluster_to_join(environment, may_use_tpu=False, has_tpu=True) == expected
 
@@ -111,7 +113,9 @@ def install(monkeypatch):
         return versions[name]
 
     requirements = ["numpy>=2.0", 'libtpu==0.0.42.*; extra == "tpu"']
-    packages = SimpleNamespace(version=version, requires=lambda _: requirements, PackageNotFoundError=not_found)
+    packages = SimpleNamespace(
+        version=version, requires=lambda _: requirements, PackageNotFoundError=not_found
+    )
     monkeypatch.setattr(libtpu, "metadata", packages)
     libtpu.warn_of_old_libtpu.cache_clear()
     yield versions.update
@@ -128,7 +132,9 @@ def install(monkeypatch):
         ({}, 0),
     ],
 )
-def test_a_tpu_run_says_once_that_libtpu_is_too_old(install, installed, warnings, monkeypatch, messages):
+def test_a_tpu_run_says_once_that_libtpu_is_too_old(
+    install, installed, warnings, monkeypatch, messages
+):
     install(installed)
     monkeypatch.setattr(hosts, "_may_use_tpu", lambda: True)
     monkeypatch.setattr(hosts, "_has_tpu", lambda: True)
@@ -140,7 +146,9 @@ def test_a_tpu_run_says_once_that_libtpu_is_too_old(install, installed, warnings
 
 def test_plan_says_that_libtpu_is_too_old_before_it_loads_it(install, monkeypatch, messages):
     def load(*_, **__):
-        assert "libtpu 0.0.9 is too old for JAX 0.10.2, which asks for libtpu 0.0.42" in messages.text
+        assert (
+            "libtpu 0.0.9 is too old for JAX 0.10.2, which asks for libtpu 0.0.42" in messages.text
+        )
         return SimpleNamespace(devices=["a device"])
 
     install({"libtpu": "0.0.9"})

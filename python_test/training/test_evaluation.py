@@ -4,34 +4,46 @@ import pytest
 
 import easydel_like
 from easydel_like import UserError, load_config
-from easydel_like.training.opening import open_model
 from easydel_like.training.timeline import Timeline
+from opened import load_model
 from support import job_keys, token_rows, write_model, write_rows
 
 
 def log_probabilities(tuned, rows):
     """Of each row's tokens after its first, and whether each was the likeliest."""
     ids = np.array([row + [0] * (24 - len(row)) for row in rows])
-    predicted = np.asarray(jax.nn.log_softmax(tuned.job.model(ids, params=tuned.params).logits))[:, :-1]
-    return np.take_along_axis(predicted, ids[:, 1:, None], -1)[..., 0], predicted.argmax(-1) == ids[:, 1:]
+    predicted = np.asarray(jax.nn.log_softmax(tuned.model(ids, params=tuned.params).logits))[:, :-1]
+    return np.take_along_axis(predicted, ids[:, 1:, None], -1)[..., 0], predicted.argmax(-1) == ids[
+        :, 1:
+    ]
 
 
 def test_evaluation_weighs_tokens_alike_whatever_the_batches_and_scores_choices(tmp_path):
-    tuned, rows = open_model(write_model(tmp_path / "base")), token_rows(11)
+    tuned, rows = load_model(write_model(tmp_path / "base")), token_rows(11)
     scores, hits = log_probabilities(tuned, [row["input_ids"] for row in rows])
-    counted = np.array([row["labels"][1:] + [-100] * (24 - len(row["labels"])) for row in rows]) >= 0
+    counted = (
+        np.array([row["labels"][1:] + [-100] * (24 - len(row["labels"])) for row in rows]) >= 0
+    )
     choices = ["a", "bb", "cccc dd"]
     questions, expected = [], {"acc": [], "len_norm": []}
     for number, context in enumerate(["x?", "why", "who is", "1+1=", "é", "so"]):
         start = len(context.encode())
-        per_token = log_probabilities(tuned, [tuned.tokenizer.encode(f"{context} {choice}") for choice in choices])[0]
+        per_token = log_probabilities(
+            tuned, [tuned.tokenizer.encode(f"{context} {choice}") for choice in choices]
+        )[0]
         totals = np.array(
-            [row[start - 1 : start + len(choice)].sum() for row, choice in zip(per_token, choices, strict=True)]
+            [
+                row[start - 1 : start + len(choice)].sum()
+                for row, choice in zip(per_token, choices, strict=True)
+            ]
         )
         questions.append({"context": context, "choices": choices, "answer": [0, 2, 2][number % 3]})
         expected["acc"].append(totals.argmax() == questions[-1]["answer"])
         expected["len_norm"].append((totals / [1, 2, 7]).argmax() == questions[-1]["answer"])
-    tasks = [{"path": write_rows(tmp_path / "quiz.jsonl", questions), "metric": metric} for metric in expected]
+    tasks = [
+        {"path": write_rows(tmp_path / "quiz.jsonl", questions), "metric": metric}
+        for metric in expected
+    ]
     held_out = [{"path": write_rows(tmp_path / "test.jsonl", rows)}]
     record = easydel_like.evaluate(job_keys(tmp_path, test_datasets=held_out, eval_tasks=tasks))
     assert record["eval_loss"] == pytest.approx(-scores[counted].mean(), rel=1e-5)
@@ -46,8 +58,12 @@ def test_evaluation_weighs_tokens_alike_whatever_the_batches_and_scores_choices(
 
 def test_early_stopping_keeps_and_exports_the_best_checkpoint(tmp_path):
     """Random tokens can only be learnt by heart, so the held-out loss soon rises."""
-    keys = job_keys(tmp_path, val_set_size=4, eval_steps=2, max_steps=60, learning_rate=0.02, save_strategy=None)
-    result = easydel_like.train(keys, early_stopping_patience=2, load_best_model_at_end=True, save_total_limit=1)
+    keys = job_keys(
+        tmp_path, val_set_size=4, eval_steps=2, max_steps=60, learning_rate=0.02, save_strategy=None
+    )
+    result = easydel_like.train(
+        keys, early_stopping_patience=2, load_best_model_at_end=True, save_total_limit=1
+    )
     losses = {line["step"]: line["eval_loss"] for line in result.history if "eval_loss" in line}
     best = min(losses, key=losses.get)
     assert (result.stopped_by, result.step) == ("early_stopping", best + 4)

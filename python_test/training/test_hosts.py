@@ -11,17 +11,33 @@ import easydel_like
 from easydel_core import mesh
 from easydel_like import UserError
 from easydel_like.reporting.metrics_file import read_metrics
-from easydel_like.training import hosts
-from support import LORA, command, figures, job_keys, tensors_in, token_rows, write_model, write_rows
+from easydel_like.runtime import hosts
+from support import (
+    LORA,
+    command,
+    figures,
+    job_keys,
+    tensors_in,
+    token_rows,
+    write_model,
+    write_rows,
+)
 from training.processes import log_of, on_two_hosts, started, wait_for
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """A machine that may use TPUs, with a made-up PCI bus and a runtime that only records how it is started."""
-    for name in (*hosts.CLUSTER_VARIABLES, "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "MEGASCALE_NUM_SLICES"):
+    """A machine with a made-up PCI bus, and a runtime that only records how it is started."""
+    for name in (
+        *hosts.CLUSTER_VARIABLES,
+        "TPU_SKIP_MDS_QUERY",
+        "TPU_WORKER_HOSTNAMES",
+        "MEGASCALE_NUM_SLICES",
+    ):
         monkeypatch.delenv(name, raising=False)
-    fake = mock.Mock(**{"config.jax_platforms": None, "distributed.is_initialized.return_value": False})
+    fake = mock.Mock(
+        **{"config.jax_platforms": None, "distributed.is_initialized.return_value": False}
+    )
     fake.process_index.return_value = 0
     monkeypatch.setattr(hosts, "jax", fake)
     monkeypatch.setattr(hosts, "PCI_DEVICES", tmp_path)
@@ -70,10 +86,16 @@ def test_half_a_cluster_description_is_refused(machine):
 
 @pytest.mark.parametrize(
     ("error", "remedy"),
-    [(ValueError("no address"), "TPU_WORKER_HOSTNAMES=localhost"), (RuntimeError("call before"), "start_runtime")],
+    [
+        (ValueError("no address"), "TPU_WORKER_HOSTNAMES=localhost"),
+        (RuntimeError("call before"), "start_runtime"),
+    ],
 )
 def test_a_failure_to_join_names_the_remedy(machine, error, remedy):
-    machine.jax.distributed.initialize.side_effect, machine.jax.process_count.return_value = error, 4
+    machine.jax.distributed.initialize.side_effect, machine.jax.process_count.return_value = (
+        error,
+        4,
+    )
     with pytest.raises(UserError, match=remedy):
         machine.start(pci=V4)
 
@@ -81,7 +103,11 @@ def test_a_failure_to_join_names_the_remedy(machine, error, remedy):
 def test_only_dp_crosses_slices(monkeypatch):
     chips = [
         mock.Mock(
-            platform="tpu", device_kind="TPU v4", slice_index=n % 2, coords=(n // 2 % 2, n // 4, 0), core_on_chip=0
+            platform="tpu",
+            device_kind="TPU v4",
+            slice_index=n % 2,
+            coords=(n // 2 % 2, n // 4, 0),
+            core_on_chip=0,
         )
         for n in range(8)
     ]
@@ -97,15 +123,22 @@ def pod(tmp_path_factory):
     """Seven rows for three epochs: once in this process, and in every way on one pair of hosts."""
     folder = tmp_path_factory.mktemp("pod")
     full = job_keys(
-        folder, datasets=[{"path": write_rows(folder / "seven.jsonl", token_rows(7))}], global_batch_size=4,
-        test_datasets=[{"path": write_rows(folder / "held.jsonl", token_rows(3, seed=1))}], max_steps=None,
-        num_epochs=3, shuffle=True, save_strategy=None,
-    )  # fmt: skip
+        folder,
+        datasets=[{"path": write_rows(folder / "seven.jsonl", token_rows(7))}],
+        global_batch_size=4,
+        test_datasets=[{"path": write_rows(folder / "held.jsonl", token_rows(3, seed=1))}],
+        max_steps=None,
+        num_epochs=3,
+        shuffle=True,
+        save_strategy=None,
+    )
     lora = full | LORA | {"lora_dropout": 0.1, "merge_lora": True}
     alone = {}
     for name, keys in {"full": full, "lora": lora}.items():
         trainer = easydel_like.Trainer(keys | {"output_dir": str(folder / f"alone-{name}")})
-        alone[name] = vars(trainer.train()) | {"answer": trainer.generate("hello", max_new_tokens=6)}
+        alone[name] = vars(trainer.train()) | {
+            "answer": trainer.generate("hello", max_new_tokens=6)
+        }
     shutil.copytree(folder / "alone-lora/checkpoint-2", folder / "moved/checkpoint-2")
 
     def pair(keys, name, first=(), second=()):
@@ -116,14 +149,20 @@ def pod(tmp_path_factory):
     jobs = {
         "settings": pair(lora, "refused", second={"learning_rate": 1.0}),
         "data": pair(lora, "refused", second={"datasets": other_rows}),
-        "weights": pair(lora, "refused", second={"base_model": str(write_model(folder / "other", seed=1))}),
-        "absent": pair(lora, "refused", second={"datasets": [{"path": str(folder / "absent.jsonl")}]}),
+        "weights": pair(
+            lora, "refused", second={"base_model": str(write_model(folder / "other", seed=1))}
+        ),
+        "absent": pair(
+            lora, "refused", second={"datasets": [{"path": str(folder / "absent.jsonl")}]}
+        ),
         "unshared": pair(lora | {"save_steps": 2}, "refused", second=elsewhere),
         "full": pair(full | {"prompt": "hello"}, "full", second=elsewhere),
         "lora": pair(lora | {"prompt": "hello"}, "lora"),
         "moved": pair(lora | {"auto_resume_from_checkpoints": True}, "moved"),
         "export": pair(
-            lora | {"auto_resume_from_checkpoints": True}, "lora", {"fail": "easydel_like.hub.writing._save"}
+            lora | {"auto_resume_from_checkpoints": True},
+            "lora",
+            {"fail": "easydel_like.hub.writing._save"},
         ),
     }
     return SimpleNamespace(folder=folder, alone=alone, lora=lora, two=on_two_hosts(folder, jobs))
@@ -131,7 +170,11 @@ def pod(tmp_path_factory):
 
 def assert_close_tensors(first, second):
     assert tensors_in(first)
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=5e-5), tensors_in(first), tensors_in(second))
+    jax.tree.map(
+        lambda x, y: np.testing.assert_allclose(x, y, atol=5e-5),
+        tensors_in(first),
+        tensors_in(second),
+    )
 
 
 @pytest.mark.slow
@@ -141,11 +184,15 @@ def test_two_hosts_match_one(pod, kind):
     for host in pod.two[kind]:
         assert (host["step"], host["answer"]) == (6, alone["answer"])
         for name, lines in {"loss": 6, "grad_norm": 6, "eval_loss": 3}.items():
-            ours, theirs = ([line[name] for line in run["history"] if name in line] for run in (host, alone))
+            ours, theirs = (
+                [line[name] for line in run["history"] if name in line] for run in (host, alone)
+            )
             assert len(ours) == lines
             np.testing.assert_allclose(ours, theirs, rtol=1e-4)
         tokens = sum(len(row["input_ids"]) for row in token_rows(7))
-        assert np.reshape(figures(host["history"], "tokens"), (3, 2)).sum(1).tolist() == [tokens] * 3
+        assert (
+            np.reshape(figures(host["history"], "tokens"), (3, 2)).sum(1).tolist() == [tokens] * 3
+        )
     assert_close_tensors(pod.folder / kind, alone["output_dir"])
     assert len(read_metrics(pod.folder / kind)) == 9
 
@@ -158,9 +205,14 @@ def test_each_host_reads_only_its_own_slices(pod):
 
 @pytest.mark.slow
 def test_the_first_host_alone_logs_and_writes(pod):
-    assert not (pod.folder / "elsewhere").exists() and not list((pod.folder / "full").glob("checkpoint-*"))
+    assert not (pod.folder / "elsewhere").exists() and not list(
+        (pod.folder / "full").glob("checkpoint-*")
+    )
     assert "is not shared by the hosts" in (pod.folder / "0.err").read_text()
-    assert [log_of(pod.folder, 1), *((pod.folder / name).read_text() for name in ("0.out", "1.out"))] == ["", "", ""]
+    assert [
+        log_of(pod.folder, 1),
+        *((pod.folder / name).read_text() for name in ("0.out", "1.out")),
+    ] == ["", "", ""]
 
 
 @pytest.mark.slow
@@ -175,7 +227,9 @@ def test_the_first_host_alone_logs_and_writes(pod):
     ],
 )
 def test_all_hosts_stop_at_the_start_and_say_why(pod, job, words):
-    assert all(host["error"].startswith("UserError") and words in host["error"] for host in pod.two[job])
+    assert all(
+        host["error"].startswith("UserError") and words in host["error"] for host in pod.two[job]
+    )
 
 
 @pytest.mark.slow
@@ -189,7 +243,11 @@ def test_a_failed_export_is_an_error_on_every_host_and_keeps_the_earlier_one(pod
 def test_a_run_moves_between_one_host_and_two(pod, tmp_path):
     assert len(figures(pod.two["moved"][0]["history"])) == 4
     assert_close_tensors(pod.folder / "moved", pod.folder / "alone-lora")
-    easydel_like.train(pod.lora, output_dir=str(tmp_path), resume_from_checkpoint=str(pod.folder / "lora/checkpoint-4"))
+    easydel_like.train(
+        pod.lora,
+        output_dir=str(tmp_path),
+        resume_from_checkpoint=str(pod.folder / "lora/checkpoint-4"),
+    )
     assert_close_tensors(tmp_path, pod.folder / "alone-lora")
 
 
@@ -207,7 +265,9 @@ def test_a_killed_host_ends_the_other_with_an_error(tmp_path):
 @pytest.mark.slow
 def test_the_command_exits_with_2_on_hosts_that_disagree(tmp_path):
     (tmp_path / "job.yaml").write_text(json.dumps(job_keys(tmp_path)))
-    with started([command("train", tmp_path / "job.yaml", "--seed", seed) for seed in (1, 2)], tmp_path) as pair:
+    with started(
+        [command("train", tmp_path / "job.yaml", "--seed", seed) for seed in (1, 2)], tmp_path
+    ) as pair:
         assert [host.wait(120) for host in pair] == [2, 2]
     for number in (0, 1):
         assert log_of(tmp_path, number).startswith("error: The hosts disagree: seed is 1 on host 0")

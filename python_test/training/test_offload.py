@@ -5,13 +5,17 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import easydel_core as core
-from easydel_like.training.offload import streamed, tensor_in
+from easydel_like.step.offload import streamed, tensor_in
 
 
 def test_a_streamed_update_equals_the_whole_one_even_where_tensors_are_coupled():
     rng = np.random.default_rng(0)
-    trained, grads, later = ({name: jnp.asarray(rng.normal(size=(4, 3))) for name in "abc"} for _ in range(3))
-    optimizer = optax.chain(core.record_lion_cosine(), optax.scale_by_adam(), optax.clip_by_global_norm(0.1))
+    trained, grads, later = (
+        {name: jnp.asarray(rng.normal(size=(4, 3))) for name in "abc"} for _ in range(3)
+    )
+    optimizer = optax.chain(
+        core.record_lion_cosine(), optax.scale_by_adam(), optax.clip_by_global_norm(0.1)
+    )
     state = optimizer.update(grads, optimizer.init(trained))[1]
     device = NamedSharding(core.make_mesh(devices=jax.devices()[:1]), PartitionSpec())
 

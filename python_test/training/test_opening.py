@@ -9,8 +9,8 @@ import pytest
 
 import easydel_like
 from easydel_like import UserError
-from easydel_like.training import evaluation
-from easydel_like.training.opening import open_model
+from easydel_like.evaluation import evaluator
+from easydel_like.outputs.opening import open_model
 from support import LORA, job_keys, model_config, tensors_in, write_rows
 
 DONE = 259  # the template's end of turn
@@ -21,13 +21,15 @@ def run(tmp_path_factory):
     """Plain text from memory on a quantised base, with the template's end of turn as its EOS."""
     folder = tmp_path_factory.mktemp("opening")
     rows = [{"text": f"line {number}"} for number in range(8)]
-    keys = job_keys(folder, **LORA, datasets=rows, test_datasets=rows, max_steps=1, save_strategy="end")
+    keys = job_keys(
+        folder, **LORA, datasets=rows, test_datasets=rows, max_steps=1, save_strategy="end"
+    )
     result = easydel_like.train(keys, load_in_8bit=True, special_tokens={"eos_token": "<done>"})
     return SimpleNamespace(keys=keys, result=result, out=folder / "out")
 
 
 def test_plain_text_is_not_taken_for_chat_because_of_its_eos(run):
-    assert open_model(run.out).chat is False
+    assert open_model(run.out).assembly.assets.is_chat is False
 
 
 @pytest.mark.parametrize("source", [".", "checkpoint-1"])
@@ -46,7 +48,11 @@ def test_options_that_would_do_nothing_are_refused(run, tmp_path):
         easydel_like.generate(run.out, "a", repetition_penalty=1.1, sequence_len=8)
     with pytest.raises(UserError, match="--merge"):
         easydel_like.export(run.out, tmp_path / "adapter", export_dtype="bfloat16")
-    quiz = {"path": write_rows(tmp_path / "quiz.jsonl", [{"context": "a", "choices": ["b", "c"], "answer": 0}])}
+    quiz = {
+        "path": write_rows(
+            tmp_path / "quiz.jsonl", [{"context": "a", "choices": ["b", "c"], "answer": 0}]
+        )
+    }
     with pytest.raises(UserError, match="label"):
         easydel_like.evaluate(run.keys, eval_tasks=[quiz, quiz])
 
@@ -55,16 +61,21 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
     tmp_path, monkeypatch, messages
 ):
     keys = job_keys(
-        tmp_path, **LORA, val_set_size=10, eval_steps=1, save_strategy="end", auto_resume_from_checkpoints=True
+        tmp_path,
+        **LORA,
+        val_set_size=10,
+        eval_steps=1,
+        save_strategy="end",
+        auto_resume_from_checkpoints=True,
     )
     easydel_like.train(keys, max_steps=1)
-    device_batch, calls = evaluation.device_batch, []
+    device_batch, calls = evaluator.device_batch, []
 
     def interrupted(*arguments):
         calls.append(os.kill(os.getpid(), signal.SIGTERM))
         return device_batch(*arguments)
 
-    monkeypatch.setattr(evaluation, "device_batch", interrupted)
+    monkeypatch.setattr(evaluator, "device_batch", interrupted)
     result = easydel_like.train(keys, max_steps=3)
     assert (result.stopped_by, result.step, len(calls)) == ("sigterm", 2, 1)
     open_model(tmp_path / "out")

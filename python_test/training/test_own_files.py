@@ -14,8 +14,8 @@ from etils import epath
 import easydel_like
 from easydel_like import UserError
 from easydel_like.hub.ledger import LEDGER
-from easydel_like.training import trainer
-from easydel_like.training.locking import LOCK, locked
+from easydel_like.outputs import exporting
+from easydel_like.outputs.locking import LOCK, locked
 from support import LORA, job_keys, tensors_in
 
 
@@ -94,14 +94,14 @@ def test_files_that_are_not_in_the_way_stay(keys):
 
 def test_a_run_that_died_between_its_two_exports_can_run_again(finished, tmp_path):
     keys = finished | {"output_dir": str(tmp_path)}
-    export = trainer.export
+    export = exporting.export
 
-    def dying(tuned, folder, *, merge, results):
+    def dying(*arguments, merge, **options):
         if merge:
             raise KeyboardInterrupt
-        export(tuned, folder, merge=merge, results=results)
+        export(*arguments, merge=merge, **options)
 
-    with mock.patch.object(trainer, "export", dying), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(exporting, "export", dying), pytest.raises(KeyboardInterrupt):
         easydel_like.train(keys)
     easydel_like.train(keys)
     assert tensors_in(tmp_path / "merged")
@@ -119,7 +119,8 @@ def test_a_held_folder_refuses_a_run_and_an_export(keys, finished):
 
 
 def test_the_lock_of_a_killed_process_is_free(tmp_path):
-    hold = "import fcntl, sys; f = open(sys.argv[1], 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
+    hold = "import fcntl, sys; f = open(sys.argv[1], 'w'); fcntl.lockf(f, fcntl.LOCK_EX)"
+    hold += "; print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold, tmp_path / LOCK], **pipes) as holder:
         holder.stdout.readline()

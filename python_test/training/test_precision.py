@@ -8,9 +8,10 @@ from jax.extend.core import jaxprs_in_params
 
 from easydel_core import linear_cross_entropy, make_mesh
 from easydel_like import load_config
+from easydel_like.assembly.resolving import resolve
 from easydel_like.models.model import LanguageModel
 from easydel_like.planning.plan import step_of
-from easydel_like.training.job import make_job
+from easydel_like.step.job import make_job
 from support import LORA, model_config
 
 HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
@@ -32,11 +33,11 @@ def precisions(function, *arguments):
 
 def precisions_of_step(family, **keys):
     config = load_config({"base_model": "unused", "sequence_len": 128} | keys)
-    job = make_job(config, model_config(family), jax.devices()[:2])
+    job = make_job(*resolve(config, model_config(family), jax.devices()[:2]))
     step = step_of(job)
     with jax.set_mesh(job.mesh):
         batch = step.shape.abstract(job.mesh)
-        return precisions(step.train_step, step.abstract_state, job.abstract[1], batch)
+        return precisions(step.train_step, step.abstract_state, job.spec.abstract.frozen, batch)
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,30 @@ import easydel_like
 from easydel_like import Callback, UserError
 from easydel_like.hub.ledger import LEDGER
 from easydel_like.hub.tensors import StoredTensor
+from easydel_like.outputs import checkpoints
 from easydel_like.reporting.metrics_file import read_metrics
-from easydel_like.training import checkpoints
-from easydel_like.training.feed import BatchShape
-from easydel_like.training.step import TrainStep
-from support import LORA, figures, job_keys, run_command, tensors_in, token_rows, write_model, write_rows
+from easydel_like.step.feed import BatchShape
+from easydel_like.step.train_step import TrainStep
+from support import (
+    LORA,
+    figures,
+    job_keys,
+    run_command,
+    tensors_in,
+    token_rows,
+    write_model,
+    write_rows,
+)
 from training.processes import Signal, files_limited_to
 
 STEPS, STOP = 12, 7
 
 
 def untimed(history):
-    return [{key: x for key, x in line.items() if "second" not in key and key != "step_time"} for line in history]
+    return [
+        {key: x for key, x in line.items() if "second" not in key and key != "step_time"}
+        for line in history
+    ]
 
 
 def saved(folder):
@@ -38,18 +50,33 @@ def assert_same_tensors(first, second):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """One run to the end, and the same stopped where an evaluation is due, in the middle of a later epoch."""
+    """One whole run, and the same stopped amid a later epoch, where an evaluation is due."""
     folder = tmp_path_factory.mktemp("resume")
     keys = job_keys(
-        folder, **LORA, lora_dropout=0.2, shuffle=True, sample_packing=True, global_batch_size=2, max_steps=STEPS,
-        lr_scheduler="cosine", warmup_steps=2, save_strategy="steps", save_steps=5, eval_steps=STOP, merge_lora=True,
+        folder,
+        **LORA,
+        lora_dropout=0.2,
+        shuffle=True,
+        sample_packing=True,
+        global_batch_size=2,
+        max_steps=STEPS,
+        lr_scheduler="cosine",
+        warmup_steps=2,
+        save_strategy="steps",
+        save_steps=5,
+        eval_steps=STOP,
+        merge_lora=True,
         test_datasets=[{"path": write_rows(folder / "held.jsonl", token_rows(5, seed=1))}],
-    )  # fmt: skip
+    )
     trainer = easydel_like.Trainer(keys)
     whole, epoch = trainer.train(), trainer.batches.steps_per_epoch
     assert epoch < STOP and STOP % epoch
-    stopped = easydel_like.train(keys, output_dir=str(folder / "stopped"), callbacks=[Signal("SIGTERM", STOP)])
-    return SimpleNamespace(keys=keys, trainer=trainer, whole=whole, stopped=stopped, out=folder / "out")
+    stopped = easydel_like.train(
+        keys, output_dir=str(folder / "stopped"), callbacks=[Signal("SIGTERM", STOP)]
+    )
+    return SimpleNamespace(
+        keys=keys, trainer=trainer, whole=whole, stopped=stopped, out=folder / "out"
+    )
 
 
 @pytest.fixture
@@ -58,7 +85,9 @@ def out(runs, tmp_path):
 
 
 def go_on(runs, out, **changes):
-    return easydel_like.train(runs.keys, **{"output_dir": str(out), "auto_resume_from_checkpoints": True} | changes)
+    return easydel_like.train(
+        runs.keys, **{"output_dir": str(out), "auto_resume_from_checkpoints": True} | changes
+    )
 
 
 def test_a_signal_leaves_a_checkpoint_and_no_export(runs, out):
@@ -69,7 +98,11 @@ def test_a_signal_leaves_a_checkpoint_and_no_export(runs, out):
 
 
 def test_resuming_is_bit_identical_and_clears_what_a_kill_left(runs, out):
-    for name in ("checkpoint-10.orbax-checkpoint-tmp", ".discarded-1f", "merged/.unfinished-export"):
+    for name in (
+        "checkpoint-10.orbax-checkpoint-tmp",
+        ".discarded-1f",
+        "merged/.unfinished-export",
+    ):
         (out / name).mkdir(parents=True)
         (out / name / "0").write_text("half")
     with open(out / "metrics.jsonl", "a") as file:
@@ -83,7 +116,9 @@ def test_resuming_is_bit_identical_and_clears_what_a_kill_left(runs, out):
 
 @pytest.mark.slow
 def test_another_mesh_continues_the_same_run(runs, out):
-    result = go_on(runs, out, sharding_array=[2, 2, 2, 1], merge_lora=False, eval_steps=None, test_datasets=[])
+    result = go_on(
+        runs, out, sharding_array=[2, 2, 2, 1], merge_lora=False, eval_steps=None, test_datasets=[]
+    )
     np.testing.assert_allclose(figures(result.history), figures(runs.whole.history), rtol=1e-5)
     for name, tensor in tensors_in(runs.out).items():
         np.testing.assert_allclose(tensors_in(out)[name], tensor, atol=2e-5)
@@ -93,7 +128,10 @@ def test_a_damaged_newest_checkpoint_falls_back_and_is_kept_aside(runs, out, mes
     largest = max((out / "checkpoint-7").rglob("d/*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100])
     result = go_on(runs, out, save_total_limit=1)
-    assert "checkpoint-7 is damaged" in messages.text and "Falling back to checkpoint-5" in messages.text
+    assert (
+        "checkpoint-7 is damaged" in messages.text
+        and "Falling back to checkpoint-5" in messages.text
+    )
     assert_same_tensors(out, runs.out)
     assert untimed(result.history) == untimed(runs.whole.history)
     assert saved(out) == [STEPS]
@@ -113,7 +151,9 @@ def truncate(path):
 @pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])
 def test_damage_to_any_file_is_noticed_or_harmless(runs, tmp_path, damage):
     source, noticed = runs.out / f"checkpoint-{STEPS}", set()
-    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), runs.trainer.state)
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), runs.trainer.state
+    )
     for number, file in enumerate(path for path in source.rglob("*") if path.is_file()):
         copy = epath.Path(shutil.copytree(source, tmp_path / str(number)))
         damage(Path(copy, file.relative_to(source)))
@@ -126,7 +166,7 @@ def test_damage_to_any_file_is_noticed_or_harmless(runs, tmp_path, damage):
         else:
             jax.tree.map(np.testing.assert_array_equal, state, runs.trainer.state)
     assert {source / "checkpoint.json", source / "assets/tokenizer.json"} <= noticed
-    # Which of the store's data files hold live arrays, and which are superseded, depends on the writes' timing.
+    # Which of the store's data files are live, and which superseded, depends on timing.
     assert any(file.parent.name == "d" for file in noticed)
 
 
@@ -142,7 +182,10 @@ def test_no_sound_checkpoint_is_an_error_and_loses_nothing(runs, out):
     ("change", "words"),
     [
         ({"lora_alpha": 16}, "lora_alpha was 8.0 and is 16"),
-        ({"seed": 1, "learning_rate": 0.1}, "learning_rate was 0.003 and is 0.1; seed was 42 and is 1"),
+        (
+            {"seed": 1, "learning_rate": 0.1},
+            "learning_rate was 0.003 and is 0.1; seed was 42 and is 1",
+        ),
         ({"optimizer": "lion"}, "optimizer was 'adamw'"),
         ({"global_batch_size": 4}, "the batch was 2 rows and is 4"),
         ({"max_steps": 6}, "past this run's 6 steps"),
@@ -158,7 +201,9 @@ def test_what_would_spoil_the_run_is_refused_by_name(runs, out, change, words):
 
 def test_other_data_is_refused(runs, out, tmp_path):
     with pytest.raises(UserError, match="training tokens or masks differ"):
-        go_on(runs, out, datasets=[{"path": write_rows(tmp_path / "other.jsonl", token_rows(seed=2))}])
+        go_on(
+            runs, out, datasets=[{"path": write_rows(tmp_path / "other.jsonl", token_rows(seed=2))}]
+        )
 
 
 def rewrite_manifest(path, change):
@@ -194,7 +239,10 @@ def test_other_evaluation_data_is_not_compared_with_the_old_best(runs, out, tmp_
 
 @pytest.mark.parametrize(
     ("loss", "words"),
-    [(shutil.rmtree, "of step 5, is not there"), (lambda path: flip(path / "checkpoint.json"), "last weights")],
+    [
+        (shutil.rmtree, "of step 5, is not there"),
+        (lambda path: flip(path / "checkpoint.json"), "last weights"),
+    ],
 )
 def test_a_lost_best_checkpoint_still_ends_in_an_export(runs, out, messages, loss, words):
     rewrite_manifest(out / "checkpoint-7", lambda manifest: manifest.update(best=UNBEATABLE))
@@ -217,7 +265,7 @@ def test_the_best_stays_the_result_after_a_stop_at_an_unlogged_step(runs, out, t
 
 
 def test_neither_a_failed_sample_nor_a_file_that_appears_costs_the_result(runs, out, messages):
-    with mock.patch("easydel_like.training.samples.Samples.record", side_effect=MemoryError):
+    with mock.patch("easydel_like.Trainer._record_samples", side_effect=MemoryError):
         go_on(runs, out)
     assert "answers after training could not be recorded" in messages.text
     assert_same_tensors(out, runs.out)
@@ -255,7 +303,9 @@ def test_another_base_is_refused(runs, out, tmp_path):
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
 
     nudged = str(write_model(tmp_path / "nudged", edit=nudge))
-    with pytest.raises(UserError, match=r"not the one that .*checkpoint-7 was trained on: .*up_proj"):
+    with pytest.raises(
+        UserError, match=r"not the one that .*checkpoint-7 was trained on: .*up_proj"
+    ):
         go_on(runs, out, base_model=nudged)
     with pytest.raises(UserError, match="not the one that"):
         easydel_like.export(out, tmp_path / "merged", merge=True, base_model=nudged)
@@ -277,15 +327,23 @@ def test_a_newer_format_is_refused(runs, out):
 
 def test_overwriting_on_request_removes_the_earlier_result_and_a_time_limit_saves(runs, tmp_path):
     out = shutil.copytree(runs.out, tmp_path / "out")
-    result = easydel_like.train(runs.keys, output_dir=str(out), overwrite_output_dir=True, training_time=1e-3)
+    result = easydel_like.train(
+        runs.keys, output_dir=str(out), overwrite_output_dir=True, training_time=1e-3
+    )
     assert (result.stopped_by, saved(out), len(read_metrics(out))) == ("time_limit", [1], 1)
-    assert not [*out.rglob("*.safetensors"), *out.glob("*/config.json"), *out.glob("adapter_config.json")]
+    assert not [
+        *out.rglob("*.safetensors"),
+        *out.glob("*/config.json"),
+        *out.glob("adapter_config.json"),
+    ]
 
 
 def test_a_full_disk_during_a_save_prunes_nothing(runs, out):
     trainer = easydel_like.Trainer(runs.keys | {"output_dir": str(out), "save_total_limit": 1})
     with (
-        mock.patch.object(checkpoints, "write_durably", side_effect=OSError("No space left on device")),
+        mock.patch.object(
+            checkpoints, "write_durably", side_effect=OSError("No space left on device")
+        ),
         pytest.raises(OSError, match=r"earlier ones are intact. No space left"),
     ):
         trainer.train(resume_from_checkpoint=True)
@@ -294,8 +352,11 @@ def test_a_full_disk_during_a_save_prunes_nothing(runs, out):
 
 def test_arrays_that_do_not_fit_on_the_disk_end_in_a_short_message(runs, out):
     writer = checkpoints.CheckpointWriter(epath.Path(out), limit=1)
-    with files_limited_to(8000), pytest.raises(OSError, match=r"could not be written.*too large") as caught:
-        writer.save(9, runs.trainer.state, {}, {}, keep=None)
+    with (
+        files_limited_to(8000),
+        pytest.raises(OSError, match=r"could not be written.*too large") as caught,
+    ):
+        writer.save(9, runs.trainer.state, {}, {}, spared_step=None)
         writer.wait()
     writer.close()
     assert len(str(caught.value)) < 600
@@ -308,7 +369,13 @@ def test_saving_by_time_and_on_request(runs, out):
         def on_step(self, run):
             run.should_save, run.should_stop = run.step == 8, run.step == 10
 
-    keys = {"save_steps": None, "save_strategy": None, "save_total_limit": 0, "merge_lora": False, "test_datasets": []}
+    keys = {
+        "save_steps": None,
+        "save_strategy": None,
+        "save_total_limit": 0,
+        "merge_lora": False,
+        "test_datasets": [],
+    }
     assert go_on(runs, out, save_interval=3600, callbacks=[Ask()], **keys).stopped_by == "callback"
     assert saved(out) == [5, 7, 8, 10]
     go_on(runs, out, save_interval=1e-6, **keys)
@@ -316,25 +383,53 @@ def test_saving_by_time_and_on_request(runs, out):
 
 
 def test_the_stored_formats_stay_as_promised(runs):
-    """Released checkpoints depend on every name here, and on how checksums and fingerprints are computed."""
+    """Released checkpoints depend on every name here, and on how hashes are computed."""
     manifest = json.loads((runs.out / "checkpoint-5/checkpoint.json").read_text())
     assert manifest.keys() == {
-        "format_version", "library_version", "step", "total_steps", "rows_per_update", "config", "data_fingerprint",
-        "vocab_size", "base_config", "base_location", "base_dtypes", "base_checksums", "best", "owes_evaluation",
-        "arrays", "assets", "digest", "evaluation_fingerprint",
-    }  # fmt: skip
-    modules = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
+        "format_version",
+        "library_version",
+        "step",
+        "total_steps",
+        "rows_per_update",
+        "config",
+        "data_fingerprint",
+        "vocab_size",
+        "base_config",
+        "base_location",
+        "base_dtypes",
+        "base_checksums",
+        "best",
+        "owes_evaluation",
+        "arrays",
+        "assets",
+        "digest",
+        "evaluation_fingerprint",
+        "objective",
+        "base_is_given",
+        "carried_from",
+    }
+    modules = [
+        *(f"self_attn.{x}_proj" for x in "qkvo"),
+        *(f"mlp.{x}_proj" for x in ("gate", "up", "down")),
+    ]
     factors = [f"model.layers.{module}.kernel.{factor}" for module in modules for factor in "ab"]
     assert manifest["arrays"].keys() == {
-        "step", "count", "count.1", "count.2", "skipped", "skipped_in_a_row",
+        "step",
+        "count",
+        "count.1",
+        "count.2",
+        "skipped",
+        "skipped_in_a_row",
         *(f"{kind}.{factor}" for kind in ("trained", "mu", "nu") for factor in factors),
-    }  # fmt: skip
+    }
     assert manifest["arrays"]["step"] == {"shape": [], "dtype": "int32", "checksum": 1478832577}
     assert manifest["arrays"]["trained.model.layers.mlp.up_proj.kernel.a"]["shape"] == [2, 32, 4]
     assert manifest["base_checksums"]["model/norm/scale"] == -1929641032
     assert manifest["data_fingerprint"] == "94a39b99bbcc0a0fc96c7fe5925d1b60"
     assert manifest["best"] == {"value": None, "step": None, "evaluations_since": 0}
-    run, usage = (json.loads((runs.out / name).read_text()) for name in ("run.json", "easydel_like.json"))
+    run, usage = (
+        json.loads((runs.out / name).read_text()) for name in ("run.json", "easydel_like.json")
+    )
     assert run.keys() == {"format_version", "library_version", "header", "config"}
     assert usage.keys() == {"format_version", "chat", "token_ids", "step", "config"}
     assert manifest["format_version"] == run["format_version"] == usage["format_version"] == 1
@@ -360,11 +455,20 @@ def test_each_optimiser_names_its_moments_as_promised(tmp_path, optimizer, kinds
 
 @pytest.mark.parametrize("source", [f"checkpoint-{STEPS}", ""])
 def test_an_adapter_is_exported_without_reading_the_base(runs, tmp_path, source):
-    with mock.patch.object(StoredTensor, "read", autospec=True, side_effect=StoredTensor.read) as read:
+    with mock.patch.object(
+        StoredTensor, "read", autospec=True, side_effect=StoredTensor.read
+    ) as read:
         easydel_like.export(runs.out / source, tmp_path / "adapter")
-    assert not [call for call in read.call_args_list if call.args[0].file.name == "model.safetensors"]
+    assert not [
+        call for call in read.call_args_list if call.args[0].file.name == "model.safetensors"
+    ]
     assert_same_tensors(tmp_path / "adapter", runs.out)
-    for name in ("adapter_config.json", "generation_config.json", "easydel_like.json", "tokenizer.json"):
+    for name in (
+        "adapter_config.json",
+        "generation_config.json",
+        "easydel_like.json",
+        "tokenizer.json",
+    ):
         assert (tmp_path / "adapter" / name).read_text() == (runs.out / name).read_text()
     with pytest.raises(UserError, match="holds a model already"):
         easydel_like.export(runs.out / source, tmp_path / "adapter")
@@ -372,10 +476,16 @@ def test_an_adapter_is_exported_without_reading_the_base(runs, tmp_path, source)
 
 def assert_merged(runs, folder):
     expected = tensors_in(runs.keys["base_model"])
-    adapter = {name.removeprefix("base_model.model."): x for name, x in tensors_in(runs.out).items()}
+    adapter = {
+        name.removeprefix("base_model.model."): x for name, x in tensors_in(runs.out).items()
+    }
     for name in (name for name in adapter if "lora_A" in name):
-        expected[name.replace(".lora_A", "")] += 2 * adapter[name.replace("lora_A", "lora_B")] @ adapter[name]
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-6), tensors_in(folder), expected)
+        expected[name.replace(".lora_A", "")] += (
+            2 * adapter[name.replace("lora_A", "lora_B")] @ adapter[name]
+        )
+    jax.tree.map(
+        lambda x, y: np.testing.assert_allclose(x, y, atol=1e-6), tensors_in(folder), expected
+    )
 
 
 @pytest.mark.parametrize("source", [f"checkpoint-{STEPS}", ""])
@@ -390,6 +500,8 @@ def test_the_export_command_in_a_new_process(runs, tmp_path, source):
     for name, *options in (["adapter"], ["merged", "--merge"]):
         done = run_command("export", runs.out / source, tmp_path / name, *options)
         assert done.returncode == 0, done.stderr
-        assert all(line.startswith(("Exporting", "Saved the")) for line in done.stderr.splitlines()), done.stderr
+        assert all(
+            line.startswith(("Exporting", "Saved the")) for line in done.stderr.splitlines()
+        ), done.stderr
     assert_same_tensors(tmp_path / "adapter", runs.out)
     assert_merged(runs, tmp_path / "merged")

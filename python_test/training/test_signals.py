@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from easydel_like.reporting.metrics_file import read_metrics
-from easydel_like.training.interruption import Interruption, Stop
+from easydel_like.runtime.interruption import Interruption, Stop
 from support import LORA, figures, job_keys, tensors_in
 from training.processes import on_two_hosts
 
@@ -42,7 +42,9 @@ def test_the_time_limit_works_in_any_thread():
 def pod(tmp_path_factory):
     """One run on two hosts, unbroken, and the same stopped three times from one side."""
     folder = tmp_path_factory.mktemp("signals")
-    keys = job_keys(folder, **LORA, lora_dropout=0.1, shuffle=True, max_steps=12, lr_scheduler="cosine")
+    keys = job_keys(
+        folder, **LORA, lora_dropout=0.1, shuffle=True, max_steps=12, lr_scheduler="cosine"
+    )
     broken = keys | {"output_dir": str(folder / "broken"), "auto_resume_from_checkpoints": True}
     jobs = {
         "whole": [keys, keys],
@@ -59,12 +61,19 @@ def pod(tmp_path_factory):
 @pytest.mark.parametrize(("cause", "step"), [("time_limit", 2), ("sigterm", 5), ("sigint", 9)])
 def test_one_host_makes_both_save_at_the_next_step(pod, cause, step):
     for host in pod.two[cause]:
-        assert (host["stopped_by"], host["step"], Path(host["checkpoint"]).name) == (cause, step, f"checkpoint-{step}")
+        assert (host["stopped_by"], host["step"], Path(host["checkpoint"]).name) == (
+            cause,
+            step,
+            f"checkpoint-{step}",
+        )
 
 
 @pytest.mark.slow
 def test_damage_that_one_host_meets_is_damage_on_both(pod):
-    assert all("checkpoint-2 is damaged or incomplete (Broken disk)" in host["error"] for host in pod.two["damaged"])
+    assert all(
+        "checkpoint-2 is damaged or incomplete (Broken disk)" in host["error"]
+        for host in pod.two["damaged"]
+    )
 
 
 @pytest.mark.slow
@@ -77,5 +86,7 @@ def test_the_stopped_run_ends_as_the_unbroken_one(pod):
 @pytest.mark.slow
 def test_kills_at_random_moments_end_in_the_unbroken_weights():
     script = Path(__file__).parents[2] / "benchmarks/random_kills.py"
-    done = subprocess.run([sys.executable, script, "--kills", "3"], capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        [sys.executable, script, "--kills", "3"], capture_output=True, text=True, timeout=900
+    )
     assert "3 of 3 ended in the unbroken run's weights" in done.stdout, done.stdout + done.stderr

@@ -14,7 +14,7 @@ from easydel_like.compat.easydel.trainers import (
     SFTTrainer,
     conversations_formatting_function,
 )
-from easydel_like.training.hosts import join_hosts
+from easydel_like.runtime.hosts import join_hosts
 
 __all__ = [
     "AutoEasyDelModelForCausalLM", "CausalLanguageModelTrainer", "EasyDeLXRapTureConfig",

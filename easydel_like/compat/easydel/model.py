@@ -21,7 +21,7 @@ from easydel_like.hub.weights import StoredWeights, WeightSource
 from easydel_like.models import execution
 from easydel_like.models.config import WITHOUT_EFFECT, PretrainedConfig
 from easydel_like.models.model import LanguageModel, ModelOutput
-from easydel_like.training import hosts
+from easydel_like.runtime import hosts
 
 # Weights go straight into their shards, their shapes come from the config, and the dtype sets the precision.
 NO_EFFECT = (

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree, materialize
-from easydel_like.api import Trainer
 from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported
 from easydel_like.compat.data import evaluate_on, holds_chat, holds_pair, peek
 from easydel_like.compat.easydel.arguments import UNSUPPORTED, TrainArguments
@@ -28,8 +27,10 @@ from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.writing import holds_export, to_host
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.model import LanguageModel
+from easydel_like.outputs import storage
 from easydel_like.reporting.callback import Callback, Record
-from easydel_like.training import hosts, storage
+from easydel_like.runtime import hosts
+from easydel_like.training.trainer import Trainer
 
 TRUNCATION = {"keep_end": "truncate_start", "keep_start": "truncate"}
 SFT_NO_EFFECT = ("num_of_sequences", "chars_per_token", "dataset_num_proc", "dataset_batch_size", "_do_init_fns")

@@ -18,7 +18,7 @@ from easydel_like.console import log
 from easydel_like.models import execution
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.parameters import parameters_of
-from easydel_like.training import hosts
+from easydel_like.runtime import hosts
 
 # Our schedule, and the arguments that it reads.
 SCHEDULES = {

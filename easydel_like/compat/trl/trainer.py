@@ -11,7 +11,6 @@ import jax
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.api import Path, Trainer
 from easydel_like.compat.arguments import Keys, refuse_keywords
 from easydel_like.compat.data import evaluate_on
 from easydel_like.compat.hooks import refuse_hooks
@@ -25,10 +24,12 @@ from easydel_like.config.loading import check_each_key
 from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.outputs import storage
 from easydel_like.reporting.callback import Callback, Record
-from easydel_like.training import hosts, storage
-from easydel_like.training.header import parameter_counts
+from easydel_like.runtime import hosts
+from easydel_like.training.trainer import Trainer
 
+Path = str | os.PathLike[str]
 UNSUPPORTED = {
     "compute_metrics": "Logits are never held whole. Loss and accuracy are built in, and eval_tasks scores choices.",
     "preprocess_logits_for_metrics": "Logits are never held whole. Remove it.",
@@ -67,7 +68,7 @@ class TrainedModel:
         return TrainedModel(self.trainer, merged=True)
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
-        trained, frozen = parameter_counts(self.trainer.job)
+        trained, frozen = self.trainer.job.spec.parameter_counts
         return trained, trained + frozen
 
     def print_trainable_parameters(self) -> None:
@@ -144,7 +145,7 @@ class SFTTrainer:
         self._events.state.is_world_process_zero = self.is_world_process_zero()
         self._trainer = Trainer(keys, tokenizer=given, callbacks=[self._events])
         self.model = TrainedModel(self._trainer)
-        self.processing_class = self.tokenizer = self._trainer.tuned.tokenizer
+        self.processing_class = self.tokenizer = self._trainer.tokenizer
         self._events.keywords = {"model": self.model, "processing_class": self.processing_class}
         for callback in callbacks or ():
             self.add_callback(callback)
@@ -157,7 +158,7 @@ class SFTTrainer:
             if isinstance(getattr(self, "model", None), TrainedModel):
                 del remedies["model"]
             for name in ("tokenizer", "processing_class"):
-                if getattr(self, name, None) is self._trainer.tuned.tokenizer:
+                if getattr(self, name, None) is self._trainer.tokenizer:
                     del remedies[name]
         evaluates = self._settings.eval_strategy != "no" or self._settings.eval_on_start
         if evaluates and self._is_overridden("evaluate"):

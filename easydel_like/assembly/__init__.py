@@ -1,0 +1,1 @@
+"""A model as three frozen values: its `ModelSpec`, its `Weights` and its `ModelAssets`."""

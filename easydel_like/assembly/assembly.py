@@ -1,0 +1,158 @@
+"""Puts a model's spec, source and assets together from a run configuration."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Self
+
+from easydel_core.lora import Tensors, Tree
+from easydel_like.assembly import weights
+from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets, as_id_list
+from easydel_like.assembly.metadata import BASE_KEYS, ExportMetadata
+from easydel_like.assembly.resolving import resolve, with_tokens
+from easydel_like.assembly.source import ModelSource
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.assembly.tokenizer import tokenizer_for, tokenizer_source
+from easydel_like.assembly.weights import TrainedOn, Weights
+from easydel_like.config import RunConfig
+from easydel_like.config.axolotl import note_no_effect
+from easydel_like.config.resolved import ResolvedConfig
+from easydel_like.console import log
+from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.hub.durable import as_json
+from easydel_like.hub.export_files import RECIPE, USAGE
+from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.tokenizer_files import tokenizer_files
+from easydel_like.models.config import PretrainedConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Assembly:
+    """All that is known of a model before its weights are read."""
+
+    config: ResolvedConfig
+    spec: ModelSpec
+    source: ModelSource
+    assets: ModelAssets
+    trained_on: TrainedOn | None = None  # the base of the adapter or checkpoint that it comes from
+    has_given_tokenizer: bool = False
+    stored_files: Mapping[str, bytes] | None = None  # a checkpoint's copy of `files`
+
+    def load(self, *, trained: Tensors | None = None, with_frozen: bool = True) -> Weights:
+        """Reads the weights, as `weights.load` does, and checks that the base is the right one."""
+        loaded = weights.load(self.spec, self.source, trained=trained, with_frozen=with_frozen)
+        if self.trained_on:
+            self.trained_on.check(loaded.base_checksums, self.config.base_model)
+        return loaded
+
+    def with_trainable_tokens(self, indices: list[int] | dict[str, list[int]]) -> Self:
+        """Returns the same model, with `peft_trainable_token_indices` set."""
+        config = ResolvedConfig.of(self.config, peft_trainable_token_indices=indices)
+        return dataclasses.replace(self, config=config, spec=with_tokens(self.spec, config))
+
+    @cached_property
+    def files(self) -> Mapping[str, bytes]:
+        """The small files that go with every export and checkpoint, by name."""
+        if self.stored_files is not None:
+            return self.stored_files
+        assets = self.assets
+        metadata = ExportMetadata(
+            chat=assets.is_chat,
+            chat_template_kwargs=assets.chat_template_kwargs,
+            token_ids=assets.token_ids,
+            config=self.config.model_dump(include=BASE_KEYS),
+        )
+        files = {
+            GENERATION_CONFIG: as_json(assets.generation_config),
+            USAGE: as_json(metadata.to_dict()),
+        }
+        if self.config.recipe:
+            files[RECIPE] = self.config.recipe.encode()
+        if assets.tokenizer is not None:
+            files |= self._tokenizer_files()
+        return files
+
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        config = self.config
+        tokenizer = self.assets.tokenizer
+        source = tokenizer_source(config, tokenizer if self.has_given_tokenizer else None)
+        may_differ = config.special_tokens or config.tokens or self.has_given_tokenizer
+        return tokenizer_files(tokenizer, source, has_same_tokens=not may_differ)
+
+
+def assemble(
+    config: RunConfig,
+    model: PretrainedConfig | None = None,
+    params: Tree = None,
+    tokenizer: Tokenizer | None = None,
+) -> Assembly:
+    """Reads everything about a model but its weights.
+
+    Args:
+      config: Names the base and the adapter, and says how they are held.
+      model: Stands in for the base's config.json.
+      params: Stand in for the base's weights.
+      tokenizer: Stands in for the base's tokenizer. It is copied.
+    """
+    is_in_memory = model is not None and params is not None and not config.base_model
+    files = None if is_in_memory else ModelFiles(config.base_model, config.revision_of_model)
+    if model is None:
+        assert files is not None
+        model = files.model_config()
+    base = _with_overrides(model, config)
+    adapter = ModelFiles(config.lora_model_dir) if config.lora_model_dir else None
+    source = ModelSource(base, files, params, adapter)
+    metadata = ExportMetadata.read(adapter) if adapter else ExportMetadata()
+    _warn_of_other_settings(config, metadata)
+
+    loaded = tokenizer_for(config, base, tokenizer)
+    resolved, spec = resolve(config, base, grown_vocabulary=loaded.grown_length)
+    trained_on = None
+    if adapter and metadata.base_checksums:
+        trained_on = TrainedOn(metadata.base_checksums, adapter.name, is_binding=False)
+    assets = _assets(config, source, loaded.tokenizer, metadata)
+    return Assembly(resolved, spec, source, assets, trained_on, tokenizer is not None)
+
+
+def _with_overrides(model: PretrainedConfig, config: RunConfig) -> PretrainedConfig:
+    unread = [
+        f"overrides_of_model_config.{name} ({model.model_type} has no such field)"
+        for name in config.overrides_of_model_config
+        if not model.knows(name)
+    ]
+    if unread:
+        note_no_effect(unread)
+    return model.replace(**config.overrides_of_model_config)
+
+
+def _warn_of_other_settings(config: RunConfig, adapter: ExportMetadata) -> None:
+    """Warns of settings that changed the adapter's model, and that this run lacks."""
+    for key in ("overrides_of_model_config", "recipe"):
+        if adapter.config.get(key) and key not in config.model_fields_set:
+            log.warning(
+                "%s was trained with %s, and this run sets none. To use it again, copy it from "
+                "that folder's %s.",
+                config.lora_model_dir,
+                key,
+                USAGE,
+            )
+
+
+def _assets(
+    config: RunConfig, source: ModelSource, tokenizer: Tokenizer | None, adapter: ExportMetadata
+) -> ModelAssets:
+    generation: dict[str, object] = {}
+    for files in filter(None, (source.files, source.adapter)):
+        generation |= files.json(GENERATION_CONFIG, optional=True)
+    changed = {"bos_token", "eos_token"} & config.special_tokens.keys()
+    token_ids = {f"{token}_id": getattr(tokenizer, f"{token}_id") for token in changed}
+    assets = ModelAssets(
+        tokenizer,
+        generation,
+        is_chat=adapter.chat,
+        chat_template_kwargs=adapter.chat_template_kwargs,
+        token_ids={**adapter.token_ids, **token_ids},
+    )
+    of_model = as_id_list(source.base_config.eos_token_id)
+    of_tokenizer = as_id_list(getattr(tokenizer, "eos_token_id", None))
+    return assets.with_stop_ids([*of_model, *of_tokenizer])

@@ -1,0 +1,40 @@
+"""`easydel_like.json`: what an export says of its model beyond the standard files."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from easydel_core.errors import UserError
+from easydel_like.hub.export_files import USAGE
+from easydel_like.hub.files import ModelFiles
+
+FORMAT_VERSION = 1
+# The keys that make the base what an adapter was trained beside.
+BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapter", "recipe"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportMetadata:
+    """The file's fields. docs/checkpoints.md says what each holds."""
+
+    chat: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    token_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    step: int | None = None
+    base_checksums: Mapping[str, int] | None = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any], origin: object) -> Self:
+        if fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise UserError(f"{origin} was written by a newer release. Upgrade easydel-like.")
+        known = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: fields[name] for name in known if name in fields})
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        """Reads a folder's file. A model from elsewhere has none, and gets the defaults."""
+        return cls.parse(files.json(USAGE, optional=True), files.name)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)

@@ -1,0 +1,202 @@
+"""From a run configuration and a base model's config to a `ModelSpec`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from easydel_core.errors import UserError
+from easydel_core.mesh import make_mesh
+from easydel_like.assembly.recipe import recipe_text, sparse_layers
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.config import RunConfig
+from easydel_like.config.resolved import ResolvedConfig
+from easydel_like.config.schema import AdapterKeys
+from easydel_like.console import log
+from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.peft import StoredAdapter
+from easydel_like.models import execution
+from easydel_like.models.adapter import Adaptation, choose_modules
+from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.model import LanguageModel
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter, parameters_of
+
+TABLES = (EMBEDDINGS, HEAD)
+
+
+class Resolution(NamedTuple):
+    config: ResolvedConfig
+    spec: ModelSpec
+
+
+def resolve(
+    config: RunConfig,
+    base: PretrainedConfig,
+    devices: Sequence[jax.Device] | None = None,
+    *,
+    grown_vocabulary: int | None = None,
+) -> Resolution:
+    """Lays a model out on the devices as a configuration asks.
+
+    Args:
+      config: It may leave a mesh axis at -1, but no key at `auto` that needs a search.
+      base: The base model's config, with any overrides. It is not changed.
+      devices: By default, all of them.
+      grown_vocabulary: The tokenizer's length, if the run adds tokens.
+    """
+    assert config.sharding_array != "auto"
+    mesh = make_mesh(config.sharding_array, devices)
+    recipe = config.recipe and recipe_text(config.recipe)
+    config = config.replace(sharding_array=mesh.devices.shape, recipe=recipe)
+    model = _with_execution(base, config)
+
+    model_rows = [model.vocab_size, grown_vocabulary or 0]
+    if config.lora_model_dir:
+        start = StoredAdapter(ModelFiles(config.lora_model_dir))
+        config = config.replace(**start.keys_for(base))
+        model_rows.append(start.vocab_size(base))
+    if max(model_rows) > model.vocab_size:
+        model = model.replace(vocab_size=max(model_rows))
+
+    adaptation = None
+    if config.adapter:
+        if grown_vocabulary:
+            config = _training_new_tokens(config, model)
+        model, adaptation = _adapted(config, model)
+
+    sparse = sparse_layers(recipe, parameters_of(model)) if recipe else {}
+    is_bf16 = computes_in_bf16(config, mesh.devices.flat[0].platform)
+    spec = ModelSpec(
+        LanguageModel(model, jnp.bfloat16 if is_bf16 else jnp.float32, config.param_dtype),
+        mesh,
+        config.quantization_bits,
+        _adapter_keys(config),
+        adaptation,
+        config.seed,
+        sparse,
+    )
+    _check(config, spec)
+    return Resolution(ResolvedConfig.of(config), spec)
+
+
+def with_tokens(spec: ModelSpec, config: RunConfig) -> ModelSpec:
+    """Returns `spec` with the trainable tokens of `config`, which is otherwise its own."""
+    assert spec.adaptation is not None
+    model = spec.model.config
+    tokens = choose_modules(config, _untied_parameters(model), strict=False).tokens
+    adaptation = dataclasses.replace(spec.adaptation, tokens=tokens)
+    if model.tie_word_embeddings and tokens:
+        adaptation = _with_tied_tokens(adaptation)
+    return dataclasses.replace(spec, adapter_keys=_adapter_keys(config), adaptation=adaptation)
+
+
+def _adapter_keys(config: RunConfig) -> AdapterKeys:
+    return AdapterKeys(**config.model_dump(include=set(AdapterKeys.model_fields)))
+
+
+def computes_in_bf16(config: RunConfig, platform: str) -> bool:
+    return platform != "cpu" if config.bf16 == "auto" else config.bf16
+
+
+def without_master_weights(config: RunConfig) -> RunConfig:
+    """Holds a whole model in bfloat16 where it computes in bfloat16 and nothing is trained."""
+    if computes_in_bf16(config, jax.default_backend()) and not config.adapter:
+        return config.replace(param_dtype="bfloat16")
+    return config
+
+
+def _with_execution(base: PretrainedConfig, config: RunConfig) -> PretrainedConfig:
+    settings = {key: getattr(config, key) for key in execution.FIELDS if key != "axis_dims"}
+    if misplaced := sorted(config.overrides_of_model_config.keys() & settings.keys()):
+        raise UserError(
+            f"{misplaced[0]} is a key of its own. Move it out of overrides_of_model_config."
+        )
+    return base.replace(axis_dims=config.sharding_array, **settings)
+
+
+def _check(config: RunConfig, spec: ModelSpec) -> None:
+    arch = spec.arch
+    if arch.learned_positions and config.sequence_len > arch.learned_positions:
+        raise UserError(
+            f"sequence_len is {config.sequence_len}, but the model has {arch.learned_positions} "
+            "positions."
+        )
+    with jax.set_mesh(spec.mesh):  # refuses block sizes that the mesh's kernels cannot take
+        spec.model.config.execution.attention_kernel(arch.attention_dropout > 0)
+    adaptation = spec.adaptation
+    adapts_embeddings = adaptation and EMBEDDINGS in {*adaptation.ranks, *adaptation.tokens}
+    if adapts_embeddings and EMBEDDINGS in spec.sparse:
+        raise UserError(
+            "The recipe targets the embeddings, which have an adapter. Leave them out of one of "
+            "the two."
+        )
+
+
+def _untied_parameters(model: PretrainedConfig) -> dict[str, Parameter]:
+    return parameters_of(model.replace(tie_word_embeddings=False))
+
+
+def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfig:
+    """Adds the embeddings and the head to what an adapter trains whole."""
+    if config.peft_trainable_token_indices and not config.lora_model_dir:
+        raise UserError(
+            "The run adds tokens, so it trains the whole embeddings. Remove "
+            "peft_trainable_token_indices."
+        )
+    parameters = _untied_parameters(model)
+    whole = choose_modules(config, parameters, strict=not config.lora_model_dir).whole
+    absent = [
+        parameters[path].module(None).rpartition(".")[2] for path in TABLES if path not in whole
+    ]
+    if not absent:
+        return config
+    names = " and ".join(absent)
+    if config.lora_model_dir:
+        raise UserError(
+            f"New tokens need {names} trained, which lora_model_dir's adapter does not do."
+        )
+    log.info("The run adds tokens, so it also trains and saves %s.", names)
+    return config.replace(
+        lora_modules_to_save=[*config.lora_modules_to_save, *absent],
+        peft_ensure_weight_tying=model.tie_word_embeddings,
+    )
+
+
+def _adapted(config: RunConfig, model: PretrainedConfig) -> tuple[PretrainedConfig, Adaptation]:
+    """Chooses the adapter's modules. As in PEFT, one that changes a tied table unties the model."""
+    adaptation = choose_modules(config, _untied_parameters(model), strict=not config.lora_model_dir)
+    targets_all = config.lora_target_linear or config.lora_target_modules == "all-linear"
+    if model.architecture().experts and targets_all:
+        log.info(
+            "The experts and their router stay frozen: adapters go on the attention projections."
+        )
+    if not model.tie_word_embeddings or not any(map(adaptation.trains, TABLES)):
+        return model, adaptation
+    if adaptation.tokens:
+        return model, _with_tied_tokens(adaptation)
+    if not config.peft_ensure_weight_tying:
+        log.info(
+            "The adapter changes the tied embeddings or head, so the two are held apart, as in "
+            "PEFT."
+        )
+        return model.replace(tie_word_embeddings=False), adaptation
+    if any(path in adaptation.ranks for path in TABLES):
+        raise UserError(
+            "ensure_weight_tying is not supported for LoRA on the embeddings or head. Use "
+            "modules_to_save."
+        )
+    return model, dataclasses.replace(adaptation, whole=(adaptation.whole | {EMBEDDINGS}) - {HEAD})
+
+
+def _with_tied_tokens(adaptation: Adaptation) -> Adaptation:
+    """Keeps one list of trained tokens, whose vectors serve the embeddings and the tied head."""
+    ids = adaptation.tokens.get(EMBEDDINGS)
+    changes_head = HEAD in adaptation.ranks or HEAD in adaptation.whole
+    if ids is None or adaptation.tokens.get(HEAD, ids) != ids or changes_head:
+        raise UserError(
+            "The model's head is tied to its embeddings. Give peft_trainable_token_indices as one "
+            "list, and leave lm_head out of the adapter."
+        )
+    return dataclasses.replace(adaptation, tokens={EMBEDDINGS: ids})

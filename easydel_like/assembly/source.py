@@ -1,0 +1,76 @@
+"""Where a model's starting values come from: a base model, and perhaps an adapter on it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from easydel_core.errors import UserError
+from easydel_core.lora import Tree
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.peft import StoredAdapter
+from easydel_like.hub.tensors import StoredTensor, model_tensors
+from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
+from easydel_like.models.config import PretrainedConfig
+
+
+class StartingAdapter(NamedTuple):
+    """What a stored adapter gives a model."""
+
+    factors: Mapping[str, np.ndarray]  # by path, stacked as the model's are
+    replaced: Mapping[str, StoredTensor]  # whole tensors in place of the base's, by stored name
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    """Names a model's files, or holds the arrays that a user gave. It reads them when asked."""
+
+    base_config: PretrainedConfig
+    files: ModelFiles | None  # the base's, unless it exists only in memory
+    given_params: Tree = None
+    adapter: ModelFiles | None = None
+    # A checkpoint's record of the base's dtypes, which spares opening the base.
+    stored_dtypes: Mapping[str, str] | None = None
+
+    @property
+    def location(self) -> str | None:
+        return self.files.location if self.files else None
+
+    def starting_adapter(self, spec: ModelSpec) -> StartingAdapter:
+        if self.adapter is None or spec.adaptation is None:
+            return StartingAdapter({}, {})
+        stored = StoredAdapter(self.adapter)
+        return StartingAdapter(*stored.read(spec.model.config, spec.parameters, spec.adaptation))
+
+    def base_weights(self, spec: ModelSpec) -> WeightSource:
+        """Opens the base, and checks its tensors' names and shapes. It reads none of them yet."""
+        base: WeightSource
+        if self.given_params is not None:
+            base = GivenWeights(self.base_config, self.given_params)
+        elif self.files is not None:
+            base = StoredWeights(self.base_config, model_tensors(self.files), self.files.name)
+        else:
+            raise UserError(
+                "The base model was given in memory, and has no files. Give a folder with "
+                "--base-model."
+            )
+        return AdjustedWeights(base, spec.parameters, self.starting_adapter(spec).replaced)
+
+    def base_dtypes(self, spec: ModelSpec) -> Mapping[str, str]:
+        """Returns the dtype that the base stores each weight in, by path."""
+        if self.stored_dtypes:
+            return self.stored_dtypes
+        base = self.base_weights(spec)
+        return {path: str(base.dtype(path)) for path in spec.parameters}
+
+    def carried_paths(self, spec: ModelSpec) -> list[str]:
+        """Returns the frozen weights that the adapter replaces, such as resized embeddings."""
+        replaced = self.starting_adapter(spec).replaced
+        frozen = (spec.parameters[path] for path in spec.frozen_paths)
+        return [
+            parameter.path
+            for parameter in frozen
+            if any(parameter.name(layer) in replaced for layer in parameter.layers)
+        ]

@@ -1,0 +1,160 @@
+"""A model without its values: what is computed, how each weight is held, and where."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jax.sharding import Mesh
+
+from easydel_core.lora import ABSENT, Adapter, Tensors, Tree, Weight, adapt, split
+from easydel_core.token_rows import train_tokens
+from easydel_like.config.schema import AdapterKeys
+from easydel_like.hub.loading import Form, abstract_weight
+from easydel_like.models.adapter import Adaptation
+from easydel_like.models.architecture import Architecture
+from easydel_like.models.model import LanguageModel
+from easydel_like.models.parameters import HEAD, Parameter, owner, parameters_of, shardings_of
+
+
+class Partition(NamedTuple):
+    """A parameter tree, split into what is trained and what is not."""
+
+    trained: Tensors  # by path, such as `model/layers/mlp/up_proj/kernel/a`
+    frozen: Tree  # the whole tree, with None in the trained tensors' places
+
+
+class ParameterCounts(NamedTuple):
+    trained: int
+    frozen: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """Describes a model on a mesh. It holds no weights, and knows nothing of data or a run."""
+
+    model: LanguageModel
+    mesh: Mesh
+    quantization_bits: int | None = None  # of the frozen projections
+    adapter_keys: AdapterKeys = dataclasses.field(default_factory=AdapterKeys)
+    adaptation: Adaptation | None = None  # None means that every weight is trained
+    adapter_seed: int = 0
+    # For each weight that keeps its zeros, by path, which of its layers do.
+    sparse: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @cached_property
+    def arch(self) -> Architecture:
+        return self.model.config.architecture()
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return parameters_of(self.model.config)
+
+    @cached_property
+    def formats(self) -> dict[str, Form]:
+        """How each weight is held on the devices, by path."""
+        return {path: self._format_of(parameter) for path, parameter in self.parameters.items()}
+
+    def _format_of(self, parameter: Parameter) -> Form:
+        if self.adaptation is None or parameter.path in self.adaptation.whole:
+            return Form(self.model.param_dtype, trained=True)
+        return Form(self.model.dtype, self.quantization_bits if parameter.is_projection else None)
+
+    @property
+    def frozen_paths(self) -> list[str]:
+        return [path for path, held in self.formats.items() if not held.trained]
+
+    @cached_property
+    def abstract(self) -> Partition:
+        """The weights' shapes, dtypes and shardings."""
+        base = {
+            path: abstract_weight(self.parameters[path], held)
+            for path, held in self.formats.items()
+        }
+        trained, frozen = self.partition(base, jax.eval_shape(self.fresh_adapters, base))
+        return Partition(self._with_shardings(trained), self._with_shardings(frozen))
+
+    def _with_shardings(self, shapes: Tree) -> Tree:
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            shardings_of(shapes, self.parameters, self.mesh),
+        )
+
+    @cached_property
+    def stacked(self) -> dict[str, bool]:
+        """For each trained tensor, whether its first axis runs over layers."""
+        return {name: owner(name, self.parameters)[0].stacked for name in self.abstract.trained}
+
+    def partition(
+        self, weights: Mapping[str, Weight], adapters: Mapping[str, Adapter]
+    ) -> Partition:
+        """Puts adapters on their weights and splits the tree. A weight not given is None in it."""
+        leaves = {path: weights.get(path) for path in self.parameters}
+        for path, adapter in adapters.items():
+            base: Any = weights.get(path)
+            leaves[path] = dataclasses.replace(adapter, w=base)
+        whole = [path for path, held in self.formats.items() if held.trained]
+        return Partition(*split(unflatten_dict(leaves, sep="/"), whole))
+
+    def fresh_adapters(self, weights: Mapping[str, Weight]) -> dict[str, Adapter]:
+        """Returns new adapters by path, without their `w`, which a jitted function would copy.
+
+        Only DoRA and trainable tokens read `weights`. Zeros stand in for any that is not given.
+        """
+        if self.adaptation is None:
+            return {}
+
+        def base_of(path: str) -> jax.Array:
+            return weights.get(path, jnp.zeros(self.parameters[path].shape))  # type: ignore[return-value]
+
+        adapters: dict[str, Adapter] = {}
+        # The sorted order decides each adapter's random start, so it must never change.
+        for number, path in enumerate(sorted(self.adaptation.ranks)):
+            lora = adapt(
+                base_of(path),
+                jax.random.fold_in(jax.random.key(self.adapter_seed), number),
+                self.adaptation.ranks[path],
+                self.adaptation.scales[path],
+                embedding=self.parameters[path].kind == "embedding",
+                gaussian=self.adapter_keys.peft_init_lora_weights == "gaussian",
+                dora=self.adapter_keys.peft_use_dora,
+                dropout=self.adapter_keys.lora_dropout,
+                dtype=self.model.param_dtype,
+            )
+            keep_zeros = jnp.asarray(self.sparse[path]) if path in self.sparse else None
+            adapters[path] = dataclasses.replace(lora, w=ABSENT, keep_zeros=keep_zeros)
+        for path, ids in self.adaptation.tokens.items():
+            vocabulary_axis = 1 if path == HEAD else 0
+            tokens = train_tokens(base_of(path), ids, vocabulary_axis, self.model.param_dtype)
+            adapters[path] = dataclasses.replace(tokens, w=ABSENT)
+        return adapters
+
+    def adapter_size(self, path: str) -> int:
+        """Counts the trained values in the adapter on one weight."""
+        if self.adaptation is None:
+            return 0
+        if path in self.adaptation.tokens:
+            return len(self.adaptation.tokens[path]) * self.arch.hidden_size
+        if path not in self.adaptation.ranks:
+            return 0
+        ranks = self.adaptation.ranks[path]
+        inputs, outputs = self.parameters[path].shape[-2:]
+        magnitudes = np.count_nonzero(ranks) * outputs if self.adapter_keys.peft_use_dora else 0
+        return int(ranks.sum() * (inputs + outputs) + magnitudes)
+
+    @property
+    def parameter_counts(self) -> ParameterCounts:
+        total = sum(parameter.size for parameter in self.parameters.values())
+        frozen = sum(self.parameters[path].size for path in self.frozen_paths)
+        adapters = sum(map(self.adapter_size, self.parameters))
+        return ParameterCounts(trained=total - frozen + adapters, frozen=frozen)
+
+    @property
+    def has_masked_adapter(self) -> bool:
+        """Whether an adapter's update is masked to its base's zeros, which PEFT cannot do."""
+        return self.adaptation is not None and bool(self.sparse.keys() & self.adaptation.ranks)

@@ -1,0 +1,108 @@
+"""A model's values on the devices, and how they get there."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+
+from easydel_core.errors import UserError, some_of
+from easydel_core.lora import Adapter, Tensors, Tree, Weight, merge
+from easydel_like.assembly.source import ModelSource
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.console import log
+from easydel_like.hub.loading import checksum_of, load_weights
+from easydel_like.models.parameters import shardings_of
+
+Checksums = Mapping[str, int]  # of each frozen weight as its source has it, by path
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The values of a `ModelSpec`."""
+
+    trained: Tensors
+    frozen: Tree
+    base_checksums: Checksums
+
+    @property
+    def params(self) -> Tree:
+        """The whole tree, as the model takes it."""
+        return merge(self.trained, self.frozen)
+
+
+class TrainedOn(NamedTuple):
+    """What a checkpoint or an adapter remembers of the base that it was trained on."""
+
+    checksums: Checksums
+    origin: str  # the checkpoint or adapter, for messages
+    is_binding: bool = True  # whether another base is refused, or only warned of
+    remedy: str = "Point base_model at the original."
+
+    def check(self, found: Checksums, base_model: str) -> None:
+        """Refuses, or warns of, a base whose weights differ."""
+        differing = [path for path in found if self.checksums.get(path, found[path]) != found[path]]
+        if not differing:
+            return
+        problem = (
+            f"base_model {base_model} is not the one that {self.origin} was trained on: "
+            f"{some_of(differing)} differ."
+        )
+        if self.is_binding:
+            raise UserError(f"{problem} {self.remedy}")
+        log.warning("%s The adapter may not suit it.", problem)
+
+
+def load(
+    spec: ModelSpec,
+    source: ModelSource,
+    *,
+    trained: Tensors | None = None,
+    with_frozen: bool = True,
+) -> Weights:
+    """Reads a model's weights into their shards.
+
+    Args:
+      spec: The model.
+      source: Its base, and the adapter to start from if there is one.
+      trained: Tensors from a checkpoint, to use in place of the starting values.
+      with_frozen: False leaves the frozen arrays out, for an export that reads them from files.
+    """
+    wanted = {
+        path: held
+        for path, held in spec.formats.items()
+        if (trained is None if held.trained else with_frozen)
+    }
+    weights: dict[str, Weight] = {}
+    checksums: dict[str, int] = {}
+    if wanted:
+        weights, checksums = load_weights(source.base_weights(spec), wanted, spec.mesh)
+    fresh = spec.partition(weights, _fresh_adapters(spec, weights))
+    if trained is None:
+        trained = _with_starting_factors(fresh.trained, source, spec)
+    of_frozen = {path: checksums[path] for path in spec.frozen_paths if path in checksums}
+    return Weights(trained, fresh.frozen, of_frozen)
+
+
+def read_base_checksums(spec: ModelSpec, source: ModelSource) -> Checksums:
+    """Returns the checksums that `load` would, without keeping the weights."""
+    base = source.base_weights(spec)
+    return {path: checksum_of(base, path, spec.mesh) for path in spec.frozen_paths}
+
+
+def _fresh_adapters(spec: ModelSpec, weights: Mapping[str, Weight]) -> dict[str, Adapter]:
+    if spec.adaptation is None:
+        return {}
+    shapes = jax.eval_shape(spec.fresh_adapters, weights)
+    shardings = shardings_of(shapes, spec.parameters, spec.mesh)
+    return jax.jit(spec.fresh_adapters, out_shardings=shardings)(weights)
+
+
+def _with_starting_factors(fresh: Tensors, source: ModelSource, spec: ModelSpec) -> Tensors:
+    started = dict(fresh)
+    for name, factor in source.starting_adapter(spec).factors.items():
+        values = factor.astype(fresh[name].dtype)
+        started[name] = jax.make_array_from_callback(
+            values.shape, fresh[name].sharding, values.__getitem__
+        )
+    return started

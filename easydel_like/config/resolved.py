@@ -1,0 +1,27 @@
+"""A run configuration in which nothing is left to choose."""
+
+from typing import Any, Self
+
+from easydel_like.config.schema import Count, Recomputation, RunConfig
+
+
+class ResolvedConfig(RunConfig):
+    """A `RunConfig` whose mesh, micro-batches and recomputation are chosen.
+
+    Where the run goes on from an adapter, that adapter's own settings are filled in too.
+    """
+
+    sharding_array: tuple[Count, Count, Count, Count]
+    micro_batch_size: Count | None = None
+    gradient_accumulation_steps: Count = 1
+    gradient_checkpointing: bool | Recomputation = False
+
+    @classmethod
+    def of(cls, config: RunConfig, **changes: Any) -> Self:
+        """Returns `config` with the changes, none of which may leave an `auto`."""
+        return cls(**{key: getattr(config, key) for key in config.model_fields_set} | changes)
+
+    def replace(self, **changes: Any) -> RunConfig:  # type: ignore[override]
+        """Returns a plain `RunConfig`, since a change may leave something to choose again."""
+        keys = {key: getattr(self, key) for key in self.model_fields_set}
+        return RunConfig(**keys).replace(**changes)

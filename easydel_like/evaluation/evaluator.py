@@ -1,0 +1,157 @@
+"""Evaluation on held-out data and on multiple-choice tasks."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from easydel_core.errors import UserError
+from easydel_core.lora import Tree, merge
+from easydel_core.mesh import round_up
+from easydel_like.console import progress
+from easydel_like.data import Batch, Batches, Examples
+from easydel_like.evaluation.tasks import Task
+from easydel_like.objectives.models import BoundModel
+from easydel_like.reporting.callback import Record
+from easydel_like.runtime.chips import compiler_options
+from easydel_like.step.feed import BatchShape, device_batch
+from easydel_like.step.forward import Totals, forward, only_micro_batch, token_batch
+from easydel_like.step.job import Job
+from easydel_like.step.records import totals_record
+
+Result = TypeVar("Result")
+Hook = Callable[[], None]
+
+
+def _totals(job: Job, group_size: int, params: Tree, batch: Batch) -> Totals:
+    return forward(job, params, only_micro_batch(token_batch(job.spec, batch, group_size)))
+
+
+def _row_log_probs(job: Job, params: Tree, batch: Batch) -> Float[Array, " rows"]:
+    rows = only_micro_batch(token_batch(job.spec, batch, group_size=1))
+    return BoundModel(job.spec, params)(rows).log_probs().sum(-1)
+
+
+class Evaluator:
+    """Measures a job's objective on held-out examples, and its accuracy on tasks."""
+
+    def __init__(self, job: Job, examples: Examples | None, tasks: Sequence[Task] = ()) -> None:
+        names = Counter(task.metric_name for task in tasks)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise UserError(
+                f"Two of eval_tasks would both be logged as {repeated[0]}. Give each a label."
+            )
+        self._job = job
+        self._examples = examples
+        self._tasks = {task.metric_name: task for task in tasks}
+        rows = (job.config.eval_batch_size or 0) * job.data_shards or job.rows_per_micro_batch
+        self._rows = round_up(rows, job.data_shards)
+        jit = partial(
+            jax.jit,
+            out_shardings=NamedSharding(job.mesh, PartitionSpec()),
+            compiler_options=compiler_options(job.mesh),
+        )
+        self._totals = jit(partial(_totals, job, examples.group_size if examples else 1))
+        self._row_log_probs = jit(partial(_row_log_probs, job))
+
+    @property
+    def has_data(self) -> bool:
+        return self._examples is not None or bool(self._tasks)
+
+    def measures(self, metric: str) -> bool:
+        """Whether an evaluation gives this metric."""
+        if metric in self._tasks:
+            return True
+        return self._examples is not None and (metric == "eval_loss" or metric in self.metric_names)
+
+    @cached_property
+    def metric_names(self) -> list[str]:
+        """All that an evaluation gives. The objective is traced to find its names."""
+        if self._examples is None:
+            return list(self._tasks)
+        job = self._job
+        batches, steps = self._held_out_batches(self._examples)
+        batch = BatchShape.of(batches, steps, job.mesh, self._rows).abstract(job.mesh)
+        with jax.set_mesh(job.mesh):
+            shapes = self._totals.eval_shape(merge(*job.spec.abstract), batch)
+        record = totals_record(job, jax.tree.map(lambda _: 1.0, shapes))
+        return [*(f"eval_{name}" for name in record), *self._tasks]
+
+    def fingerprint(self, metric: str) -> str | None:
+        """Returns a hash of what a metric is measured on, or None if there is nothing."""
+        if task := self._tasks.get(metric):
+            facts = f"{task.examples.fingerprint} {task.answers}"
+        elif self._examples is not None:
+            most_rows = (self._job.config.max_eval_steps or 0) * self._rows
+            facts = f"{self._examples.fingerprint} {most_rows}"
+        else:
+            return None
+        return hashlib.sha256(facts.encode()).hexdigest()[:32]
+
+    def __call__(self, params: Tree, between_batches: Hook = lambda: None) -> Record:
+        """Returns the `eval_` metrics. `between_batches` may raise, to abandon the evaluation."""
+        record: Record = {}
+        if self._examples is not None:
+            batches, steps = self._held_out_batches(self._examples)
+            each = self._run(partial(self._totals, params), batches, steps, between_batches)
+            totals = jax.tree.map(lambda *parts: np.sum(parts, dtype=np.float64), *each)
+            record = {f"eval_{name}": x for name, x in totals_record(self._job, totals).items()}
+        for name, task in self._tasks.items():
+            length = int(task.examples.lengths.max())
+            batches = self._batches(task.examples, length, packing=False, one_to_a_row=True)
+            score_rows = partial(self._row_log_probs, params)
+            rows = self._run(score_rows, batches, batches.steps_per_epoch, between_batches)
+            record[name] = task.score(np.concatenate(rows)[: len(task.examples)])
+        return record
+
+    def _held_out_batches(self, examples: Examples) -> tuple[Batches, int]:
+        """Returns the batches, and how many of them to evaluate."""
+        config = self._job.config
+        packing = config.eval_sample_packing
+        batches = self._batches(
+            examples,
+            config.sequence_len,
+            packing=config.sample_packing if packing is None else packing,
+            one_to_a_row=config.pad_to_sequence_len,
+        )
+        steps = batches.steps_per_epoch
+        return batches, min(steps, config.max_eval_steps or steps)
+
+    def _batches(
+        self, examples: Examples, length: int, *, packing: bool, one_to_a_row: bool
+    ) -> Batches:
+        return Batches(
+            examples,
+            sequence_len=length,
+            rows_per_update=self._rows,
+            packing=packing,
+            pad_to_sequence_len=one_to_a_row,
+            shuffle=False,
+            seed=0,
+        )
+
+    def _run(
+        self, compute: Callable[[Batch], Result], batches: Batches, steps: int, between: Hook
+    ) -> list[Result]:
+        """Computes on each batch. Results are fetched one batch late, so the devices never wait."""
+        mesh = self._job.mesh
+        shape = BatchShape.of(batches, steps, mesh, self._rows)
+        fetched: list[Result] = []
+        pending: list[Result] = []
+        with progress("Evaluating", steps, " batches") as bar:
+            bar.leave = False
+            for step in range(steps):
+                between()
+                batch = device_batch(batches, step, shape, mesh)
+                with jax.set_mesh(mesh):
+                    latest = compute(batch)
+                fetched += jax.device_get(pending)
+                pending = [latest]
+                bar.update()
+        return fetched + jax.device_get(pending)

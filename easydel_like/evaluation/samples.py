@@ -1,0 +1,53 @@
+"""Answers to a few prompts before and after training, for the report."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from easydel_core.errors import UserError
+from easydel_like.assembly.assets import ModelAssets
+from easydel_like.config import RunConfig
+from easydel_like.console import log
+from easydel_like.data import Example, PreparedData
+from easydel_like.sampling.text import Answer, prompt_ids
+
+
+class SamplePrompt(NamedTuple):
+    text: str
+    ids: list[int]
+
+
+def sample_prompts(
+    config: RunConfig, assets: ModelAssets, data: PreparedData
+) -> list[SamplePrompt]:
+    """Returns `sample_prompts`, and the prompts of the first `eval_table_size` examples."""
+    if config.eval_table_size and assets.tokenizer is None:
+        raise UserError(
+            "eval_table_size needs a tokenizer, and the model has none. Set tokenizer_config."
+        )
+    prompts = [SamplePrompt(text, prompt_ids(assets, text)) for text in config.sample_prompts]
+    examples = data.train if data.eval is None else data.eval
+    for index in range(min(config.eval_table_size, len(examples))):
+        ids = _prompt_of(examples[index])
+        prompts.append(SamplePrompt(assets.tokenizer.decode(ids), ids))  # type: ignore[union-attr]
+    return prompts
+
+
+def _prompt_of(example: Example) -> list[int]:
+    """Returns what comes before the first supervised token, or else the example's first half."""
+    length = int(example.supervised.argmax())
+    if length <= 1:
+        length = max(len(example.input_ids) // 2, 1)
+    return example.input_ids[:length].tolist()
+
+
+def warn_of_endless_answers(answers: Sequence[Answer], config: RunConfig) -> None:
+    """Warns if the trained model's answers reach the length limit without a stop token."""
+    if endless := sum(not answer.has_stopped for answer in answers):
+        log.warning(
+            "%d of %d sample answers did not stop within eval_max_new_tokens (%d). If your answers "
+            "are longer than that, raise it. Otherwise the model has not learnt to stop: see "
+            "docs/troubleshooting.md.",
+            endless,
+            len(answers),
+            config.eval_max_new_tokens,
+        )

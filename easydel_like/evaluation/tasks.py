@@ -1,0 +1,106 @@
+"""Multiple-choice tasks, scored as OLMo does: by each choice's log-probability."""
+
+import dataclasses
+import string
+from pathlib import PurePath
+from typing import NamedTuple
+
+import numpy as np
+
+from easydel_core.errors import UserError
+from easydel_like.config import DatasetSpec, TaskSpec
+from easydel_like.data import Examples, Row, read_rows
+from easydel_like.data.tokenizer import Tokenizer
+
+LETTERS = list(string.ascii_uppercase[:10])
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A task's questions, tokenised."""
+
+    metric_name: str
+    examples: Examples  # one for each choice of each question
+    divisors: np.ndarray  # of each example's log-probability
+    choice_counts: list[int]
+    answers: list[int]
+
+    def score(self, log_probs: np.ndarray) -> float:
+        """Returns the share of questions whose likeliest choice is right."""
+        questions = np.split(log_probs / self.divisors, np.cumsum(self.choice_counts)[:-1])
+        chosen = [scores.argmax() for scores in questions]
+        return float(np.mean(np.equal(chosen, self.answers)))
+
+
+class _Question(NamedTuple):
+    contexts: list[str]  # one for each choice
+    choices: list[str]
+    answer: int
+
+
+def load_task(spec: TaskSpec, tokenizer: Tokenizer | None, sequence_len: int) -> Task:
+    if tokenizer is None:
+        raise UserError(
+            "eval_tasks needs a tokenizer, and the model has none. Set tokenizer_config."
+        )
+    source = DatasetSpec(**spec.model_dump(include={"path", "name", "split"}, exclude_none=True))
+    questions = []
+    examples = []
+    divisors = []
+    for row in read_rows(source, evaluation=True):
+        question = _question(row, spec)
+        questions.append(question)
+        for context, choice in zip(question.contexts, question.choices, strict=True):
+            choice = choice.removeprefix(" ")
+            context_ids = tokenizer.encode(context, add_special_tokens=False)
+            choice_ids = tokenizer.encode(" " + choice, add_special_tokens=False)
+            if not context_ids or len(choice_ids) >= sequence_len:
+                raise row.error("the context is empty, or a choice does not fit in sequence_len.")
+            ids = np.array(context_ids + choice_ids)
+            is_scored = np.arange(len(ids)) >= len(context_ids)
+            examples.append((ids[-sequence_len:], is_scored[-sequence_len:]))
+            divisors.append(max(len(choice), 1) if spec.metric == "len_norm" else 1)
+    if not questions:
+        raise UserError(f"The task {spec.path} has no rows. Check the file, and split.")
+    label = spec.label or spec.name or PurePath(spec.path).name.partition(".")[0]
+    return Task(
+        metric_name=f"eval_{label}_{spec.metric}",
+        examples=Examples.from_lists(examples),
+        divisors=np.array(divisors),
+        choice_counts=[len(question.choices) for question in questions],
+        answers=[question.answer for question in questions],
+    )
+
+
+def _question(row: Row, spec: TaskSpec) -> _Question:
+    """Reads a row. Its context, or its choice, may be one text that serves for all."""
+    for key in ("field_context", "field_choices", "field_answer"):
+        column = getattr(spec, key)
+        if row.fields.get(column) is None:
+            raise UserError(
+                f"{row.where} has no {column!r}. Set {key} to one of {list(row.fields)}."
+            )
+    contexts = row.fields[spec.field_context]
+    choices = row.fields[spec.field_choices]
+    labels = LETTERS
+    if isinstance(choices, dict) and "text" in choices:  # as in ARC and OpenBookQA
+        labels = choices.get("label", LETTERS)
+        choices = choices["text"]
+
+    count = max((len(each) for each in (contexts, choices) if isinstance(each, list)), default=0)
+    if not isinstance(contexts, list):
+        contexts = [contexts] * count
+    if not isinstance(choices, list):
+        choices = [choices] * count
+    is_text = all(isinstance(text, str) for text in contexts + choices)
+    if count < 2 or len(contexts) != len(choices) or not is_text:
+        raise row.error("expected a context and a list of at least two choices, all text.")
+
+    answer = row.fields[spec.field_answer]
+    if answer in labels:
+        index = labels.index(answer)
+    else:
+        index = int(answer) if str(answer).isdecimal() else -1
+    if not 0 <= index < count:
+        raise row.error(f"the answer is {answer!r}, and should be an index from 0 to {count - 1}.")
+    return _Question(contexts, choices, index)

@@ -1,0 +1,1 @@
+"""What training minimises. Each objective is one file on the `TrainingObjective` protocol."""

@@ -1,0 +1,83 @@
+"""A batch as an objective sees it."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from easydel_core.errors import UserError, did_you_mean
+from easydel_like.models.tokens import Tokens
+
+SHORTEST_SEQUENCE = 2  # a token, and one to predict
+
+
+@struct.dataclass
+class TokenBatch:
+    """Rows of tokens. A row may hold several groups, and their sequences do not see each other.
+
+    Each array has a value for each position. Positions may be reordered along a row, so do not
+    shift or slice them: `targets` and `mask` are shifted already.
+
+    Attributes:
+      tokens: The model's input. `tokens.position` counts from the start of each sequence.
+      targets: The token that each position predicts.
+      mask: 1 where that token is supervised, and 0 elsewhere and on padding.
+      segment_ids: Numbers a row's sequences from 1, with 0 on padding.
+      numbers: The numbers of `Group`, by name, repeated at each of the group's positions.
+      group_size: The sequences in a group.
+
+    Example:
+      >>> totals = batch.sum_per_sequence(models.policy(batch).log_probs())
+      >>> margins = (totals[..., 0] - totals[..., 1]) * batch.group_mask
+    """
+
+    tokens: Tokens
+    targets: Int[Array, "*rows length"]
+    mask: Float[Array, "*rows length"]
+    segment_ids: Int[Array, "*rows length"]
+    numbers: dict[str, Float[Array, "*rows length"]]
+    group_size: int = struct.field(pytree_node=False, default=1)
+
+    def sum_per_sequence(
+        self, values: Float[Array, "*rows length"]
+    ) -> Float[Array, "*rows groups group_size"]:
+        """Adds up a value over each sequence's positions.
+
+        Args:
+          values: A number for each position, such as its log-probability.
+
+        Returns:
+          The sums, in the order of each group's sequences. There is room for as many groups as a
+          row could hold; `group_mask` says which are real, and the rest are 0.
+        """
+        *rows, length = self.segment_ids.shape
+        groups = math.ceil(length / (SHORTEST_SEQUENCE * self.group_size))
+        sum_row = partial(jax.ops.segment_sum, num_segments=1 + groups * self.group_size)
+        sums = jax.vmap(sum_row)(
+            values.astype(jnp.float32).reshape(-1, length), self.segment_ids.reshape(-1, length)
+        )
+        return sums[:, 1:].reshape(*rows, groups, self.group_size)
+
+    @property
+    def group_mask(self) -> Float[Array, "*rows groups"]:
+        """1 for each real group, and 0 for the unused places beside them."""
+        return (self._group_lengths > 0).astype(jnp.float32)
+
+    def group_number(self, name: str) -> Float[Array, "*rows groups"]:
+        """Returns one of the groups' numbers once for each group, and 0 in the unused places.
+
+        Args:
+          name: Its key in `Group.numbers`.
+        """
+        if name not in self.numbers:
+            hint = did_you_mean(name, self.numbers) or " Return it from the objective's examples."
+            raise UserError(f"The groups have no number {name!r}.{hint}")
+        is_first = self.tokens.position == 0
+        return self.sum_per_sequence(self.numbers[name] * is_first)[..., 0]
+
+    @property
+    def _group_lengths(self) -> Float[Array, "*rows groups"]:
+        return self.sum_per_sequence(jnp.ones_like(self.mask)).sum(-1)

@@ -1,0 +1,42 @@
+"""Supervised fine-tuning: the mean cross-entropy of the supervised tokens."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Self
+
+from easydel_core.loss import Objective
+from easydel_like.config.schema import LossKeys
+from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.models import Models
+from easydel_like.objectives.protocol import Mean, TrainingObjective
+
+LARGEST_EXPONENT = 700  # whose exponential a float still holds
+
+
+@dataclasses.dataclass(frozen=True)
+class SupervisedFineTuning(TrainingObjective):
+    """Cross-entropy, with label smoothing and z-loss as `form` says."""
+
+    form: Objective
+
+    @classmethod
+    def from_keys(cls, keys: LossKeys, vocab_size: int) -> Self:
+        if keys.label_smoothing_style == "t5x":
+            return cls(Objective.t5x(keys.label_smoothing_factor, keys.z_loss, vocab_size))
+        return cls(Objective(keys.label_smoothing_factor, keys.z_loss))
+
+    def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
+        total, scores = models.policy(batch).cross_entropy(batch.mask, self.form)
+        supervised = batch.mask.sum()
+        per_token = {
+            "cross_entropy": scores.cross_entropy,
+            "z_loss": self.form.z_term(scores),
+            "accuracy": scores.correct,
+            "entropy": scores.entropy,
+        }
+        metrics = {name: Mean((batch.mask * x).sum(), supervised) for name, x in per_token.items()}
+        return {"loss": Mean(total, supervised)} | metrics
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(means["cross_entropy"], LARGEST_EXPONENT))}

@@ -1,0 +1,45 @@
+"""What a checkpoint records about its run. docs/checkpoints.md describes each key."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from easydel_like import __version__
+from easydel_like.assembly.assembly import Assembly
+from easydel_like.config import RunConfig
+from easydel_like.objectives.sft import SupervisedFineTuning
+from easydel_like.step.train_step import TrainStep
+
+Manifest = Mapping[str, Any]
+SFT = "sft"
+# Later releases correct this one's masks and examples, so the same data may give other tokens.
+FIRST_RELEASE = "0.1.0"
+
+
+class DataFingerprints(NamedTuple):
+    training: str
+    evaluation: str | None  # of what the followed metric is measured on
+
+
+def run_facts(
+    config: RunConfig, assembly: Assembly, step: TrainStep, fingerprints: DataFingerprints
+) -> Manifest:
+    """Returns the part of a manifest that is the same in all of a run's checkpoints."""
+    source = assembly.source
+    objective = step.job.objective
+    is_sft = isinstance(objective, SupervisedFineTuning)
+    carries = source.adapter is not None and source.carried_paths(assembly.spec)
+    return {
+        "library_version": __version__,
+        "config": config.model_dump(mode="json"),
+        "objective": SFT if is_sft else type(objective).__qualname__,
+        "total_steps": step.total_steps,
+        "rows_per_update": step.job.rows_per_update,
+        "data_fingerprint": fingerprints.training,
+        "evaluation_fingerprint": fingerprints.evaluation,
+        "vocab_size": assembly.spec.arch.vocab_size,
+        "base_config": source.base_config.as_given(),
+        "base_location": source.location,
+        "base_dtypes": source.base_dtypes(assembly.spec),
+        "base_is_given": source.given_params is not None,
+        "carried_from": source.adapter.location if source.adapter and carries else None,
+    }

@@ -1,0 +1,216 @@
+"""A run's output folder. It takes and returns values, and holds no state of the training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+from etils import epath
+
+from easydel_like import __version__
+from easydel_like.config import RunConfig
+from easydel_like.console import log
+from easydel_like.hub.durable import as_json, json_object
+from easydel_like.hub.files import as_path, is_same_folder
+from easydel_like.hub.ledger import Ledger, Origin, is_taken
+from easydel_like.outputs import clearing, resume, run_files, storage
+from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps, is_checkpoint
+from easydel_like.outputs.checkpoints import (
+    CheckpointWriter,
+    DamagedCheckpoint,
+    read_manifest,
+    restore,
+)
+from easydel_like.outputs.destination import record_origin
+from easydel_like.outputs.inputs import Inputs
+from easydel_like.outputs.manifest import Manifest
+from easydel_like.reporting.callback import Record
+from easydel_like.reporting.compact_record import CompactRecord
+from easydel_like.reporting.metrics_file import MetricsFile, stream_metrics
+from easydel_like.reporting.runs import RUN_FILE, SAMPLES
+from easydel_like.runtime.hosts import from_all_hosts, require_agreement, together
+from easydel_like.step.state import TrainState
+
+RUN_FORMAT_VERSION = 1
+
+
+class RoomNeeded(NamedTuple):
+    export_bytes: int
+    checkpoint_bytes: int
+    checkpoints: int  # the most that are there at one time
+
+
+class ResumePoint(NamedTuple):
+    checkpoint: epath.Path
+    step: int
+
+
+class RunFolder:
+    """An output folder that the caller holds. Every host calls each method together.
+
+    Attributes:
+      path: The folder.
+      config: The run's configuration, with checkpoints turned off if the folder cannot keep them.
+      keeps_checkpoints: Whether all hosts can write a checkpoint there.
+      candidates: The checkpoints that the run may go on from, newest first.
+    """
+
+    def __init__(self, config: RunConfig, origin: Origin, inputs: Inputs) -> None:
+        """Probes the folder, and changes no result in it."""
+        self.path = as_path(config.output_dir)
+        self._origin = origin
+        self._inputs = inputs
+        self.keeps_checkpoints = storage.probe(self.path)
+        self.config = config if self.keeps_checkpoints else storage.without_shared_storage(config)
+        if self.keeps_checkpoints and not storage.renames_folders(self.path):
+            storage.refuse_checkpoints_without_renames(config)
+            self.keeps_checkpoints = False
+        self.candidates = together(resume.candidates, config, self.path)
+        names = " or ".join(path.name for path in self.candidates)
+        require_agreement({"the checkpoint to resume from": names})
+        self._goes_on_here = any(is_same_folder(each.parent, self.path) for each in self.candidates)
+        self._metrics: MetricsFile | None = None
+        self._writer: CheckpointWriter | None = None
+
+    def check(self, files: Mapping[str, bytes], last_step: int, room: RoomNeeded) -> None:
+        """Refuses a run that would replace a user's file or an earlier result, or fill the disk."""
+
+        def on_first_host() -> None:
+            if self._goes_on_here:
+                for _ in stream_metrics(self.path):  # a damaged line has a remedy of its own
+                    pass
+            self._plan_clearing(files, resumed_step=last_step)
+            if not self._goes_on_here and not self.config.overwrite_output_dir:
+                clearing.refuse_earlier_result(self.path, self._origin.run)
+            clearing.remove_leftovers(self.path, self._inputs)
+            present = len(checkpoint_steps(self.path))
+            added = max(room.checkpoints - present, min(room.checkpoints, 1))
+            storage.require_room(self.path, room.export_bytes, room.checkpoint_bytes, added)
+
+        together(lambda: on_first_host() if jax.process_index() == 0 else None)
+
+    def _plan_clearing(self, files: Mapping[str, bytes], resumed_step: int) -> clearing.Clearing:
+        step = resumed_step if self._goes_on_here else None
+        return clearing.plan_clearing(self.config, self.path, files, self._inputs, step)
+
+    def history_until(self, resumed: resume.Resumed) -> list[Record]:
+        """Returns the lines of metrics that were written before a checkpoint."""
+        step = resumed.manifest["step"]
+        owes_evaluation = resumed.manifest["owes_evaluation"]
+
+        def is_before(line: Record) -> bool:
+            if line["step"] == step:
+                return "loss" in line or not owes_evaluation
+            return line["step"] < step
+
+        lines = filter(is_before, stream_metrics(resumed.path.parent))
+        return together(lambda: [CompactRecord(line) for line in lines])
+
+    def find_checkpoint(self, step: int, resumed: ResumePoint | None) -> epath.Path | None:
+        """Finds this run's checkpoint of a step, here or beside the one that it resumed from."""
+        paths = [checkpoint_path(self.path, step)]
+        if resumed and step <= resumed.step:
+            if not self._goes_on_here:  # what is here is an earlier run's
+                paths.clear()
+            beside = checkpoint_path(resumed.checkpoint.parent, step)
+            paths.append(resumed.checkpoint if step == resumed.step else beside)
+        path = next(filter(is_checkpoint, paths), None)
+        return path if all(from_all_hosts(path is not None)) else None
+
+    def restore_best(
+        self, step: int, resumed: ResumePoint | None, abstract: TrainState
+    ) -> TrainState | None:
+        """Returns the state at the best evaluation, or None, with a warning, if that is lost."""
+        problem = f"The best checkpoint, of step {step}, is not there."
+        if path := self.find_checkpoint(step, resumed):
+            try:
+                return restore(path, read_manifest(path), abstract)
+            except DamagedCheckpoint as error:
+                problem = error.problem
+        log.warning("%s The last weights are exported instead of the best.", problem)
+        return None
+
+    def begin(
+        self,
+        header: Mapping[str, str],
+        files: Mapping[str, bytes],
+        first_step: int,
+        history: Sequence[Record],
+    ) -> None:
+        """Clears what the run replaces, and starts its files. It is the first change."""
+
+        def on_first_host() -> None:
+            self._plan_clearing(files, first_step).carry_out()
+            origin = self._origin._replace(step=first_step, owes_merge=self.config.merge_lora)
+            record_origin(self.path, origin)
+            merged = self.path / storage.MERGED
+            if self._goes_on_here and self.config.merge_lora and merged.exists():
+                record_origin(merged, origin)
+            run = {
+                "format_version": RUN_FORMAT_VERSION,
+                "library_version": __version__,
+                "header": header,
+                "config": self.config.model_dump(mode="json"),
+            }
+            run_files.write(self.path, RUN_FILE, as_json(run))
+            self._metrics = MetricsFile(self.path, history)
+
+        together(lambda: on_first_host() if jax.process_index() == 0 else None)
+
+    def append_metrics(self, record: Record) -> None:
+        if self._metrics:
+            self._metrics.append(record)
+
+    def write_samples(self, moment: Literal["before", "after"], answers: Mapping[str, str]) -> None:
+        """Stores each prompt's answer. Those after training go beside those before."""
+        if jax.process_index() > 0:
+            return
+        earlier = json_object(self.path / SAMPLES).get("samples", []) if moment == "after" else []
+        known = {sample["prompt"]: sample for sample in earlier}
+        samples = [
+            known.get(prompt, {"prompt": prompt}) | {moment: answer}
+            for prompt, answer in answers.items()
+        ]
+        run_files.write(self.path, SAMPLES, as_json({"samples": samples}))
+
+    def save_checkpoint(
+        self,
+        step: int,
+        state: TrainState,
+        facts: Manifest,
+        files: Mapping[str, bytes],
+        spared_step: int | None,
+    ) -> epath.Path:
+        """Starts a checkpoint, which is written in the background. Pruning spares `spared_step`."""
+        if self._metrics:
+            self._metrics.flush()
+        together(self._require_free, checkpoint_path(self.path, step))
+        if self._writer is None:
+            self._writer = CheckpointWriter(self.path, self.config.save_total_limit, self._inputs)
+        return self._writer.save(step, state, facts, files, spared_step)
+
+    def _require_free(self, checkpoint: epath.Path) -> None:
+        """Stops before a save that would replace another's files, as it may where no lock holds."""
+        if jax.process_index() > 0:
+            return
+        origin = Ledger.read(self.path).origin
+        if origin and origin.trainer != self._origin.trainer:
+            raise OSError(f"Another run has started in {self.path}, so this one stops.")
+        if is_taken(checkpoint):
+            raise OSError(f"{checkpoint} is not this run's. Move it, and resume.")
+
+    def poll(self) -> None:
+        """Raises the failure of a background save, and prunes once the save is whole."""
+        if self._writer:
+            self._writer.poll()
+
+    def wait(self) -> None:
+        """Waits until a background save is whole."""
+        if self._writer:
+            self._writer.wait()
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+        # After an error, other hosts may never finish their part of a save.
+        if self._writer and jax.process_count() == 1:
+            self._writer.close()

@@ -1,0 +1,1 @@
+"""Generation: from prompts to answers. It is for checking a result, not for serving."""

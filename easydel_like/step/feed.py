@@ -1,0 +1,96 @@
+"""An update's rows, from the host to their devices. Each host builds only its own."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from easydel_core.mesh import layout, round_up
+from easydel_like.data import Batch, Batches
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchShape:
+    """All that is static in an update's batch. Its arrays are [micro_batches, rows, length]."""
+
+    micro_batches: int
+    rows: int  # in a micro-batch
+    length: int
+    group_size: int = 1
+    number_names: tuple[str, ...] = ()
+
+    @classmethod
+    def holding(cls, rows: int, length: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
+        """Returns the least shape that holds the rows and that the mesh divides."""
+        data_shards = mesh.shape["dp"] * mesh.shape["fsdp"]
+        micro_batches = math.ceil(rows / round_up(rows_per_micro_batch, data_shards))
+        # A ring takes two chunks of a row to each device.
+        length_multiple = 2 * mesh.shape["sp"] if mesh.shape["sp"] > 1 else 1
+        return cls(
+            micro_batches,
+            round_up(math.ceil(rows / micro_batches), data_shards),
+            round_up(length, length_multiple),
+        )
+
+    @classmethod
+    def of(cls, batches: Batches, steps: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
+        """Returns the shape that holds each of the first `steps` batches."""
+        rows, length = batches.shape(steps)
+        return dataclasses.replace(
+            cls.holding(rows, length, mesh, rows_per_micro_batch),
+            group_size=batches.group_size,
+            number_names=batches.number_names,
+        )
+
+    @property
+    def dimensions(self) -> tuple[int, int, int]:
+        return self.micro_batches, self.rows, self.length
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        axes = (None, "batch", "length")
+        return NamedSharding(mesh, layout(self.dimensions, axes, sizes=mesh.shape))
+
+    def abstract(self, mesh: Mesh) -> Batch:
+        """Returns a batch of shapes and shardings, to compile with."""
+
+        def array(dtype: DTypeLike) -> np.ndarray:
+            return jax.ShapeDtypeStruct(self.dimensions, dtype, sharding=self.sharding(mesh))  # type: ignore[return-value]
+
+        numbers = {name: array(jnp.float32) for name in self.number_names}
+        return Batch(array(jnp.int32), array(jnp.int32), array(jnp.int32), numbers)
+
+
+def device_batch(batches: Batches, step: int, shape: BatchShape, mesh: Mesh) -> Batch:
+    """Returns the batch of a step, counted from 0, in its shards."""
+    row_numbers = np.arange(shape.micro_batches * shape.rows).reshape(-1, shape.rows)
+
+    @cache
+    def host_rows(start: int | None, stop: int | None) -> Batch:
+        chosen = row_numbers[:, start:stop]
+        rows = batches.rows(step, chosen.ravel().tolist(), shape.length)
+        return jax.tree.map(lambda x: x.reshape(*chosen.shape, -1), rows)
+
+    def field(select: Callable[[Batch], np.ndarray]) -> np.ndarray:
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            _, rows, positions = index
+            return select(host_rows(rows.start, rows.stop))[..., positions]
+
+        return jax.make_array_from_callback(shape.dimensions, shape.sharding(mesh), shard)  # type: ignore[return-value]
+
+    def number(name: str) -> np.ndarray:
+        return field(lambda batch: batch.numbers[name])
+
+    return Batch(
+        input_ids=field(lambda batch: batch.input_ids),
+        labels=field(lambda batch: batch.labels),
+        segment_ids=field(lambda batch: batch.segment_ids),
+        numbers={name: number(name) for name in shape.number_names},
+    )

@@ -1,0 +1,135 @@
+"""The forward pass that training and evaluation share: from a batch to the objective's metrics."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from easydel_core import noise
+from easydel_core.errors import UserError
+from easydel_core.kernels.ring import balanced_order
+from easydel_core.lora import Tree
+from easydel_core.loss import next_token_targets, ratio
+from easydel_core.mesh import constrain, shards_of
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.data import Batch
+from easydel_like.models.tokens import Tokens
+from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.models import BoundModel, Models
+from easydel_like.objectives.protocol import Mean
+from easydel_like.step.job import Job
+
+AUX_LOSS = "aux_loss"
+Normalizers = Mapping[str, ArrayLike]
+
+
+class Workload(NamedTuple):
+    """How much a batch holds, whatever the objective."""
+
+    tokens: Float[Array, ""]
+    supervised_tokens: Float[Array, ""]
+    attended_pairs: Float[Array, ""]  # of a query and a key that it sees, over all layers
+
+
+class Totals(NamedTuple):
+    """What a forward pass measures. Every leaf adds up across micro-batches and hosts."""
+
+    metrics: Mapping[str, Mean]
+    workload: Workload
+
+
+def token_batch(
+    spec: ModelSpec, batch: Batch, group_size: int, seed: Int[Array, ""] | None = None
+) -> TokenBatch:
+    """Shifts the labels, and orders each row as attention needs it. A seed turns dropout on."""
+    shape = batch.input_ids.shape  # [micro_batches, rows, length]
+    length = shape[-1]
+    flat = jax.tree.map(lambda x: x.reshape(-1, length), batch)
+    seeds = None
+    if seed is not None:
+        row_seeds = noise.fold(seed, jnp.arange(len(flat.input_ids)))
+        seeds = noise.fold(row_seeds[:, None], jnp.arange(length))
+    tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
+    targets, mask = next_token_targets(flat.labels, flat.segment_ids)
+    rows = TokenBatch(tokens, targets, mask, flat.segment_ids, dict(flat.numbers), group_size)
+    if spec.model.config.execution.attention_kernel(False).mechanism == "ring":
+        order = balanced_order(length, shards_of("length"))
+        rows = jax.tree.map(lambda x: x[:, order], rows)
+    return jax.tree.map(lambda x: constrain(x.reshape(shape), (None, "batch", "length")), rows)
+
+
+def only_micro_batch(batch: TokenBatch) -> TokenBatch:
+    return jax.tree.map(lambda x: x[0], batch)
+
+
+def forward(job: Job, params: Tree, batch: TokenBatch) -> Totals:
+    """Runs the objective on one micro-batch, and adds the routers' loss where it is asked for."""
+    policy = BoundModel(job.spec, params)
+    metrics = _checked(job.objective.loss(Models(policy), batch), job)
+    workload = _workload(job.spec, batch)
+    if job.aux_loss_coefficient:
+        loads = [prediction.output.load for prediction in policy.predictions]
+        balance = jnp.stack([load.balance_loss() for load in loads if load is not None]).mean()
+        metrics[AUX_LOSS] = Mean(
+            balance * workload.tokens, workload.tokens, job.aux_loss_coefficient
+        )
+    return Totals(metrics, workload)
+
+
+def normalizers_of(job: Job, batch: TokenBatch) -> Normalizers:
+    """Returns what each term of the loss is divided by, over a whole update."""
+    normalizers = dict(job.objective.normalizers(batch))
+    if job.aux_loss_coefficient:
+        normalizers[AUX_LOSS] = (batch.tokens.example_length > 0).sum()
+    return normalizers
+
+
+def loss_terms(metrics: Mapping[str, Mean]) -> dict[str, float]:
+    """Returns the coefficient of each metric that is minimised."""
+    others = {name: mean.coefficient for name, mean in metrics.items() if mean.coefficient}
+    return {"loss": 1.0} | others
+
+
+def share_of_loss(metrics: Mapping[str, Mean], normalizers: Normalizers) -> Float[Array, ""]:
+    """Returns one micro-batch's part of the update's loss: its sums over the update's weights."""
+    terms = loss_terms(metrics)
+    if missing := sorted(terms.keys() - normalizers.keys()):
+        raise UserError(
+            f"The objective minimises {missing[0]!r}, but its normalizers has no such key. Return "
+            "that metric's weight over the whole update there."
+        )
+    shares = (
+        coefficient * ratio(jnp.asarray(metrics[name].total), jnp.asarray(normalizers[name]))
+        for name, coefficient in terms.items()
+    )
+    return sum(shares, start=jnp.zeros(()))
+
+
+def _checked(metrics: object, job: Job) -> OrderedDict[str, Mean]:
+    """Returns the metrics as float32 scalars. JAX keeps the order of this kind of dict alone."""
+    method = f"{type(job.objective).__name__}.loss"
+    if not isinstance(metrics, Mapping) or "loss" not in metrics:
+        raise UserError(f"{method} must return a dict such as {{'loss': Mean(total, weight)}}.")
+    checked = OrderedDict()
+    for name, mean in metrics.items():
+        if not isinstance(mean, Mean) or jnp.ndim(mean.total) or jnp.ndim(mean.weight):
+            raise UserError(
+                f"{method} gives {name!r} as something other than a Mean of two scalars. Sum over "
+                "the micro-batch, and return Mean(total, weight)."
+            )
+        checked[name] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), mean)
+    return checked
+
+
+def _workload(spec: ModelSpec, batch: TokenBatch) -> Workload:
+    arch = spec.arch
+    is_real = batch.tokens.example_length > 0
+    seen = (batch.tokens.position + 1.0) * is_real
+    seen_in_window = jnp.minimum(seen, arch.window or 0)
+    full_layers = arch.layers - arch.windowed_layers
+    pairs = full_layers * seen.sum() + arch.windowed_layers * seen_in_window.sum()
+    return Workload(is_real.sum(dtype=jnp.float32), batch.mask.sum(), pairs)

@@ -1,0 +1,147 @@
+"""The run's settings as one optax transform.
+
+A checkpoint numbers repeated counters, such as `count.1`, in the order of the transforms here. So
+that order is part of the stored format.
+"""
+
+import math
+
+import numpy as np
+import optax
+
+from easydel_core import optimizers
+from easydel_core.errors import UserError
+from easydel_core.schedules import make_schedule
+from easydel_core.sparsity import keep_zeros
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.config import RunConfig
+from easydel_like.models.parameters import owner
+from easydel_like.step.job import Job
+
+LORAPLUS_EMBEDDING_RATE = 1e-6  # PEFT's default
+DEFAULT_WARMUP_SHARE = 0.03
+LONGEST_DEFAULT_WARMUP = 100
+
+
+def warmup_steps(config: RunConfig, steps: int) -> int:
+    if config.warmup_ratio:
+        return math.ceil(round(config.warmup_ratio * steps, 6))
+    is_unset = config.warmup_steps is None and config.warmup_ratio is None
+    if is_unset and config.lr_scheduler != "constant":
+        return min(LONGEST_DEFAULT_WARMUP, int(DEFAULT_WARMUP_SHARE * steps))
+    return config.warmup_steps or 0
+
+
+def schedule_for(config: RunConfig, steps: int) -> optax.Schedule:
+    """Returns the learning rate's schedule for a run of `steps` updates."""
+    decay = config.lr_scheduler.removesuffix("_with_warmup")
+    decay_steps = None
+    if config.lr_scheduler == "warmup_stable_decay":
+        decay = config.decay_type
+        decay_steps = config.decay_steps or math.ceil(steps / 10)
+    return make_schedule(
+        config.learning_rate,
+        steps,
+        decay,
+        warmup_steps=warmup_steps(config, steps),
+        decay_steps=decay_steps,
+        floor=config.min_lr_ratio,
+    )
+
+
+def optimizer_for(job: Job, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+    """Returns clipping, the optimiser and the recipe's mask, behind a guard against NaN."""
+    config = job.config
+    parts = []
+    if config.max_grad_norm:
+        parts.append(optimizers.clip_like_pytorch(config.max_grad_norm))
+    if config.optax_transform is None:
+        parts.append(_built_in(job, schedule))
+    else:
+        parts.append(_users_own(job, schedule))
+    if job.spec.sparse.keys() & job.spec.stacked.keys():
+        parts.append(
+            keep_zeros({name: _sparse_layers(job.spec, name) for name in job.spec.stacked})
+        )
+    return optimizers.skip_non_finite(optax.chain(*parts))
+
+
+def _sparse_layers(spec: ModelSpec, name: str) -> np.ndarray | None:
+    """Returns which layers of a tensor keep their zeros, shaped to broadcast against it."""
+    if name not in spec.sparse:
+        return None
+    layers = spec.sparse[name]
+    return np.expand_dims(layers, tuple(range(layers.ndim, len(spec.parameters[name].shape))))
+
+
+def _built_in(job: Job, schedule: optax.Schedule) -> optax.GradientTransformation:
+    config = job.config
+    if config.selective_updates and config.optimizer == "adafactor":
+        raise UserError(
+            "selective_updates needs a moment for each element, and adafactor has none. Use adamw "
+            "or lion."
+        )
+    return optimizers.decoupled_step(
+        _direction(job),
+        schedule,
+        weight_decay=config.weight_decay,
+        rates=_loraplus_rates(job),
+        selective_updates=config.selective_updates,
+        record=config.record_update_metrics,
+        stacked=job.spec.stacked,
+    )
+
+
+def _direction(job: Job) -> optax.GradientTransformation:
+    """Returns the transform from a gradient to the direction of the step."""
+    config = job.config
+    match config.optimizer:
+        case "adamw":
+            beta2 = 0.999 if config.adam_beta2 is None else config.adam_beta2
+            return optax.scale_by_adam(config.adam_beta1, beta2, config.adam_epsilon)
+        case "lion":
+            beta2 = 0.99 if config.adam_beta2 is None else config.adam_beta2
+            if config.record_update_metrics:
+                return optimizers.record_lion_cosine(config.adam_beta1, beta2)
+            return optax.scale_by_lion(config.adam_beta1, beta2)
+        case "adafactor":
+            return optimizers.scale_by_adafactor(job.spec.stacked)
+        case "sgd":
+            return optax.trace(config.momentum) if config.momentum else optax.identity()
+
+
+def _users_own(job: Job, schedule: optax.Schedule) -> optax.GradientTransformation:
+    config = job.config
+    given = config.optax_transform
+    transform = given(schedule) if callable(given) else given
+    if not hasattr(transform, "update"):
+        raise UserError(
+            f"optimizer is {given!r}: expected a name, an optax transform, or a function that "
+            "returns one."
+        )
+    if rates := _loraplus_rates(job):
+        transform = optax.chain(transform, optimizers.scale_each(rates))
+    if config.selective_updates:
+        transform = optimizers.selective(transform)
+    if config.record_update_metrics:
+        transform = optimizers.record_steps(transform, job.spec.stacked)
+    return transform
+
+
+def _loraplus_rates(job: Job) -> dict[str, float] | None:
+    """Returns each tensor's factor on the learning rate. As in PEFT, vectors go with the Bs."""
+    config = job.config
+    ratio = config.loraplus_lr_ratio
+    if ratio is None:
+        return None
+
+    def rate(name: str) -> float:
+        parameter, field = owner(name, job.spec.parameters)
+        if field in ("a", "b") and parameter.kind == "embedding":
+            embedding_rate = config.loraplus_lr_embedding or LORAPLUS_EMBEDDING_RATE
+            return embedding_rate / (config.learning_rate or 1)
+        if field in ("b", "magnitude") or parameter.kind in ("scale", "bias"):
+            return ratio
+        return 1.0
+
+    return {name: rate(name) for name in job.spec.stacked}

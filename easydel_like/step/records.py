@@ -1,0 +1,117 @@
+"""The devices' metrics as plain floats under readable names."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from easydel_core.errors import UserError
+from easydel_like.hub.peft import tensor_name
+from easydel_like.models.parameters import owner
+from easydel_like.reporting.callback import Record
+from easydel_like.runtime.chips import chip_of
+from easydel_like.step.flops import FlopCounter
+from easydel_like.step.forward import Totals, loss_terms
+from easydel_like.step.job import Job
+from easydel_like.step.train_step import StepMetrics
+
+# What a line of metrics holds beside the objective's own.
+RESERVED_NAMES = frozenset({
+    "step", "epoch", "tokens", "supervised_tokens", "grad_norm", "learning_rate", "skipped_steps",
+    "step_time", "tokens_per_second", "flops", "flops_per_second", "mfu",
+})  # fmt: skip
+
+
+def totals_record(job: Job, totals: Totals) -> Record:
+    """Divides the metrics of an update or an evaluation, and counts its tokens."""
+    means = {
+        name: _float(mean.total) / (_float(mean.weight) or 1)
+        for name, mean in totals.metrics.items()
+    }
+    terms = loss_terms(totals.metrics)
+    means["loss"] = sum(coefficient * means[name] for name, coefficient in terms.items())
+    means |= job.objective.derived_metrics(means)
+    if taken := sorted(RESERVED_NAMES & means.keys()):
+        raise UserError(f"The objective has a metric {taken[0]!r}, as the trainer does. Rename it.")
+    workload = totals.workload
+    return means | {
+        "tokens": int(workload.tokens),
+        "supervised_tokens": int(workload.supervised_tokens),
+    }
+
+
+class _NamedTensor(NamedTuple):
+    place: int  # in its stack
+    name: str  # as transformers or PEFT has it
+
+
+class Recorder:
+    """Turns an update's metrics into a line of `metrics.jsonl`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._count_flops = FlopCounter.of(job.spec)
+
+    def __call__(self, metrics: StepMetrics, seconds: float) -> Record:
+        self._check_normalizers(metrics)
+        workload = metrics.totals.workload
+        flops = self._count_flops(*map(float, workload))
+        record = totals_record(self._job, metrics.totals) | {
+            "grad_norm": float(metrics.grad_norm),
+            "learning_rate": float(metrics.learning_rate),
+            "skipped_steps": int(metrics.skipped),
+            "step_time": seconds,
+            "tokens_per_second": float(workload.tokens) / seconds,
+            "flops": flops,
+            "flops_per_second": flops / seconds,
+        }
+        if chip := chip_of(self._job.mesh):
+            record["mfu"] = flops / seconds / (chip.peak_flops * self._job.mesh.size)
+        record |= self._per_tensor("grad_norm/{}", metrics.tensor_norms)
+        for name, value in metrics.optimizer_metrics.items():
+            if name.startswith("step_"):
+                record |= self._per_tensor("optim/step/{}." + name.removeprefix("step_"), value)
+            else:
+                record[f"optim/{name}"] = float(value)
+        return record
+
+    def _check_normalizers(self, metrics: StepMetrics) -> None:
+        """Refuses an objective whose gradient is not that of the loss which it logs."""
+        for name in loss_terms(metrics.totals.metrics):
+            weight = _float(metrics.totals.metrics[name].weight)
+            normalizer = _float(metrics.normalizers[name])
+            if not math.isclose(weight, normalizer, rel_tol=1e-3):
+                raise UserError(
+                    f"{type(self._job.objective).__name__}.loss gives {name!r} a weight of "
+                    f"{weight:g} in this update, but its normalizers gives {normalizer:g}. Make "
+                    "normalizers return the same sum; by default it counts supervised tokens."
+                )
+
+    @cached_property
+    def _tensors_in(self) -> dict[str, list[_NamedTensor]]:
+        """For each trained array, the tensors that it stacks."""
+        spec = self._job.spec
+        tensors = {}
+        for array in spec.stacked:
+            parameter, field = owner(array, spec.parameters)
+            layers = parameter.layers
+            if spec.adaptation and parameter.path in spec.adaptation.ranks:
+                layers = [layer for layer in layers if spec.adaptation.rank(parameter, layer)]
+            tensors[array] = [
+                _NamedTensor(layer or 0, tensor_name(parameter, field, layer)) for layer in layers
+            ]
+        return tensors
+
+    def _per_tensor(self, template: str, values: Mapping[str, ArrayLike]) -> Record:
+        record: Record = {}
+        for array, tensors in self._tensors_in.items():
+            per_layer = np.atleast_1d(values[array]).tolist()
+            record |= {template.format(tensor.name): per_layer[tensor.place] for tensor in tensors}
+        return record
+
+
+def _float(scalar: ArrayLike) -> float:
+    return float(np.asarray(scalar))

@@ -1,0 +1,98 @@
+"""What a run says about itself as it starts, and as it stops early."""
+
+import jax
+
+from easydel_core.mesh import MESH_AXES
+from easydel_like.config.axolotl import note_no_effect
+from easydel_like.console import log
+from easydel_like.outputs.exporting import MASKED_ADAPTER
+from easydel_like.outputs.run_folder import RunFolder
+from easydel_like.runtime.interruption import Stop
+from easydel_like.step.description import kernels_in_use
+from easydel_like.step.train_step import TrainStep
+from easydel_like.training.decisions import Progress
+from easydel_like.training.setup import Setup
+
+
+def announce_start(setup: Setup) -> dict[str, str]:
+    """Prints the run's header and any warnings of waste, and returns the header by title."""
+    header = _header(setup)
+    log.info("\n".join(f"{title + ':':<12}{line}" for title, line in header.items()))
+    _warn_of_waste(setup.step)
+    return header
+
+
+def _header(setup: Setup) -> dict[str, str]:
+    job = setup.job
+    config = job.config
+    shape = setup.step.shape
+    counts = job.spec.parameter_counts
+    kind = job.mesh.devices.flat[0].device_kind
+    mesh = ", ".join(f"{name}={job.mesh.shape[name]}" for name in MESH_AXES)
+    name = config.base_model or "in memory"
+    bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
+    unit = "packed rows" if config.sample_packing else "examples"
+    return {
+        "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
+        "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
+        "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
+        "Batch": (
+            f"effective batch {job.rows_per_update} {unit}, run as {shape.micro_batches} × "
+            f"{shape.rows} rows of {shape.length} tokens; {setup.step.total_steps} updates, "
+            f"{setup.batches.steps_per_epoch} an epoch"
+        ),
+        "Kernels": kernels_in_use(job.spec),
+        "Data": f"{setup.data.counts.summary()}; rows {setup.batches.efficiency:.0%} full",
+    }
+
+
+def _warn_of_waste(step: TrainStep) -> None:
+    job = step.job
+    config = job.config
+    multiple = job.data_shards * config.gradient_accumulation_steps
+    if job.rows_per_update % multiple:
+        log.warning(
+            "global_batch_size %d does not divide over %d data-parallel device(s) and %d "
+            "micro-batch(es), so weightless rows fill the rest. A multiple of %d wastes nothing.",
+            job.rows_per_update,
+            job.data_shards,
+            config.gradient_accumulation_steps,
+            multiple,
+        )
+    heads = job.arch.heads
+    if heads % job.mesh.shape["tp"]:
+        divisors = [size for size in range(1, heads + 1) if heads % size == 0]
+        log.warning(
+            "tp does not divide the %d heads, so attention is replicated over it. %s do.",
+            heads,
+            divisors,
+        )
+    if config.fsdp_offload_params and not step.offloads:
+        note_no_effect(["fsdp_offload_params (optimiser state is offloaded on a TPU only)"])
+    if job.spec.has_masked_adapter and not config.merge_lora:
+        log.warning(MASKED_ADAPTER)
+
+
+def announce_stop(stop: Stop, progress: Progress, folder: RunFolder) -> None:
+    """Says why the run ends before its last step, and how to go on."""
+    cause = "training_time" if stop == Stop.TIME_LIMIT else stop.name
+    if not stop.leaves_unfinished:
+        log.info("Stopped at step %d: %s.", progress.step, cause.lower().replace("_", " "))
+        return
+    if not folder.keeps_checkpoints:
+        log.warning(
+            "Stopped by %s at step %d. Without shared storage, only the weights so far are kept.",
+            cause,
+            progress.step,
+        )
+        return
+    key = "auto_resume_from_checkpoints: true"
+    if folder.config.resume_from_checkpoint:  # it would win over the newest
+        key = f"resume_from_checkpoint: {progress.checkpoint}"
+    log.warning(
+        "Stopped by %s at step %d, and saved %s. To go on, run again with %s.",
+        cause,
+        progress.step,
+        progress.checkpoint,
+        key,
+    )

@@ -1,0 +1,155 @@
+"""All that a trainer works out before it reads any weights."""
+
+import dataclasses
+from functools import cached_property
+from typing import Self
+
+import jax
+
+from easydel_core.errors import UserError, did_you_mean
+from easydel_core.lora import Tree
+from easydel_like.assembly.assembly import Assembly, assemble
+from easydel_like.config import RunConfig
+from easydel_like.config.axolotl import note_no_effect
+from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
+from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.evaluation.best import followed_metric, follows_best
+from easydel_like.evaluation.evaluator import Evaluator
+from easydel_like.evaluation.tasks import Task, load_task
+from easydel_like.models.config import PretrainedConfig
+from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.outputs.exporting import export_bytes
+from easydel_like.outputs.run_folder import RoomNeeded
+from easydel_like.runtime.hosts import together
+from easydel_like.step.feed import BatchShape
+from easydel_like.step.job import Job, make_job
+from easydel_like.step.train_step import TrainStep
+from easydel_like.training import agreement
+from easydel_like.training.timeline import Timeline
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A run's model, job and data."""
+
+    assembly: Assembly
+    job: Job
+    data: PreparedData
+    tasks: list[Task]
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.job, self.data.eval, self.tasks)
+
+    @cached_property
+    def batches(self) -> Batches:
+        config = self.job.config
+        return Batches(
+            self.data.train,
+            sequence_len=config.sequence_len,
+            rows_per_update=self.job.rows_per_update,
+            packing=config.sample_packing,
+            pad_to_sequence_len=config.pad_to_sequence_len,
+            shuffle=config.shuffle,
+            seed=config.seed,
+        )
+
+    @cached_property
+    def step(self) -> TrainStep:
+        job = self.job
+        steps = Timeline(job.config, self.batches.steps_per_epoch).total_steps
+        shape = BatchShape.of(self.batches, steps, job.mesh, job.rows_per_micro_batch)
+        return TrainStep(job, shape, steps)
+
+    def with_assembly(self, assembly: Assembly) -> Self:
+        job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)
+        return dataclasses.replace(self, assembly=assembly, job=job)
+
+    def room_needed(self, config: RunConfig) -> RoomNeeded:
+        """Returns what the run writes. `config` has the checkpoints that its folder allows."""
+        arrays = jax.tree.leaves(self.step.abstract_state)
+        return RoomNeeded(
+            export_bytes=export_bytes(self.assembly),
+            checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in arrays),
+            checkpoints=Timeline(config, self.batches.steps_per_epoch).most_checkpoints,
+        )
+
+    def check_for_training(self) -> None:
+        """Refuses what cannot be trained. It touches neither the weights nor the output folder."""
+        config = self.job.config
+        if not len(self.data.train):
+            raise UserError("There is no training data. Add datasets: [{path: FILE}].")
+        metric = followed_metric(config)
+        evaluates = config.eval_strategy != "no"
+        if follows_best(config) and not (evaluates and self.evaluator.measures(metric)):
+            hint = did_you_mean(metric, self.evaluator.metric_names) if evaluates else ""
+            raise UserError(
+                f"early_stopping_patience and load_best_model_at_end follow {metric}, which this "
+                f"run does not measure.{hint} Check metric_for_best_model, val_set_size and "
+                "eval_strategy."
+            )
+        is_scheduled = config.eval_steps or config.evals_per_epoch or config.eval_on_start
+        if is_scheduled and not self.evaluator.has_data:
+            note_no_effect(
+                ["the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks)"]
+            )
+        together(self.assembly.source.base_weights, self.assembly.spec)  # checks names and shapes
+
+
+def set_up(
+    config: RunConfig,
+    model: PretrainedConfig | None,
+    params: Tree,
+    tokenizer: Tokenizer | None,
+    objective: TrainingObjective | None,
+) -> Setup:
+    """Describes the model and prepares the data. Every host must call this together."""
+    agreement.require_same_settings(config)
+    assembly = together(assemble, config, model, params, tokenizer)
+    job = make_job(assembly.config, assembly.spec, objective)
+    setup = together(_with_data, assembly, job, objective)
+    agreement.require_same_inputs(setup.assembly, setup.data)
+    return setup
+
+
+def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None) -> Setup:
+    config = job.config
+    tokenizer = assembly.assets.tokenizer
+    if config.eval_tasks and not config.datasets and not config.test_datasets:
+        data = PreparedData(Examples([]), None, Counts(), None, [])
+    else:
+        # Rows that are examples as they stand can be cached. A user's function may change unseen.
+        reads_rows = (
+            objective is not None and type(objective).examples is not TrainingObjective.examples
+        )
+        data = prepare(
+            config,
+            tokenizer,
+            job.arch.vocab_size,
+            rows_needed=config.max_steps and config.max_steps * job.rows_per_update,
+            group_of=job.objective.examples if reads_rows else None,
+        )
+    assets = dataclasses.replace(
+        assembly.assets.with_stop_ids(data.end_of_turn_ids),
+        is_chat=_is_in_chat_template(data.train, tokenizer),
+        chat_template_kwargs=data.chat_template_kwargs or assembly.assets.chat_template_kwargs,
+    )
+    tasks = [load_task(spec, tokenizer, config.sequence_len) for spec in config.eval_tasks]
+    setup = Setup(dataclasses.replace(assembly, assets=assets), job, data, tasks)
+    _ = setup.evaluator  # it refuses two tasks of one name
+    return setup
+
+
+def _is_in_chat_template(examples: Examples, tokenizer: Tokenizer | None) -> bool | None:
+    """Whether the examples hold what the tokenizer's template puts after a user's words."""
+    if not len(examples) or tokenizer is None:
+        return None
+    words = "\ue000"
+    turns = [{"role": "user", "content": words}, {"role": "assistant", "content": words}]
+    try:
+        between = tokenizer.apply_chat_template(turns, tokenize=False).split(words)[1].split()
+    except Exception:  # there is no template, or one that raises what it likes
+        return False
+    probed = {0, len(examples) // 2, len(examples) - 1}
+    texts = (tokenizer.decode(examples[index].input_ids) for index in probed)
+    return bool(between) and any(all(part in text for part in between[:2]) for text in texts)

@@ -1,0 +1,99 @@
+"""`train` and `evaluate`: a whole job in one call. Each is also a command."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from easydel_like.assembly.metadata import ExportMetadata
+from easydel_like.assembly.resolving import without_master_weights
+from easydel_like.config import RunConfig, load_config
+from easydel_like.config.loading import ConfigSource
+from easydel_like.console import log
+from easydel_like.hub.export_files import USAGE, holds_export
+from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.reporting.callback import Callback, Record
+from easydel_like.runtime import hosts
+from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.training.result import TrainResult
+from easydel_like.training.trainer import Trainer
+
+
+@releasing_arrays()
+def train(
+    config: ConfigSource | None = None,
+    /,
+    *,
+    callbacks: Iterable[Callback] = (),
+    objective: TrainingObjective | None = None,
+    **keys: Any,
+) -> TrainResult:
+    """Runs a job, and writes an adapter or a model to `output_dir`.
+
+    Args:
+      config: A YAML file's path, or a dict of its keys.
+      callbacks: `Callback` objects that watch the run.
+      objective: What to minimise. By default it is supervised fine-tuning's cross-entropy.
+      **keys: Keys that add to or replace those of `config`. docs/configuration.md lists them.
+
+    Returns:
+      The run's metrics, and where its files are.
+
+    Example:
+      >>> result = easydel_like.train("job.yaml", learning_rate=1e-4)
+    """
+    return Trainer(load_config(config, **keys), callbacks=callbacks, objective=objective).train()
+
+
+@releasing_arrays()
+def evaluate(
+    config: ConfigSource | None = None,
+    /,
+    *,
+    objective: TrainingObjective | None = None,
+    **keys: Any,
+) -> Record:
+    """Measures `base_model`, with the adapter in `lora_model_dir` if that is set.
+
+    It uses the held-out data and the tasks or, if there are none, `datasets`.
+
+    Args:
+      config: A YAML file's path, or a dict of its keys.
+      objective: What to measure. By default it is supervised fine-tuning's cross-entropy.
+      **keys: Keys that add to or replace those of `config`.
+
+    Returns:
+      The metrics, under names that start with `eval_`.
+
+    Example:
+      >>> easydel_like.evaluate("job.yaml", lora_model_dir="model-out")["eval_loss"]
+    """
+    settings = load_config(config, **keys)
+    if not (settings.test_datasets or settings.val_set_size or settings.eval_tasks):
+        log.info(
+            "There is no test_datasets, val_set_size or eval_tasks, so the figures are of "
+            "`datasets`."
+        )
+        settings = settings.replace(test_datasets=settings.datasets)
+    if not settings.val_set_size:
+        settings = settings.replace(datasets=[])
+    if settings.lora_model_dir:
+        trained_with = ExportMetadata.read(ModelFiles(settings.lora_model_dir)).config
+        unset = trained_with.keys() - settings.model_fields_set
+        settings = load_config(
+            settings, **{key: trained_with[key] for key in unset if trained_with[key]}
+        )
+    else:
+        _warn_if_untrained(settings)
+    hosts.start_runtime()
+    return Trainer(without_master_weights(settings), objective=objective).evaluate()
+
+
+def _warn_if_untrained(config: RunConfig) -> None:
+    """Warns a user who evaluates a training job's file, and so probably means its result."""
+    is_our_export = ModelFiles(config.base_model, config.revision_of_model).find(USAGE) is not None
+    if holds_export(as_path(config.output_dir)) and not is_our_export:
+        log.warning(
+            "This measures the model before training. For the result, set %s to %s.",
+            "lora_model_dir" if config.adapter else "base_model",
+            config.output_dir,
+        )
