@@ -6,7 +6,7 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.console import log
-from easydel_like.hub.files import as_path
+from easydel_like.io.paths import as_path
 from easydel_like.outputs import exporting, storage
 from easydel_like.outputs.destination import exporting_to
 from easydel_like.outputs.opening import open_model

@@ -19,10 +19,10 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import log
 from easydel_like.data.tokenizer import Tokenizer
-from easydel_like.hub.durable import as_json
-from easydel_like.hub.export_files import RECIPE, USAGE
+from easydel_like.hub.export_files import METADATA_FILE, RECIPE
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tokenizer_files import tokenizer_files
+from easydel_like.io.durable import as_json
 from easydel_like.models.config import PretrainedConfig
 
 
@@ -64,7 +64,7 @@ class Assembly:
         )
         files = {
             GENERATION_CONFIG: as_json(assets.generation_config),
-            USAGE: as_json(metadata.to_dict()),
+            METADATA_FILE: as_json(metadata.to_dict()),
         }
         if self.config.recipe:
             files[RECIPE] = self.config.recipe.encode()
@@ -134,7 +134,7 @@ def _warn_of_other_settings(config: RunConfig, adapter: ExportMetadata) -> None:
                 "that folder's %s.",
                 config.lora_model_dir,
                 key,
-                USAGE,
+                METADATA_FILE,
             )
 
 

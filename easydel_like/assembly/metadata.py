@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from easydel_core.errors import UserError
-from easydel_like.hub.export_files import USAGE
+from easydel_like.hub.export_files import METADATA_FILE
 from easydel_like.hub.files import ModelFiles
 
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ class ExportMetadata:
     @classmethod
     def read(cls, files: ModelFiles) -> Self:
         """Reads a folder's file. A model from elsewhere has none, and gets the defaults."""
-        return cls.parse(files.json(USAGE, optional=True), files.name)
+        return cls.parse(files.json(METADATA_FILE, optional=True), files.name)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)

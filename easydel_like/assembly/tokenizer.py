@@ -6,7 +6,8 @@ from typing import NamedTuple
 from easydel_like.config import RunConfig
 from easydel_like.data import MissingTokenizer, load_tokenizer
 from easydel_like.data.tokenizer import Tokenizer
-from easydel_like.hub.files import ModelFiles, is_remote, tokenizer_copy
+from easydel_like.hub.files import ModelFiles, tokenizer_copy
+from easydel_like.io.paths import is_remote
 from easydel_like.models.config import PretrainedConfig
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from easydel_like.hub.weights import WeightSource
-from easydel_like.hub.writing import to_host
 from easydel_like.models.parameters import HEAD
+from easydel_like.runtime.hosts import to_host
 
 # Both are shares of the typical distance of a vector from the table's mean. In SmolLM2-135M,
 # `<|im_end|>` is 0.02 from its nearest neighbour before instruction tuning, and 0.2 after it.

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel_like.checking.collectives import holds
 from easydel_like.checking.outcome import Outcome, timed
-from easydel_like.hub.files import is_remote
+from easydel_like.io.paths import is_remote
 from easydel_like.runtime.hosts import from_all_hosts, together
 
 VALUES_PER_DEVICE = 2**16

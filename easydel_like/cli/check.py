@@ -11,7 +11,8 @@ from easydel_like.checking.report import Report, run_checks
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import read_config
 from easydel_like.console import log
-from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.hub.files import ModelFiles
+from easydel_like.io.paths import as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 from easydel_like.runtime import hosts
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.console import DownloadBar
-from easydel_like.hub.room import require_room
+from easydel_like.io.room import require_room
 
 PASSING_FAILURES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # and every 5xx
 

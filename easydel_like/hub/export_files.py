@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from etils import epath
 
-from easydel_like.hub.durable import as_json, json_object
-from easydel_like.hub.files import CONFIGS, NAMED_TEMPLATES, entries, is_remote
-from easydel_like.hub.ledger import Fingerprint, Ledger, is_plain_file, is_taken
+from easydel_like.hub.files import CONFIGS, NAMED_TEMPLATES
+from easydel_like.io.durable import as_json, json_object
+from easydel_like.io.ledger import Fingerprint, Ledger, is_plain_file, is_taken
+from easydel_like.io.paths import entries, is_remote
 
 # What makes an export the model that was trained, beyond what its standard files say.
-USAGE = "easydel_like.json"
+METADATA_FILE = "easydel_like.json"
 CARD = "README.md"
 RECIPE = "recipe.yaml"
 WEIGHT_FILES = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -31,7 +32,7 @@ RESERVED = {
     *CONFIGS,
     *TOKENIZER_FILES,
     CARD,
-    USAGE,
+    METADATA_FILE,
     "chat_template.jinja",
     "generation_config.json",
 }
@@ -43,7 +44,7 @@ FIRST_CARD = re.compile(
     r"```python\nfrom \w+ import \w+\n\nmodel = \w+\.from_pretrained\(\"path/to/this/folder\"\)\n"
     r"```\n(\n(\|.*\|\n)+)?"
 )
-# How long before and after `USAGE` the other small files of its export may have been written.
+# How long before and after `METADATA_FILE` the other small files of its export may have been written.
 SECONDS_BEFORE = 60
 SECONDS_AFTER = 2
 SECONDS_AFTER_IN_A_BUCKET = 60
@@ -71,7 +72,7 @@ def plan_replacement(folder: epath.Path, files: Mapping[str, bytes]) -> Replacem
     else:
         inside = [name for name in ledger.export if not os.path.isabs(name) and ".." not in name]
         ours = {name for name in inside if ledger.export[name].matches(folder / name)}
-    comparable = (needed & files.keys()) - {*CONFIGS, USAGE}
+    comparable = (needed & files.keys()) - {*CONFIGS, METADATA_FILE}
     kept = {name for name in comparable if Fingerprint.of(files[name]).matches(folder / name)}
     if "tokenizer.json" in kept:  # scripts often save the tokenizer beside the model themselves
         kept |= (needed - ours) & TOKENIZER_FILES
@@ -102,9 +103,9 @@ def _reserved_names(folder: epath.Path) -> set[str]:
 
 def _unrecorded_export(folder: epath.Path) -> set[str]:
     """Returns the files that are as release 0.1.0, which kept no ledger, exported them."""
-    if not {"format_version", "chat", "token_ids"} <= json_object(folder / USAGE).keys():
+    if not {"format_version", "chat", "token_ids"} <= json_object(folder / METADATA_FILE).keys():
         return set()
-    exported_at = (folder / USAGE).stat().mtime
+    exported_at = (folder / METADATA_FILE).stat().mtime
     latest = exported_at + (SECONDS_AFTER_IN_A_BUCKET if is_remote(folder) else SECONDS_AFTER)
     checkpoints = [path for path in entries(folder) if path.name.startswith("checkpoint-")]
     assets = [json_object(path / "checkpoint.json").get("assets") for path in checkpoints]
@@ -116,14 +117,14 @@ def _unrecorded_export(folder: epath.Path) -> set[str]:
         if name.endswith(".safetensors"):
             with path.open("rb") as file:
                 return written_at <= latest and file.read(9)[8:] == b"{"
-        if digests and name not in (*CONFIGS, CARD, USAGE) and not WEIGHT_FILES.fullmatch(name):
+        if digests and name not in (*CONFIGS, CARD, METADATA_FILE) and not WEIGHT_FILES.fullmatch(name):
             digest = hashlib.sha256(path.read_bytes()).hexdigest()
             return any(each.get(name) == digest for each in digests)
         if not exported_at - SECONDS_BEFORE <= written_at <= latest:
             return False
         if name == CARD:
             return bool(FIRST_CARD.fullmatch(path.read_bytes().decode(errors="replace")))
-        if name in (*CONFIGS, USAGE):
+        if name in (*CONFIGS, METADATA_FILE):
             return as_json(json_object(path)) == path.read_bytes()
         return not name.endswith(".json") or bool(json_object(path))
 

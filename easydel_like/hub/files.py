@@ -15,37 +15,14 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.hub import downloads
-from easydel_like.hub.room import require_room
+from easydel_like.io.paths import as_path, entries, is_remote
+from easydel_like.io.room import require_room
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIGS = ("config.json", "adapter_config.json")
 TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 NAMED_TEMPLATES = "additional_chat_templates"
-
-
-def as_path(name: str | os.PathLike[str]) -> epath.Path:
-    """Absolute. epath's own `resolve` would turn a bucket's address into a folder under the working directory."""
-    if not is_remote(name):
-        return epath.Path(os.path.abspath(os.path.expanduser(name)))
-    try:
-        return epath.Path(os.fspath(name))
-    except KeyError:
-        raise UserError(f"{name} is a kind of address that is not supported. Use a folder or a gs:// path.") from None
-
-
-def is_remote(path: str | os.PathLike[str]) -> bool:
-    return "://" in os.fspath(path)
-
-
-def is_same_folder(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
-    paths = as_path(first), as_path(second)
-    return len({path if is_remote(path) else os.path.realpath(path) for path in paths}) == 1
-
-
-def entries(folder: epath.Path) -> list[epath.Path]:
-    """None if it is absent, as an empty folder in a bucket always is."""
-    return list(folder.iterdir()) if folder.is_dir() else []
 
 
 def tokenizer_copy(address: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from easydel_like.hub.files import ModelFiles
-from easydel_like.hub.writing import as_json
+from easydel_like.io.durable import as_json
 
 SETTINGS = "tokenizer_config.json"
 # These hold the learnt vocabulary alone, so they stay true when a run adds tokens.

@@ -15,23 +15,16 @@ from safetensors.numpy import save_file
 from easydel_core.errors import UserError
 from easydel_like.console import log
 from easydel_like.hub import peft
-from easydel_like.hub.durable import as_json as as_json
-from easydel_like.hub.durable import sync, write_durably
-from easydel_like.hub.durable import write_atomically as write_atomically
-from easydel_like.hub.export_files import USAGE as USAGE
 from easydel_like.hub.export_files import Replacement, plan_replacement, remove_export
-from easydel_like.hub.export_files import holds_export as holds_export
-from easydel_like.hub.files import CONFIGS, is_remote
-from easydel_like.hub.ledger import Fingerprint, Ledger, files_in_the_way
+from easydel_like.hub.files import CONFIGS
 from easydel_like.hub.tensors import INDEX, WEIGHTS
+from easydel_like.io.durable import as_json, sync, write_durably
+from easydel_like.io.ledger import Fingerprint, Ledger, files_in_the_way
+from easydel_like.io.paths import is_remote
+from easydel_like.runtime.hosts import to_host
 
 SHARD_BYTES = 2**28
 STAGING = ".unfinished-export"
-
-
-def to_host(array: jax.Array) -> np.ndarray:
-    """Every host must call this together."""
-    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
 def write_folder(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], files: Mapping[str, bytes]) -> None:

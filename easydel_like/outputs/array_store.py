@@ -9,7 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from easydel_like.hub.durable import write_durably
+from easydel_like.io.durable import write_durably
 from easydel_like.runtime.quiet import quieten_orbax
 
 LONGEST_WRITE_SECONDS = 3600

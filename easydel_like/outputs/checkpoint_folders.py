@@ -8,9 +8,9 @@ import uuid
 from etils import epath
 
 from easydel_like.console import log
-from easydel_like.hub.durable import json_object
-from easydel_like.hub.export_files import USAGE
-from easydel_like.hub.files import entries, is_remote
+from easydel_like.hub.export_files import METADATA_FILE
+from easydel_like.io.durable import json_object
+from easydel_like.io.paths import entries, is_remote
 from easydel_like.outputs.inputs import Inputs
 
 MANIFEST = "checkpoint.json"
@@ -41,7 +41,7 @@ def is_checkpoint(path: epath.Path) -> bool:
     """Whether it is a checkpoint of ours, sound or damaged."""
     if is_remote(path) and not (path / MANIFEST).exists():
         return False  # a bucket has no folder to rename, so the manifest, written last, is the sign
-    return (path / ASSETS / USAGE).exists() or "arrays" in json_object(path / MANIFEST)
+    return (path / ASSETS / METADATA_FILE).exists() or "arrays" in json_object(path / MANIFEST)
 
 
 def checkpoint_steps(output_dir: epath.Path) -> list[int]:

@@ -17,8 +17,8 @@ from etils import epath
 from easydel_core.checksum import checksum
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Tensors
-from easydel_like.hub.durable import as_json
 from easydel_like.hub.export_files import RECIPE
+from easydel_like.io.durable import as_json
 from easydel_like.outputs.checkpoint_folders import ASSETS, MANIFEST, checkpoint_path, prune
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.manifest import Manifest

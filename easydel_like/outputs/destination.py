@@ -10,7 +10,7 @@ from etils import epath
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.hub.export_files import holds_export, plan_replacement
-from easydel_like.hub.ledger import Ledger, Origin, files_in_the_way
+from easydel_like.io.ledger import Ledger, Origin, files_in_the_way
 from easydel_like.outputs import storage
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
 from easydel_like.runtime.hosts import together

@@ -15,11 +15,11 @@ from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.weights import Weights, read_base_checksums
 from easydel_like.hub import peft
-from easydel_like.hub.durable import as_json
-from easydel_like.hub.export_files import CARD, USAGE
+from easydel_like.hub.export_files import CARD, METADATA_FILE
 from easydel_like.hub.merging import model_tensors
 from easydel_like.hub.tokenizer_files import portable
 from easydel_like.hub.writing import write_folder
+from easydel_like.io.durable import as_json
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.reporting.model_card import model_card
 
@@ -61,11 +61,11 @@ def export(
     # Arrays that a user gave may have been cast, so their checksums say nothing of any files.
     names_its_base = is_adapter and assembly.source.given_params is None
     metadata = dataclasses.replace(
-        ExportMetadata.parse(json.loads(files[USAGE]), folder),
+        ExportMetadata.parse(json.loads(files[METADATA_FILE]), folder),
         step=step,
         base_checksums=(weights.base_checksums or None) if names_its_base else None,
     )
-    files[USAGE] = as_json(metadata.to_dict())
+    files[METADATA_FILE] = as_json(metadata.to_dict())
 
     base = assembly.source.files
     card = model_card(

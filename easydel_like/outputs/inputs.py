@@ -10,7 +10,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
-from easydel_like.hub.files import as_path, is_remote, is_same_folder
+from easydel_like.io.paths import as_path, is_remote, is_same_folder
 
 MODEL_KEYS = ("base_model", "lora_model_dir", "tokenizer_config")
 

@@ -11,7 +11,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.console import log
-from easydel_like.hub.files import is_remote
+from easydel_like.io.paths import is_remote
 
 LOCK = ".easydel-like.lock"
 

@@ -24,9 +24,10 @@ from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig, load_config, schema
 from easydel_like.console import log
 from easydel_like.hub import peft
-from easydel_like.hub.durable import json_object
-from easydel_like.hub.export_files import USAGE, holds_export
-from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.hub.export_files import METADATA_FILE, holds_export
+from easydel_like.hub.files import ModelFiles
+from easydel_like.io.durable import json_object
+from easydel_like.io.paths import as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.outputs.checkpoint_folders import MANIFEST, checkpoint_path, checkpoint_steps
@@ -122,7 +123,8 @@ def _exported_step(folder: epath.Path) -> float:
     step = ExportMetadata.read(ModelFiles(folder)).step or math.inf
     if json_object(folder / RUN_FILE).get("library_version") == FIRST_RELEASE and step < math.inf:
         # That release recorded the last logged step. Each resume rewrites the run's file.
-        is_of_last_attempt = (folder / USAGE).stat().mtime >= (folder / RUN_FILE).stat().mtime
+        exported_at = (folder / METADATA_FILE).stat().mtime
+        is_of_last_attempt = exported_at >= (folder / RUN_FILE).stat().mtime
         if is_of_last_attempt and all(line["step"] <= step for line in stream_metrics(folder)):
             return math.inf
     return step
@@ -196,7 +198,7 @@ def _assets_in(files: Mapping[str, bytes], base: PretrainedConfig, origin: objec
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         tokenizer = tokenizer_for(RunConfig(base_model=folder), base).tokenizer
-    metadata = ExportMetadata.parse(json.loads(files[USAGE]), origin)
+    metadata = ExportMetadata.parse(json.loads(files[METADATA_FILE]), origin)
     return ModelAssets(
         tokenizer,
         json.loads(files[GENERATION_CONFIG]),

@@ -13,8 +13,8 @@ from easydel_like.config import RunConfig
 from easydel_like.config.schema import KEYS_FIXED_ON_RESUME
 from easydel_like.console import log
 from easydel_like.evaluation.best import Best
-from easydel_like.hub.durable import as_json
-from easydel_like.hub.files import as_path
+from easydel_like.io.durable import as_json
+from easydel_like.io.paths import as_path
 from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import DamagedCheckpoint, read_manifest, restore
 from easydel_like.outputs.manifest import FIRST_RELEASE, SFT, Manifest

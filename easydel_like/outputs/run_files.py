@@ -4,8 +4,8 @@ a user's files of the same names."""
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.hub.durable import as_json, json_object, write_atomically
-from easydel_like.hub.ledger import Fingerprint, Ledger, files_in_the_way, is_plain_file, is_taken
+from easydel_like.io.durable import as_json, json_object, write_atomically
+from easydel_like.io.ledger import Fingerprint, Ledger, files_in_the_way, is_plain_file, is_taken
 from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 from easydel_like.reporting.runs import RUN_FILE, SAMPLES
 

@@ -9,9 +9,9 @@ from etils import epath
 from easydel_like import __version__
 from easydel_like.config import RunConfig
 from easydel_like.console import log
-from easydel_like.hub.durable import as_json, json_object
-from easydel_like.hub.files import as_path, is_same_folder
-from easydel_like.hub.ledger import Ledger, Origin, is_taken
+from easydel_like.io.durable import as_json, json_object
+from easydel_like.io.ledger import Ledger, Origin, is_taken
+from easydel_like.io.paths import as_path, is_same_folder
 from easydel_like.outputs import clearing, resume, run_files, storage
 from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps, is_checkpoint
 from easydel_like.outputs.checkpoints import (

@@ -13,10 +13,7 @@ from etils import epath
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.console import log
-from easydel_like.hub.files import is_remote
-from easydel_like.outputs.checkpoint_folders import MANIFEST as MANIFEST
-from easydel_like.outputs.checkpoint_folders import checkpoint_path as checkpoint_path
-from easydel_like.outputs.checkpoint_folders import checkpoint_steps as checkpoint_steps
+from easydel_like.io.paths import is_remote
 from easydel_like.outputs.locking import locked
 from easydel_like.runtime.hosts import from_all_hosts, together
 

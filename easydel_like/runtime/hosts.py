@@ -120,6 +120,13 @@ def _die_alone_on_error() -> None:
     sys.excepthook = hook
 
 
+def to_host(array: jax.Array) -> np.ndarray:
+    """Copies a whole array into this host's memory. Every host must call this together."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+
+
 def from_all_hosts(value: Any) -> list[Any]:
     """Each host's JSON value, in order. Every host must call this together."""
     if jax.process_count() == 1:

@@ -24,8 +24,8 @@ from easydel_like.evaluation.evaluator import Hook
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.hub.export_files import holds_export
-from easydel_like.hub.files import as_path
-from easydel_like.hub.ledger import Origin
+from easydel_like.io.ledger import Origin
+from easydel_like.io.paths import as_path
 from easydel_like.models.generation import Sampling
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective

@@ -8,8 +8,9 @@ from easydel_like.assembly.resolving import without_master_weights
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
 from easydel_like.console import log
-from easydel_like.hub.export_files import USAGE, holds_export
-from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.hub.export_files import METADATA_FILE, holds_export
+from easydel_like.hub.files import ModelFiles
+from easydel_like.io.paths import as_path
 from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
@@ -90,7 +91,8 @@ def evaluate(
 
 def _warn_if_untrained(config: RunConfig) -> None:
     """Warns a user who evaluates a training job's file, and so probably means its result."""
-    is_our_export = ModelFiles(config.base_model, config.revision_of_model).find(USAGE) is not None
+    base_files = ModelFiles(config.base_model, config.revision_of_model)
+    is_our_export = base_files.find(METADATA_FILE) is not None
     if holds_export(as_path(config.output_dir)) and not is_our_export:
         log.warning(
             "This measures the model before training. For the result, set %s to %s.",

@@ -11,8 +11,9 @@ from safetensors.numpy import load, load_file
 
 from easydel_like import UserError
 from easydel_like.hub import writing
-from easydel_like.hub.ledger import LEDGER
-from easydel_like.hub.writing import holds_export, write_folder
+from easydel_like.hub.export_files import holds_export
+from easydel_like.hub.writing import write_folder
+from easydel_like.io.ledger import LEDGER
 from support import tensors_in
 from training.fake_bucket import bucket
 from training.processes import files_limited_to

@@ -13,7 +13,7 @@ from etils import epath
 
 import easydel_like
 from easydel_like import UserError
-from easydel_like.hub.ledger import LEDGER
+from easydel_like.io.ledger import LEDGER
 from easydel_like.outputs import exporting
 from easydel_like.outputs.locking import LOCK, locked
 from support import LORA, job_keys, tensors_in

@@ -11,8 +11,8 @@ from etils import epath
 
 import easydel_like
 from easydel_like import Callback, UserError
-from easydel_like.hub.ledger import LEDGER
 from easydel_like.hub.tensors import StoredTensor
+from easydel_like.io.ledger import LEDGER
 from easydel_like.outputs import checkpoints
 from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.step.feed import BatchShape

@@ -13,14 +13,14 @@ from safetensors.numpy import load
 
 import easydel_like
 from easydel_like import RunConfig, UserError
-from easydel_like.hub.files import ModelFiles, as_path
+from easydel_like.hub.files import ModelFiles
+from easydel_like.io.paths import as_path
 from easydel_like.outputs import (
     array_store,
     checkpoint_folders,
     checkpoints,
     clearing,
     resume,
-    storage,
 )
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
 from easydel_like.reporting.metrics_file import MetricsFile, read_metrics
@@ -104,7 +104,7 @@ def test_pruning_leaves_links_inputs_and_what_the_user_added(tmp_path, messages)
     for step in (5, 6):
         writer.save(step, state, {}, {}, spared_step=None)
     writer.close()
-    assert storage.checkpoint_steps(epath.Path(out)) == [1, 2, 3, 6]
+    assert checkpoint_folders.checkpoint_steps(epath.Path(out)) == [1, 2, 3, 6]
     for reason in ("it is a link", "checkpoint-2/notes.txt", "resume_from_checkpoint reads it"):
         assert messages.text.count(reason) == 1
 

@@ -23,13 +23,14 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.loading import check_each_key, read_config
 from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
+from easydel_like.hub.export_files import holds_export
 from easydel_like.hub.files import ModelFiles
-from easydel_like.hub.writing import holds_export, to_host
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.model import LanguageModel
-from easydel_like.outputs import storage
+from easydel_like.outputs import checkpoint_folders, storage
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
+from easydel_like.runtime.hosts import to_host
 from easydel_like.training.trainer import Trainer
 
 TRUNCATION = {"keep_end": "truncate_start", "keep_start": "truncate"}
@@ -285,7 +286,7 @@ def _source_keys(arguments: TrainArguments, checkpoint_path: str | os.PathLike[s
     if checkpoint_path is None:
         return keys
     path = epath.Path(checkpoint_path).expanduser()
-    if (path / storage.MANIFEST).exists():
+    if (path / checkpoint_folders.MANIFEST).exists():
         return keys | {"resume_from_checkpoint": str(path)}
     if not (path / "config.json").exists():
         raise UserError(

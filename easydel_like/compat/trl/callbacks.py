@@ -10,7 +10,7 @@ from etils import epath
 
 from easydel_like.compat.trl.arguments import SFTConfig
 from easydel_like.console import log
-from easydel_like.hub.writing import write_atomically
+from easydel_like.io.durable import write_atomically
 from easydel_like.reporting.callback import Callback, Record, Run
 
 STATE_FILE = "trainer_state.json"

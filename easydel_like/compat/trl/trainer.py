@@ -24,7 +24,7 @@ from easydel_like.config.loading import check_each_key
 from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
 from easydel_like.models.config import PretrainedConfig
-from easydel_like.outputs import storage
+from easydel_like.outputs import checkpoint_folders
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
 from easydel_like.training.trainer import Trainer
@@ -219,12 +219,12 @@ class SFTTrainer:
         config = self._trainer.config
         named = (None if isinstance(resume, bool) else resume or config.resume_from_checkpoint) or config.output_dir
         path = epath.Path(named).expanduser()
-        if resume is True and not storage.checkpoint_steps(path):
+        if resume is True and not checkpoint_folders.checkpoint_steps(path):
             raise UserError(
                 f"resume_from_checkpoint is True, but {path} has no checkpoint. To resume only when there is one, "
                 "set auto_resume_from_checkpoints=True in SFTConfig."
             )
-        return path.parent if (path / storage.MANIFEST).exists() else path
+        return path.parent if (path / checkpoint_folders.MANIFEST).exists() else path
 
     def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> Record:
         self._refuse_hooks()

@@ -15,8 +15,8 @@ import xxhash
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.hub.durable import as_json, json_object, write_atomically
-from easydel_like.hub.files import is_remote
+from easydel_like.io.durable import as_json, json_object, write_atomically
+from easydel_like.io.paths import is_remote
 
 LEDGER = ".easydel-like-files.json"
 FORMAT_VERSION = 1

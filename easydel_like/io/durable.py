@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from easydel_like.hub.files import is_remote
+from easydel_like.io.paths import is_remote
 
 
 def as_json(content: Any) -> bytes:

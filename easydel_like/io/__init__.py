@@ -1,0 +1,1 @@
+"""Files in folders and buckets. Nothing here knows what a model is."""
