@@ -100,7 +100,7 @@ def test_its_metrics_are_evaluated_followed_reported_and_bound_to_a_resume(
     trainer = easydel_like.Trainer(keys, objective=Ranking())
     result = trainer.train()
     np.testing.assert_allclose(figures(result.history), figures(expected[:2]), 1e-4)
-    assert result.metrics["eval_loss"] == pytest.approx(expected[2]["loss"], rel=1e-4)
+    assert result.metrics["eval_loss"] == pytest.approx(float(expected[2]["loss"]), rel=1e-4)
     assert {"wins", "nll", "eval_wins"} <= result.metrics.keys()
     assert "cross_entropy" not in result.metrics
 
