@@ -5,7 +5,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import easydel_core as core
-from easydel_like.step.offload import streamed, tensor_in
+from easydel_like.step.offload import streamed_update, tensor_in
 
 
 def test_a_streamed_update_equals_the_whole_one_even_where_tensors_are_coupled():
@@ -21,12 +21,13 @@ def test_a_streamed_update_equals_the_whole_one_even_where_tensors_are_coupled()
 
     def home(path, x):
         memory = "pinned_host" if tensor_in(path, trained) in ("a", "c") else "device"
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device.with_memory_kind(memory))
+        return device.with_memory_kind(memory)
 
     def update(state):
         updates, state = optimizer.update(later, state)
         return optax.apply_updates(trained, updates), state
 
-    abstract = jax.tree.map_with_path(home, state)
-    got = jax.jit(lambda state: streamed(update, state, abstract, trained, jnp.zeros(())))(state)
+    homes = jax.tree.map_with_path(home, state)
+    ready = jnp.zeros(())
+    got = jax.jit(lambda state: streamed_update(update, state, homes, trained, ready=ready))(state)
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-5), got, update(state))
