@@ -1,80 +1,204 @@
-"""A dropless mixture of experts that does only the routed work."""
+"""A dropless mixture of experts that does only the routed work.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+It has four steps. *Route* chooses each token's experts. *Dispatch* makes a row for each choice, and
+sorts the rows by expert. *Compute* applies each expert to its rows. *Combine* adds up each token's
+rows with the router's weights.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core.kernels import grouped_matmul
 from easydel_core.loss import ratio
-from easydel_core.mesh import layout, mesh_axes_in, per_device
+from easydel_core.mesh import Axes, layout, mesh_axes_in, per_device
+
+INWARD: Axes = ("experts", "embed", "mlp")
+OUTWARD: Axes = ("experts", "mlp", "embed")
+TOKENS: Axes = ("batch", "length", None)
+
+Hidden = Float[Array, "batch length width"]
+Scores = Float[Array, "batch length experts"]
+Chosen = Int[Array, "batch length per_token"]
+Shares = Float[Array, "batch length per_token"]
 
 
 class RouterLoad(NamedTuple):
-    """Sums over real tokens, [..., experts]."""
+    """How busy each expert is, summed over the real tokens."""
 
-    assignments: jax.Array
-    probability: jax.Array
+    assignments: Float[Array, "*layers experts"]
+    probability: Float[Array, "*layers experts"]
 
-    def balance_loss(self) -> jax.Array:
+    @classmethod
+    def joined(cls, loads: Sequence["RouterLoad"]) -> "RouterLoad":
+        """Returns the loads of several layers, or of several runs of them, as [layers, experts]."""
+
+        def join(*fields: jax.Array) -> jax.Array:
+            return jnp.concatenate([field.reshape(-1, field.shape[-1]) for field in fields])
+
+        return jax.tree.map(join, *loads)
+
+    def balance_loss(self) -> Float[Array, ""]:
         """The Switch Transformer's auxiliary loss, with all layers pooled as transformers does."""
         assignments, probability = (field.reshape(-1, field.shape[-1]).sum(0) for field in self)
         tokens = lax.stop_gradient(probability.sum())
         return len(probability) * ratio((assignments * probability).sum(), tokens**2)
 
 
+class Routing(NamedTuple):
+    """Each token's experts, their weights, and the load that results."""
+
+    chosen: Chosen
+    shares: Shares
+    load: RouterLoad
+
+
 def route(
-    logits: jax.Array, real: jax.Array, per_token: int, normalize: bool
-) -> tuple[jax.Array, jax.Array, RouterLoad]:
-    """Each token's experts and their weights, [batch, length, per_token], and the load from the `real` tokens."""
+    logits: Scores, real: Bool[Array, "batch length"], per_token: int, normalize: bool
+) -> Routing:
+    """Sends each token to the experts with the highest softmax. Only `real` tokens add load."""
     probabilities = jax.nn.softmax(logits.astype(jnp.float32))
-    tokens = layout(logits.shape, ("batch", "length", None))
-    top = per_device(lambda local: lax.top_k(local, per_token)[1], (tokens,), tokens)
-    chosen = top(lax.stop_gradient(probabilities))
-    picks = jax.nn.one_hot(chosen, logits.shape[-1])
-    shares = (picks * probabilities[..., None, :]).sum(-1)
-    load = RouterLoad(*((x * real[..., None]).sum((0, 1)) for x in (picks.sum(-2), probabilities)))
-    return chosen, shares / shares.sum(-1, keepdims=True) if normalize else shares, load
+    return weigh(top_experts(probabilities, per_token), probabilities, real, normalize)
 
 
-@jax.custom_vjp
-def _permute(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
-    """`x[order]`, whose gradient is another gather; a TPU is slow at the scatter that autodiff would use."""
-    return x[order]
+def top_experts(scores: Scores, count: int) -> Chosen:
+    """Returns the indices of each token's highest scores."""
+    tokens = layout(scores.shape, TOKENS)
+    top = per_device(lambda local: lax.top_k(local, count)[1], (tokens,), tokens)
+    return top(lax.stop_gradient(scores))
 
 
-_permute.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, d_y: (d_y[inverse], None, None))
+def weigh(
+    chosen: Chosen, scores: Scores, real: Bool[Array, "batch length"], normalize: bool
+) -> Routing:
+    """Gives the chosen experts their scores as weights, which `normalize` makes sum to 1."""
+    picks = jax.nn.one_hot(chosen, scores.shape[-1])
+    shares = (picks * scores[..., None, :]).sum(-1)
+    if normalize:
+        shares /= shares.sum(-1, keepdims=True)
+    load = RouterLoad(
+        assignments=(picks.sum(-2) * real[..., None]).sum((0, 1)),
+        probability=(scores * real[..., None]).sum((0, 1)),
+    )
+    return Routing(chosen, shares, load)
+
+
+class ExpertRows(NamedTuple):
+    """One device's tokens, with a row for each choice of an expert, sorted by expert."""
+
+    inputs: Float[Array, "rows width"]
+    experts: Int[Array, " rows"]  # each row's expert
+    sizes: Int[Array, " experts"]  # how many rows each expert has
+    order: Int[Array, " rows"]
+    inverse: Int[Array, " rows"]
+    pallas: bool
+
+    def matmul(
+        self, x: Float[Array, "rows inputs"], matrices: Float[Array, "experts inputs outputs"]
+    ) -> Float[Array, "rows outputs"]:
+        """Multiplies each row of `x` by its own expert's matrix."""
+        matmul = grouped_matmul.pallas if self.pallas else grouped_matmul.plain
+        return matmul(x, matrices, self.sizes)
+
+
+class ExpertWeight(NamedTuple):
+    """An array with the experts' axis first, and its logical axes. `tp` splits the "mlp" axis."""
+
+    array: jax.Array
+    axes: Axes
+
+
+Compute = Callable[[ExpertRows, Mapping[str, jax.Array]], Float[Array, "rows width"]]
+
+
+def dispatch(x: Hidden, chosen: Chosen, experts: int, pallas: bool) -> ExpertRows:
+    """Copies each token once for each of its experts, and sorts the copies by expert."""
+    choices = jnp.moveaxis(chosen, -1, 0).ravel()
+    order = jnp.argsort(choices)
+    inverse = jnp.argsort(order)
+    sizes = (choices[:, None] == jnp.arange(experts)).sum(0, dtype=jnp.int32)
+    copies = jnp.tile(x.reshape(-1, x.shape[-1]), (chosen.shape[-1], 1))
+    inputs = _permute(copies, order, inverse)
+    return ExpertRows(inputs, choices[order], sizes, order, inverse, pallas)
+
+
+def gated_experts(
+    rows: ExpertRows, weights: Mapping[str, jax.Array], activation: Callable[[jax.Array], jax.Array]
+) -> Float[Array, "rows width"]:
+    """Computes a gated MLP for each row, from the matrices `gate`, `up` and `down`."""
+    gate = activation(checkpoint_name(rows.matmul(rows.inputs, weights["gate"]), "gate"))
+    up = checkpoint_name(rows.matmul(rows.inputs, weights["up"]), "up")
+    return checkpoint_name(rows.matmul(gate * up, weights["down"]), "down")
+
+
+def combine(results: Float[Array, "rows width"], rows: ExpertRows, shares: Shares) -> Hidden:
+    """Undoes `dispatch`, and adds up each token's results with their weights."""
+    shares = jnp.moveaxis(shares, -1, 0)
+    results = _permute(results, rows.inverse, rows.order).reshape(*shares.shape, -1)
+    return (results * shares[..., None]).sum(0).astype(rows.inputs.dtype)
+
+
+def run_experts(
+    x: Hidden,
+    chosen: Chosen,
+    shares: Shares,
+    weights: Mapping[str, ExpertWeight],
+    compute: Compute,
+    *,
+    pallas: bool = False,
+) -> Hidden:
+    """Dispatches, computes and combines. Tokens stay on their devices, which see every expert.
+
+    `compute` gets one device's slice of the "mlp" axis, and the devices' results are added up. So a
+    term that does not pass through that axis, such as an output bias, belongs outside it.
+    """
+    tokens = layout(x.shape, TOKENS)
+    arrays = {name: weight.array for name, weight in weights.items()}
+    specs = {name: layout(weight.array.shape, weight.axes) for name, weight in weights.items()}
+    split_over = {axis for spec in specs.values() for axis in mesh_axes_in(*spec)}
+    experts = len(next(iter(arrays.values())))
+
+    def local(x: Hidden, chosen: Chosen, shares: Shares, arrays: dict[str, jax.Array]) -> Hidden:
+        rows = dispatch(x, chosen, experts, pallas)
+        mixed = combine(compute(rows, arrays), rows, shares)
+        return lax.psum(mixed, tuple(sorted(split_over)))
+
+    return per_device(local, (tokens, tokens, tokens, specs), tokens)(x, chosen, shares, arrays)
 
 
 def mix_experts(
-    x: jax.Array,
-    chosen: jax.Array,
-    shares: jax.Array,
+    x: Hidden,
+    chosen: Chosen,
+    shares: Shares,
     matrices: tuple[jax.Array, jax.Array, jax.Array],
     activation: Callable[[jax.Array], jax.Array],
     *,
     pallas: bool = False,
-) -> jax.Array:
-    """x: [batch, length, width]; `matrices` are the gate, up and down projections, [experts, inputs, outputs]."""
-    matmul = grouped_matmul.pallas if pallas else grouped_matmul.plain
-    tokens, inward = layout(x.shape, ("batch", "length", None)), layout(matrices[0].shape, (None, None, "mlp"))
+) -> Hidden:
+    """Is `run_experts` for gated MLPs. `matrices` are gate, up and down, [experts, in, out]."""
+    gate, up, down = matrices
+    weights = {
+        "gate": ExpertWeight(gate, INWARD),
+        "up": ExpertWeight(up, INWARD),
+        "down": ExpertWeight(down, OUTWARD),
+    }
+    compute = partial(gated_experts, activation=activation)
+    return run_experts(x, chosen, shares, weights, compute, pallas=pallas)
 
-    def local(x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: Any, up: Any, down: Any) -> jax.Array:
-        per_token, experts = chosen.shape[-1], jnp.moveaxis(chosen, -1, 0).ravel()
-        order = jnp.argsort(experts)
-        inverse = jnp.argsort(order)
-        sizes = (experts[:, None] == jnp.arange(len(gate))).sum(0, dtype=jnp.int32)
-        rows = _permute(jnp.tile(x.reshape(-1, x.shape[-1]), (per_token, 1)), order, inverse)
-        gated = activation(checkpoint_name(matmul(rows, gate, sizes), "gate"))
-        rows = matmul(gated * checkpoint_name(matmul(rows, up, sizes), "up"), down, sizes)
-        rows = checkpoint_name(rows, "down")
-        outputs = _permute(rows, inverse, order).reshape(per_token, *x.shape)
-        mixed = (outputs * jnp.moveaxis(shares, -1, 0)[..., None]).sum(0).astype(x.dtype)
-        return lax.psum(mixed, mesh_axes_in(inward[2]))
 
-    specs = (tokens, tokens, tokens, inward, inward, PartitionSpec(None, inward[2], None))
-    return per_device(local, specs, tokens)(x, chosen, shares, *matrices)
+@jax.custom_vjp
+def _permute(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+    """Is `x[order]`, with a gather as its gradient. A TPU is slow at autodiff's scatter."""
+    return x[order]
+
+
+_permute.defvjp(
+    lambda x, order, inverse: (x[order], inverse),
+    lambda inverse, d_y: (d_y[inverse], None, None),
+)
