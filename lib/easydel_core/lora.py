@@ -1,4 +1,7 @@
-"""LoRA as a transform of a parameter tree: `rapture` wraps leaves, and `split` parts off what is trained."""
+"""LoRA as a transform of a parameter tree.
+
+`rapture` wraps leaves in adapters, and `split` parts off what is trained.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float
 
 from easydel_core.errors import UserError, did_you_mean
-from easydel_core.quantization import QuantizedWeight
+from easydel_core.quantization import Matrix, QuantizedWeight
 from easydel_core.token_rows import TrainableTokens
 
 Tree = Any
@@ -21,46 +25,70 @@ TRAINED_FIELDS = ("a", "b", "magnitude", "rows")
 
 @struct.dataclass
 class LoraWeight:
-    """Stands for `w + scale * a @ b`. Leading axes stack layers; a layer whose scale is 0 has no adapter."""
+    """A matrix with a low-rank adapter. It stands for `w + scale * a @ b`.
 
-    w: jax.Array | QuantizedWeight  # [..., inputs, outputs]
-    a: jax.Array  # [..., inputs, rank]
-    b: jax.Array  # [..., rank, outputs]
-    scale: jax.Array  # [...]
-    magnitude: jax.Array | None = None  # [..., outputs]: DoRA's length for each output
-    keep_zeros: jax.Array | None = None  # bool [...]: whether the update spares the zeros of `w`
+    Args:
+        w: The frozen matrix. Leading axes stack layers.
+        a: The factor that narrows the input.
+        b: The factor that widens it to the output.
+        scale: The factor on the update. A layer whose scale is 0 has no adapter.
+        magnitude: DoRA's length for each output.
+        keep_zeros: Whether the update spares the zeros of `w`.
+        dropout: The rate of dropout on the adapter's input.
+
+    Example:
+        >>> weight = LoraWeight(jnp.eye(4), jnp.ones((4, 1)), jnp.ones((1, 4)), jnp.array(0.5))
+        >>> float(weight.materialize()[0, 0])
+        1.5
+    """
+
+    w: Matrix | QuantizedWeight
+    a: Float[Array, "*stack inputs rank"]
+    b: Float[Array, "*stack rank outputs"]
+    scale: Float[Array, "*stack"]
+    magnitude: Float[Array, "*stack outputs"] | None = None
+    keep_zeros: Bool[Array, "*stack"] | None = None
     dropout: float = struct.field(pytree_node=False, default=0.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.w.shape
 
-    def delta(self, base: jax.Array) -> jax.Array:
-        """The update as a whole matrix; `base` is `w` as an array."""
-        update = self.scale[..., None, None] * jnp.matmul(_f32(self.a), _f32(self.b), precision="highest")
+    def delta(self, base: Matrix) -> Matrix:
+        """Returns the update as a whole matrix. `base` is `w` as an array."""
+        update = self.scale[..., None, None] * jnp.matmul(
+            _f32(self.a), _f32(self.b), precision="highest"
+        )
         if self.keep_zeros is None:
             return update
         return jnp.where(self.keep_zeros[..., None, None] & (base == 0), 0, update)
 
-    def column_norms(self, base: jax.Array) -> jax.Array:
-        """Of `base + delta`, expanded so that a dense update is never formed."""
+    def column_norms(self, base: Matrix) -> Float[Array, "*stack outputs"]:
+        """Returns the norm of each column of `base + delta`, without forming a dense update."""
         if self.keep_zeros is not None:
             return jnp.linalg.norm(_f32(base) + self.delta(base), axis=-2)
-        a, b = _f32(self.a), _f32(self.b) * self.scale[..., None, None]
+        a = _f32(self.a)
+        b = _f32(self.b) * self.scale[..., None, None]
         cross = jnp.matmul(a.mT.astype(base.dtype), base, preferred_element_type=jnp.float32)
         return jnp.sqrt(jnp.square(_f32(base)).sum(-2) + (b * (2 * cross + (a.mT @ a) @ b)).sum(-2))
 
-    def gain(self, base: jax.Array) -> jax.Array:
-        """DoRA's factor for each output. As in PEFT, the norm is a constant to the gradient."""
+    def gain(self, base: Matrix) -> Float[Array, "*stack outputs"]:
+        """Returns DoRA's factor for each output. As in PEFT, the norm gets no gradient."""
         assert self.magnitude is not None
         norms = jax.lax.stop_gradient(self.column_norms(base))
-        return jnp.where((self.scale[..., None] == 0) | (norms == 0), 1, self.magnitude / jnp.where(norms, norms, 1))
+        return jnp.where(
+            (self.scale[..., None] == 0) | (norms == 0),
+            1,
+            self.magnitude / jnp.where(norms, norms, 1),
+        )
 
-    def materialize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        """The merged weight, summed in float32 and cast once."""
+    def materialize(self, dtype: DTypeLike = jnp.float32) -> Matrix:
+        """Returns the merged weight, summed in float32 and cast once."""
         base = as_array(self.w, jnp.float32)
         merged = base + self.delta(base)
-        return (merged if self.magnitude is None else merged * self.gain(base)[..., None, :]).astype(dtype)
+        return (
+            merged if self.magnitude is None else merged * self.gain(base)[..., None, :]
+        ).astype(dtype)
 
 
 Adapter = LoraWeight | TrainableTokens
@@ -72,7 +100,12 @@ def _f32(x: jax.Array) -> jax.Array:
 
 
 def as_array(weight: Weight, dtype: DTypeLike) -> jax.Array:
-    return weight.materialize(dtype) if isinstance(weight, Adapter | QuantizedWeight) else weight.astype(dtype)
+    """Returns a weight of any leaf type as a plain array."""
+    return (
+        weight.materialize(dtype)
+        if isinstance(weight, Adapter | QuantizedWeight)
+        else weight.astype(dtype)
+    )
 
 
 def adapt(
@@ -94,16 +127,27 @@ def adapt(
     *stack, inputs, outputs = weight.shape
     width = int(np.max(rank))
     used = np.arange(width) < np.broadcast_to(rank, stack)[..., None]
-    a, b = jnp.zeros((*stack, inputs, width)), jnp.zeros((*stack, width, outputs))
+    a = jnp.zeros((*stack, inputs, width))
+    b = jnp.zeros((*stack, width, outputs))
     if embedding:
         b = jax.random.normal(key, b.shape) * used[..., None]
     elif gaussian:
-        a = jax.random.normal(key, a.shape) * (used / np.maximum(used.sum(-1, keepdims=True), 1))[..., None, :]
+        std = used / np.maximum(used.sum(-1, keepdims=True), 1)
+        a = jax.random.normal(key, a.shape) * std[..., None, :]
     else:
         a = jax.random.uniform(key, a.shape, minval=-1) * inputs**-0.5 * used[..., None, :]
-    magnitude = jnp.linalg.norm(as_array(weight, jnp.float32), axis=-2).astype(dtype) if dora else None
+    magnitude = (
+        jnp.linalg.norm(as_array(weight, jnp.float32), axis=-2).astype(dtype) if dora else None
+    )
     scales = jnp.broadcast_to(jnp.asarray(scale, jnp.float32), stack)
-    return LoraWeight(weight, a.astype(dtype), b.astype(dtype), scales, magnitude, dropout=0 if embedding else dropout)
+    return LoraWeight(
+        weight,
+        a.astype(dtype),
+        b.astype(dtype),
+        scales,
+        magnitude,
+        dropout=0 if embedding else dropout,
+    )
 
 
 def path_name(path: tuple[Any, ...]) -> str:
@@ -115,52 +159,127 @@ def _is_weight(node: Any) -> bool:
 
 
 def named_weights(tree: Tree) -> dict[str, Any]:
-    """Each weight by its path, such as `layers/mlp/up_proj/kernel`; wrapped weights stay whole."""
-    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)}
+    """Returns each weight by its path, such as `layers/mlp/up_proj/kernel`, adapter and all."""
+    return {
+        path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)
+    }
 
 
 def map_weights(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
-    return jax.tree.map_with_path(lambda path, leaf: function(path_name(path), leaf), tree, is_leaf=_is_weight)
+    return jax.tree.map_with_path(
+        lambda path, leaf: function(path_name(path), leaf), tree, is_leaf=_is_weight
+    )
 
 
-def rapture(params: Tree, targets: Collection[str], key: jax.Array, *, rank: int, alpha: float, **options: Any) -> Tree:
-    """Wraps each `kernel` or `embedding` matrix that has one of `targets` in its path. `options` go to `adapt`."""
+def rapture(
+    params: Tree,
+    targets: Collection[str],
+    key: jax.Array,
+    *,
+    rank: int,
+    alpha: float,
+    **options: Any,
+) -> Tree:
+    """Puts a fresh adapter on each matrix that has one of `targets` in its path.
+
+    Args:
+        params: Any parameter tree. Leaves named `bias` or `scale` are no matrices.
+        targets: Module names, such as `q_proj`.
+        key: Decides the adapters' random factors.
+        rank: Their rank.
+        alpha: The update is scaled by `alpha / rank`.
+        **options: `gaussian`, `dora`, `dropout` and `dtype`.
+
+    Returns:
+        The tree, with a `LoraWeight` in each target's place.
+
+    Example:
+        >>> params = {"q_proj": {"kernel": jnp.eye(8)}}
+        >>> adapted = rapture(params, ["q_proj"], jax.random.key(0), rank=2, alpha=4)
+    """
     matrices = [
         name
         for name, weight in named_weights(params).items()
         if len(weight.shape) >= 2 and name.rpartition("/")[2] not in ("bias", "scale")
     ]
     components = {part for name in matrices for part in name.split("/")}
-    for target in set(targets) - components:
-        raise UserError(f"The LoRA target {target!r} matches no matrix.{did_you_mean(target, components)}")
+    if unknown := sorted(set(targets) - components):
+        hint = did_you_mean(unknown[0], components)
+        raise UserError(f"The LoRA target {unknown[0]!r} matches no matrix.{hint}")
 
     def wrap(name: str, weight: Any) -> Any:
         if name not in matrices or set(targets).isdisjoint(name.split("/")):
             return weight
         own_key = jax.random.fold_in(key, matrices.index(name))
-        return adapt(weight, own_key, rank, alpha / rank, embedding=name.endswith("embedding"), **options)
+        return adapt(
+            weight, own_key, rank, alpha / rank, embedding=name.endswith("embedding"), **options
+        )
 
     return map_weights(wrap, params)
 
 
 def split(params: Tree, whole: Collection[str] = ()) -> tuple[Tensors, Tree]:
-    """The trained tensors by path, and the tree with `None` in their places.
+    """Parts what is trained from what is frozen, so that `jax.grad` sees only the former.
 
-    Adapter factors are trained, and so are the weights named in `whole`.
+    Args:
+        params: A parameter tree. Its adapters' factors are trained.
+        whole: The paths of weights that are trained in full.
+
+    Returns:
+        The trained tensors by path, and the tree with None in their places.
+
+    Example:
+        >>> trained, frozen = split({"a": jnp.ones(2), "b": jnp.ones(2)}, whole=["a"])
+        >>> list(trained), frozen["a"]
+        (['a'], None)
     """
-    adapted = [name for name, weight in named_weights(params).items() if isinstance(weight, Adapter)]
+    adapted = [
+        name for name, weight in named_weights(params).items() if isinstance(weight, Adapter)
+    ]
     chosen = {*whole, *(f"{name}/{factor}" for name in adapted for factor in TRAINED_FIELDS)}
-    trained = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params) if path_name(path) in chosen}
-    return trained, jax.tree.map_with_path(lambda path, leaf: None if path_name(path) in chosen else leaf, params)
+    trained = {
+        path_name(path): leaf
+        for path, leaf in jax.tree.leaves_with_path(params)
+        if path_name(path) in chosen
+    }
+    return trained, jax.tree.map_with_path(
+        lambda path, leaf: None if path_name(path) in chosen else leaf, params
+    )
 
 
 def merge(trained: Mapping[str, jax.Array], frozen: Tree) -> Tree:
-    """Undoes `split`."""
+    """Undoes `split`.
+
+    Args:
+        trained: The trained tensors by path.
+        frozen: The tree with None in their places.
+
+    Returns:
+        The whole tree.
+
+    Example:
+        >>> merge({"a": 1.0}, {"a": None, "b": 2.0})
+        {'a': 1.0, 'b': 2.0}
+    """
     return jax.tree.map_with_path(
-        lambda path, leaf: trained.get(path_name(path), leaf), frozen, is_leaf=lambda node: node is None
+        lambda path, leaf: trained.get(path_name(path), leaf),
+        frozen,
+        is_leaf=lambda node: node is None,
     )
 
 
 def materialize(params: Tree, dtype: DTypeLike = jnp.float32) -> Tree:
-    """A tree of plain arrays, with adapters merged and quantised weights expanded."""
+    """Merges adapters and expands quantised weights.
+
+    Args:
+        params: A parameter tree with any leaf types.
+        dtype: The dtype of the result.
+
+    Returns:
+        The same tree of plain arrays.
+
+    Example:
+        >>> materialize({"kernel": quantize(jnp.eye(64), bits=8)})["kernel"].shape
+        (64, 64)
+    """
     return map_weights(lambda _, weight: as_array(weight, dtype), params)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from easydel_core import noise
 from easydel_core.lora import LoraWeight, Weight, as_array
@@ -17,50 +18,87 @@ from easydel_core.token_rows import TrainableTokens
 
 LOW_RANK = "low_rank"  # the name of `x @ a` to a recomputation policy
 
+Inputs = Float[Array, "*tokens inputs"]
+Outputs = Float[Array, "*tokens outputs"]
+Seeds = Int[Array, "*tokens"]
+Ids = Int[Array, "batch length"]
+Rows = Float[Array, "batch length width"]
+
 
 def field_axes(field: str, axes: Axes) -> Axes:
-    """The logical axes of one field of a wrapped weight that has `axes`."""
-    stack, matrix = axes[:-2], axes[-2:]
-    shaped = {"a": (*matrix[:1], None), "b": (None, *matrix[1:]), "magnitude": (None,), "scale": (), "keep_zeros": ()}
-    shaped["rows"] = (None, None)
-    return (*stack, *shaped.get(field, matrix))
+    """Returns the logical axes of one field of an adapted or quantised weight that has `axes`."""
+    stack = axes[:-2]
+    matrix = axes[-2:]
+    of_field = {
+        "a": (*matrix[:1], None),
+        "b": (None, *matrix[1:]),
+        "magnitude": (None,),
+        "scale": (),
+        "keep_zeros": (),
+        "rows": (None, None),
+    }
+    return (*stack, *of_field.get(field, matrix))
 
 
-def in_use(weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes, dtype: DTypeLike) -> jax.Array:
-    """The array to compute with. It crosses the network in `dtype`, or still quantised."""
+def in_use(
+    weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes, dtype: DTypeLike
+) -> jax.Array:
+    """Returns the array to compute with. It crosses the network in `dtype`, or still quantised."""
     if isinstance(weight, QuantizedWeight):
         return jax.tree.map(lambda part: gather(part, axes), weight).materialize(dtype)
     return gather(as_array(weight, dtype), axes)
 
 
-def linear(x: jax.Array, weight: Weight, axes: Axes = (None, None), seeds: jax.Array | None = None) -> jax.Array:
-    """`x @ weight`. With an adapter that is `x @ w + scale * (x @ a) @ b`; `seeds` turn its dropout on."""
+def linear(
+    x: Inputs, weight: Weight, axes: Axes = (None, None), seeds: Seeds | None = None
+) -> Outputs:
+    """Multiplies by a weight of any leaf type. With an adapter, it is `x @ w + scale * x @ a @ b`.
+
+    Args:
+        x: The input, whose dtype the matmuls use.
+        weight: An array, a `QuantizedWeight` or a `LoraWeight`, [inputs, outputs].
+        axes: Its logical axes, which say how it lies on the ambient mesh.
+        seeds: An int32 for each token. They turn the adapter's dropout on.
+
+    Returns:
+        The product.
+
+    Example:
+        >>> linear(jnp.ones((2, 64)), quantize(jnp.ones((64, 8)), bits=8)).shape
+        (2, 8)
+    """
     return linears(x, [weight], [axes], seeds)[0]
 
 
 def linears(
-    x: jax.Array, weights: Sequence[Weight], axes: Sequence[Axes], seeds: jax.Array | None = None
-) -> list[jax.Array]:
-    """`linear` for several weights with one input. Their adapters share a matmul unless dropout parts them."""
+    x: Inputs, weights: Sequence[Weight], axes: Sequence[Axes], seeds: Seeds | None = None
+) -> list[Outputs]:
+    """Is `linear` for several weights. Their adapters share a matmul unless dropout parts them."""
     adapters = {i: weight for i, weight in enumerate(weights) if isinstance(weight, LoraWeight)}
-    inputs = {
+    dropped = {
         i: noise.dropout(x, None if seeds is None else noise.fold(seeds, i), adapter.dropout)
         for i, adapter in adapters.items()
     }
-    sharing = [i for i in adapters if inputs[i] is x]
+    groups = [[i] for i in adapters if dropped[i] is not x]
+    if sharing := [i for i in adapters if dropped[i] is x]:
+        groups.insert(0, sharing)
+
     low_rank: dict[int, jax.Array] = {}
-    for group in filter(None, [sharing, *([i] for i in adapters if i not in sharing)]):
+    for group in groups:
         factors = [adapters[i].a for i in group]
-        joined = constrain(jnp.concatenate(factors, -1).astype(x.dtype), field_axes("a", axes[group[0]]))
+        joined = jnp.concatenate(factors, -1).astype(x.dtype)
+        joined = constrain(joined, field_axes("a", axes[group[0]]))
+        product = checkpoint_name(_thin_matmul(dropped[group[0]], joined), LOW_RANK)
         ends = np.cumsum([factor.shape[-1] for factor in factors])[:-1]
-        parts = jnp.split(checkpoint_name(_thin_matmul(inputs[group[0]], joined), LOW_RANK), ends, -1)
-        low_rank.update(zip(group, parts, strict=True))
-    return [
-        _adapted(x, inputs[i], low_rank[i], weight, axes[i])
-        if isinstance(weight, LoraWeight)
-        else x @ in_use(weight, axes[i], x.dtype)
-        for i, weight in enumerate(weights)
-    ]
+        low_rank.update(zip(group, jnp.split(product, ends, -1), strict=True))
+
+    results = []
+    for i, weight in enumerate(weights):
+        if isinstance(weight, LoraWeight):
+            results.append(_adapted(x, dropped[i], low_rank[i], weight, axes[i]))
+        else:
+            results.append(x @ in_use(weight, axes[i], x.dtype))
+    return results
 
 
 def _thin_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
@@ -72,33 +110,47 @@ def _cpu_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
     return x @ factor
 
 
-def _cpu_matmul_gradients(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """XLA's CPU backend transposes one operand of the factor's gradient in memory. This makes it the thin one."""
+def _cpu_matmul_gradients(
+    saved: tuple[jax.Array, jax.Array], d_y: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Makes XLA's CPU backend transpose the thin operand in memory, and not the wide one."""
     x, factor = saved
     is_down = factor.shape[1] < factor.shape[0]
     thin, wide = (d_y, x) if is_down else (x, d_y)
-    product = jax.lax.optimization_barrier(jnp.tensordot(thin, wide, [tuple(range(x.ndim - 1))] * 2))
+    product = jax.lax.optimization_barrier(
+        jnp.tensordot(thin, wide, [tuple(range(x.ndim - 1))] * 2)
+    )
     return d_y @ factor.T, product.T if is_down else product
 
 
 _cpu_matmul.defvjp(lambda x, factor: (x @ factor, (x, factor)), _cpu_matmul_gradients)
 
 
-def _adapted(x: jax.Array, dropped: jax.Array, low_rank: jax.Array, weight: LoraWeight, axes: Axes) -> jax.Array:
+def _adapted(
+    x: Inputs,
+    dropped: Inputs,
+    low_rank: Float[Array, "*tokens rank"],
+    weight: LoraWeight,
+    axes: Axes,
+) -> Outputs:
     base = in_use(weight.w, axes, x.dtype)
     if weight.keep_zeros is None:
-        update = _thin_matmul(low_rank, constrain((weight.scale * weight.b).astype(x.dtype), field_axes("b", axes)))
+        b = constrain((weight.scale * weight.b).astype(x.dtype), field_axes("b", axes))
+        update = _thin_matmul(low_rank, b)
     else:
-        update = dropped @ weight.delta(base).astype(x.dtype)  # a masked update has no low-rank form
+        update = dropped @ weight.delta(base).astype(
+            x.dtype
+        )  # a masked update has no low-rank form
     plain = x @ base
     if weight.magnitude is None:
         return plain + update
     gain = weight.gain(base)
-    return (plain + (gain - 1) * (plain if dropped is x else dropped @ base) + gain * update).astype(x.dtype)
+    plain_of_dropped = plain if dropped is x else dropped @ base
+    return (plain + (gain - 1) * plain_of_dropped + gain * update).astype(x.dtype)
 
 
-def lookup(table: Weight, ids: jax.Array, dtype: DTypeLike, padding_id: int | None = None) -> jax.Array:
-    """Rows of an embedding table, [batch, length, width]. As in PyTorch, the padding row gets no gradient."""
+def lookup(table: Weight, ids: Ids, dtype: DTypeLike, padding_id: int | None = None) -> Rows:
+    """Returns rows of an embedding table. As in PyTorch, the padding row gets no gradient."""
 
     def without_padding_gradient(rows: jax.Array) -> jax.Array:
         if padding_id is None:
@@ -117,8 +169,11 @@ def lookup(table: Weight, ids: jax.Array, dtype: DTypeLike, padding_id: int | No
     return rows if table.magnitude is None else (rows * table.gain(base)).astype(dtype)
 
 
-def _take_rows(table: jax.Array, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Each device looks up its slice of the width for everyone's tokens, and then they swap. The table never moves."""
+def _take_rows(table: Float[Array, "rows width"], ids: Ids, dtype: DTypeLike) -> Rows:
+    """Looks up rows without moving the table.
+
+    Each device looks up its slice of the width for everyone's tokens, and then they swap.
+    """
     tokens = layout(ids.shape, ("batch", "length"))
     width = mesh_axes_in(layout(table.shape, (None, "table"))[1])
     swaps = {name: axis for axis in (0, 1) for name in mesh_axes_in(tokens[axis]) if name in width}
@@ -134,21 +189,26 @@ def _take_rows(table: jax.Array, ids: jax.Array, dtype: DTypeLike) -> jax.Array:
                 rows = jax.lax.all_gather(rows, name, axis=2, tiled=True)
         return rows
 
-    rows = per_device(local, (PartitionSpec(None, width or None), tokens), PartitionSpec(*tokens, None))(table, ids)
+    in_specs = (PartitionSpec(None, width or None), tokens)
+    rows = per_device(local, in_specs, PartitionSpec(*tokens, None))(table, ids)
     return constrain(rows, ("batch", "length", None))
 
 
-def as_one_matmul(x: jax.Array, weight: Weight, seeds: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-    """An input and a plain matrix whose product is `linear(x, weight)`, for a consumer that fuses the matmul."""
+def as_one_matmul(
+    x: Inputs, weight: Weight, seeds: Seeds | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns an input and a plain matrix whose product is `linear(x, weight)`."""
     if isinstance(weight, TrainableTokens):
         inputs, table = weight.as_head(x)
         return inputs, table.T
     if not isinstance(weight, LoraWeight):
         return x, weight.materialize(x.dtype) if isinstance(weight, QuantizedWeight) else weight
     dropped = noise.dropout(x, seeds, weight.dropout)
-    base = as_one_matmul(x, weight.w)[1]
+    _, base = as_one_matmul(x, weight.w)
     if weight.magnitude is None and weight.keep_zeros is None:
-        inputs, update = dropped @ weight.a.astype(x.dtype), weight.scale * weight.b
+        inputs = dropped @ weight.a.astype(x.dtype)
+        update = weight.scale * weight.b
     else:
-        inputs, update = dropped, weight.materialize() - base
+        inputs = dropped
+        update = weight.materialize() - base
     return jnp.concatenate([x, inputs], -1), jnp.concatenate([base, update.astype(x.dtype)])

@@ -5,14 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 
 @struct.dataclass
 class TrainableTokens:
-    """Stands for `w` with the vectors of `token_ids` replaced by `rows`, as PEFT's layer of this name."""
+    """Stands for `w` with the vectors of `token_ids` replaced by `rows`, as in PEFT."""
 
     w: jax.Array  # [vocabulary, width], or [width, vocabulary] for an output head
-    rows: jax.Array  # [tokens, width]
+    rows: Float[Array, "tokens width"]
     token_ids: tuple[int, ...] = struct.field(pytree_node=False)
     vocabulary_axis: int = struct.field(pytree_node=False, default=0)
 
@@ -20,8 +21,8 @@ class TrainableTokens:
     def shape(self) -> tuple[int, ...]:
         return self.w.shape
 
-    def original_rows(self) -> jax.Array:
-        """Returns the frozen vectors that `rows` replace, [tokens, width]."""
+    def original_rows(self) -> Float[Array, "tokens width"]:
+        """Returns the frozen vectors that `rows` replace."""
         table = jnp.moveaxis(self.w, self.vocabulary_axis, 0)
         return table[np.array(self.token_ids)]
 
@@ -31,8 +32,10 @@ class TrainableTokens:
         table = table.at[np.array(self.token_ids)].set(self.rows.astype(dtype))
         return jnp.moveaxis(table, 0, self.vocabulary_axis)
 
-    def replace_rows(self, looked_up: jax.Array, ids: jax.Array) -> jax.Array:
-        """Puts the trained rows into `looked_up`, [..., width], which holds `w`'s rows for `ids`."""
+    def replace_rows(
+        self, looked_up: Float[Array, "*ids width"], ids: Int[Array, "*ids"]
+    ) -> Float[Array, "*ids width"]:
+        """Puts the trained rows into `looked_up`, which holds `w`'s rows for `ids`."""
         matches = ids[..., None] == np.array(self.token_ids)
         trained = jnp.matmul(matches.astype(self.rows.dtype), self.rows, precision="highest")
         return jnp.where(matches.any(-1, keepdims=True), trained.astype(looked_up.dtype), looked_up)
