@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from easydel_like.hub.weights import stored_shape
 from easydel_like.models.config import config_from_dict
+from easydel_like.models.declaration import Role
 from easydel_like.models.parameters import parameters_of
 
 VOCABULARY = 264  # 256 bytes, the special tokens, and spare rows
@@ -21,10 +22,17 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant: {% endif %}"
 )
 SMALL = {
-    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512, "bos_token_id": BOS,
-    "eos_token_id": EOS, "pad_token_id": None,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
 GEMMA = SMALL | {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 12}
 FAMILIES = {
     "llama": SMALL,
@@ -52,14 +60,17 @@ LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": T
 
 
 def model_config(family="llama", **changes):
-    return config_from_dict(FAMILIES[family] | {"model_type": family} | changes)
+    return config_from_dict(FAMILIES.get(family, SMALL) | {"model_type": family} | changes)
 
 
 def write_tokenizer(folder, template=TEMPLATE):
     """A token for each byte. It adds nothing to text, and pads with its EOS."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE(dict(zip(alphabet, range(256), strict=True)), []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     tokenizer.add_special_tokens(["<bos>", "<eos>", "<turn>", "<done>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
@@ -68,15 +79,20 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 
 def write_model(folder, family="llama", *, seed=0, dtype="float32", edit=None, **changes):
-    """Every tensor is random, so leaving any out shows. `edit` may change the dict of tensors before it is saved."""
-    folder, config, rng = Path(folder), model_config(family, **changes), np.random.default_rng(seed)
+    """Writes a checkpoint in which every tensor is random, so leaving any out shows.
+
+    `edit` may change the dict of tensors before it is saved.
+    """
+    folder = Path(folder)
     folder.mkdir(parents=True)
-    tensors = {
-        name: (rng.normal(scale=0.15, size=stored_shape(parameter)) + (parameter.kind == "scale")).astype(dtype)
-        for parameter in parameters_of(config).values()
-        for layer in parameter.layers
-        for name in parameter.names(layer)
-    }
+    config = model_config(family, **changes)
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    for parameter in parameters_of(config).values():
+        mean = 1.0 if parameter.role is Role.NORM else 0.0
+        for layer in parameter.layers:
+            for name in parameter.names(layer):
+                tensors[name] = rng.normal(mean, 0.15, stored_shape(parameter)).astype(dtype)
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
@@ -106,10 +122,19 @@ def job_keys(folder, base=None, **keys):
     if base is None:
         base = folder / "base" if (folder / "base").exists() else write_model(folder / "base")
     return {
-        "base_model": str(base), "datasets": [{"path": write_rows(folder / "rows.jsonl", token_rows())}],
-        "output_dir": str(folder / "out"), "sequence_len": 32, "global_batch_size": 8, "max_steps": 3, "shuffle": False,
-        "learning_rate": 3e-3, "lr_scheduler": "constant", "warmup_steps": 0, "logging_steps": 1, "save_strategy": "no",
-    } | keys  # fmt: skip
+        "base_model": str(base),
+        "datasets": [{"path": write_rows(folder / "rows.jsonl", token_rows())}],
+        "output_dir": str(folder / "out"),
+        "sequence_len": 32,
+        "global_batch_size": 8,
+        "max_steps": 3,
+        "shuffle": False,
+        "learning_rate": 3e-3,
+        "lr_scheduler": "constant",
+        "warmup_steps": 0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    } | keys
 
 
 def figures(history, name="loss"):
@@ -117,7 +142,11 @@ def figures(history, name="loss"):
 
 
 def tensors_in(folder):
-    return {name: tensor for path in Path(folder).glob("*.safetensors") for name, tensor in load_file(path).items()}
+    return {
+        name: tensor
+        for path in Path(folder).glob("*.safetensors")
+        for name, tensor in load_file(path).items()
+    }
 
 
 def command(*arguments):
@@ -130,4 +159,6 @@ def environment(devices=1, **more):
 
 
 def run_command(*arguments, devices=1):
-    return subprocess.run(command(*arguments), env=environment(devices), capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        command(*arguments), env=environment(devices), capture_output=True, text=True, timeout=600
+    )

@@ -19,6 +19,7 @@ from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.models import execution
 from easydel_like.models.adapter import Adaptation, choose_modules
+from easydel_like.models.architecture import kernels_of
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.model import LanguageModel
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter, parameters_of
@@ -124,7 +125,7 @@ def _check(config: RunConfig, spec: ModelSpec) -> None:
             "positions."
         )
     with jax.set_mesh(spec.mesh):  # refuses block sizes that the mesh's kernels cannot take
-        spec.model.config.execution.attention_kernel(arch.attention_dropout > 0)
+        kernels_of(arch, spec.model.config.execution)
     adaptation = spec.adaptation
     adapts_embeddings = adaptation and EMBEDDINGS in {*adaptation.ranks, *adaptation.tokens}
     if adapts_embeddings and EMBEDDINGS in spec.sparse:
@@ -168,7 +169,7 @@ def _adapted(config: RunConfig, model: PretrainedConfig) -> tuple[PretrainedConf
     """Chooses the adapter's modules. As in PEFT, one that changes a tied table unties the model."""
     adaptation = choose_modules(config, _untied_parameters(model), strict=not config.lora_model_dir)
     targets_all = config.lora_target_linear or config.lora_target_modules == "all-linear"
-    if model.architecture().experts and targets_all:
+    if targets_all and any(parameter.experts for parameter in parameters_of(model).values()):
         log.info(
             "The experts and their router stay frozen: adapters go on the attention projections."
         )

@@ -57,7 +57,7 @@ class ModelSpec:
     @cached_property
     def formats(self) -> dict[str, Form]:
         """How each weight is held on the devices, by path."""
-        return {path: self._format_of(parameter) for path, parameter in self.parameters.items()}
+        return {path: self._format_of(p).of(p) for path, p in self.parameters.items()}
 
     def _format_of(self, parameter: Parameter) -> Form:
         if self.adaptation is None or parameter.path in self.adaptation.whole:

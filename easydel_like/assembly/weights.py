@@ -73,7 +73,7 @@ def load(
         for path, held in spec.formats.items()
         if (trained is None if held.trained else with_frozen)
     }
-    weights: dict[str, Weight] = {}
+    weights: Mapping[str, Weight] = {}
     checksums: dict[str, int] = {}
     if wanted:
         weights, checksums = load_weights(source.base_weights(spec), wanted, spec.mesh)

@@ -19,8 +19,10 @@ from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.loss import Objective
 from easydel_core.mesh import Axes, round_up, shards_of
 from easydel_like.checking import references
-from easydel_like.models.architecture import Architecture
+from easydel_like.models.architecture import Architecture, feed_forwards_of, stacks_of
 from easydel_like.models.execution import Execution
+from easydel_like.models.feed_forward.mixture import MixtureOfExperts
+from easydel_like.models.mixers.attention import Attention
 
 HEADS = ("batch", "length", "heads", None)
 TOKENS = ("batch", "length", None)
@@ -100,10 +102,13 @@ def _integers(seed: int, shape: tuple[int, ...], end: int) -> jax.Array:
 
 
 def cases_of(workload: Workload) -> list[Case]:
+    arch = workload.architecture
+    mixers = dict.fromkeys(stack.block.mixer for stack in stacks_of(arch))
+    sizes = {part.size for part in feed_forwards_of(arch) if isinstance(part, MixtureOfExperts)}
     with jax.set_mesh(workload.mesh):
-        cases = [_attention_case(workload), _loss_case(workload)]
-        if workload.architecture.experts:
-            cases.append(_experts_case(workload))
+        cases = [_attention_case(workload, x) for x in mixers if isinstance(x, Attention)]
+        cases.append(_loss_case(workload))
+        cases += [_experts_case(workload, size) for size in sorted(sizes)]
     return cases
 
 
@@ -117,22 +122,21 @@ def _score_std(soft_cap: float | None) -> float:
     return max(2.5, (soft_cap or 0) / 5)
 
 
-def _attention_case(workload: Workload) -> Case:
-    arch = workload.architecture
-    kernel = workload.execution.attention_kernel(arch.attention_dropout > 0)
+def _attention_case(workload: Workload, mixer: Attention) -> Case:
+    kernel = workload.execution.attention_kernel(mixer.dropout > 0)
     window = None
-    if arch.window and arch.windowed_layers:
-        window = min(arch.window, workload.sizes.longest_window)
+    if mixer.window:
+        window = min(mixer.window, workload.sizes.longest_window)
     length = _attention_length(kernel, window, workload.sizes)
-    kv_heads = arch.kv_heads
+    kv_heads = mixer.kv_heads
     if kv_heads % shards_of("heads") == 0:
         kv_heads = min(kv_heads, 2 * shards_of("heads"))
-    heads = kv_heads * arch.heads // arch.kv_heads
+    heads = kv_heads * mixer.heads // mixer.kv_heads
     batch = 3 * shards_of("batch")
     options: dict[str, Any] = {
         "window": window,
-        "soft_cap": arch.attention_soft_cap,
-        "dropout": arch.attention_dropout,
+        "soft_cap": mixer.soft_cap,
+        "dropout": mixer.dropout,
     }
 
     def attend(rows: references.Rows, q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, Any]:
@@ -140,13 +144,13 @@ def _attention_case(workload: Workload) -> Case:
         per_token: dict[str, Any] = {"windowed": rows.windowed, "seeds": rows.seeds}
         return {"output": attention(q, k, v, rows.place, position, kernel, **per_token, **options)}
 
-    q_std = _score_std(arch.attention_soft_cap) / math.sqrt(arch.head_dim)
-    keys = Operand((batch, length, kv_heads, arch.head_dim), HEADS)
-    queries = Operand((batch, length, heads, arch.head_dim), HEADS, q_std)
+    q_std = _score_std(mixer.soft_cap) / math.sqrt(mixer.head_dim)
+    keys = Operand((batch, length, kv_heads, mixer.head_dim), HEADS)
+    queries = Operand((batch, length, heads, mixer.head_dim), HEADS, q_std)
     return Case(
         name=f"{kernel.mechanism} attention",
         settings=_settings(
-            heads=f"{heads}/{kv_heads} of {arch.head_dim}",
+            heads=f"{heads}/{kv_heads} of {mixer.head_dim}",
             length=length,
             block_q=kernel.block_q,
             block_k=kernel.block_k,
@@ -233,13 +237,13 @@ def _loss_case(workload: Workload) -> Case:
     )
 
 
-def _experts_case(workload: Workload) -> Case:
+def _experts_case(workload: Workload, expert_size: int) -> Case:
     arch = workload.architecture
     sizes = workload.sizes
     pallas = workload.execution.pallas
     count = 4
     width = min(arch.hidden_size, sizes.expert_width)
-    inner = min(arch.mlp_size, sizes.expert_width * shards_of("mlp"))
+    inner = min(expert_size, sizes.expert_width * shards_of("mlp"))
     tokens = (shards_of("batch"), sizes.expert_tokens * shards_of("length"))
 
     def routing() -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,6 @@ import numpy as np
 from easydel_core.lora import Tree, Weight, as_array, named_weights
 from easydel_core.sparsity import is_two_of_four
 from easydel_like.assembly.spec import ModelSpec
-from easydel_like.hub.merging import layer_of
 from easydel_like.reporting.callback import Record
 
 TWO_OF_FOUR_SHARE = 0.8  # of the projections, as in llm-compressor
@@ -35,9 +34,9 @@ def sparsity_record(spec: ModelSpec, params: Tree) -> Record:
     is_structured = []
     for path, parameter in spec.parameters.items():
         for layer in parameter.layers:
-            zeros = jax.device_get(_zeros_of(layer_of(weights[path], layer)))
+            zeros = jax.device_get(_zeros_of(parameter.piece_of(weights[path], layer)))
             zero_count += float(zeros.share) * parameter.size / len(parameter.layers)
-            if parameter.kind in ("kernel", "embedding"):
+            if parameter.is_matrix:
                 per_matrix[f"sparsity/{parameter.name(layer)}"] = float(zeros.share)
             if parameter.is_projection:
                 is_structured.append(zeros.is_two_of_four)

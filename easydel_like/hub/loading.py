@@ -1,68 +1,96 @@
-"""Weights from a source into their device shards, a piece at a time."""
+"""Loads weights from a source into their device shards, a piece at a time."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from easydel_core.checksum import checksum
 from easydel_core.noise import fold
-from easydel_core.quantization import quantize
+from easydel_core.quantization import QuantizedWeight, quantize
 from easydel_like.console import progress
 from easydel_like.hub.weights import AdjustedWeights, GivenWeights, WeightSource
-from easydel_like.models.parameters import Parameter, shardings_of
+from easydel_like.models.declaration import Parameter
+from easydel_like.models.indexing import with_layer
+from easydel_like.models.parameters import shardings_of
+
+HeldWeight = jax.Array | QuantizedWeight
 
 
 class Form(NamedTuple):
-    """How a weight is held on the devices."""
+    """How a weight is held on the devices: in `dtype`, or quantised to `bits`."""
 
-    dtype: Any
+    dtype: DTypeLike
     bits: int | None = None
     trained: bool = False
 
-    def convert(self, array: jax.Array) -> Any:
+    def of(self, parameter: Parameter) -> "Form":
+        """Returns this form, unless the parameter is a buffer, which is always frozen float32."""
+        return self if parameter.trained else Form(jnp.dtype(jnp.float32))
+
+    def convert(self, array: jax.Array) -> HeldWeight:
         return quantize(array, self.bits) if self.bits else array.astype(self.dtype)
 
 
-def abstract_weight(parameter: Parameter, form: Form) -> Any:
-    return jax.eval_shape(form.convert, jax.ShapeDtypeStruct(parameter.shape, jnp.float32))
+def abstract_weight(parameter: Parameter, form: Form) -> PyTree:
+    """Returns the shapes and dtypes of a weight as it is held."""
+    return _abstract(parameter.shape, form.of(parameter))
 
 
-def load_weights(source: WeightSource, forms: Mapping[str, Form], mesh: Mesh) -> tuple[dict[str, Any], dict[str, int]]:
-    """The weights that `forms` names, and a checksum of each as its source has it, by path."""
-    weights, checksums = {}, {}
-    with progress("Loading weights", sum(len(source.parameters[path].layers) for path in forms), " tensors") as bar:
+def load_weights(
+    source: WeightSource, forms: Mapping[str, Form], mesh: Mesh
+) -> tuple[dict[str, HeldWeight], dict[str, int]]:
+    """Returns the weights that `forms` names, and each one's checksum in its source, by path."""
+    weights = {}
+    checksums = {}
+    pieces = sum(len(source.parameters[path].layers) for path in forms)
+    with progress("Loading weights", pieces, " tensors") as bar:
         for path, form in forms.items():
-            parameter = source.parameters[path]
-            abstract = abstract_weight(parameter, form)
-            places = shardings_of({path: abstract}, source.parameters, mesh)[path]
-            shared = _shared(source, path, form, places)
-            weight, total = None, 0
-            if parameter.stacked and shared is None:
-                weight = jax.jit(_blank, static_argnums=(0, 1), out_shardings=places)(parameter.shape, form)
-            store = jax.jit(_store, static_argnums=3, donate_argnums=0, out_shardings=(places, None))
-            for layer in parameter.layers:
-                piece = source.piece(path, layer, mesh)
-                weight, digest = (
-                    store(weight, piece, layer, form) if shared is None else (shared, _digest(piece, layer))
-                )
-                total += int(digest)  # waits, so that the host holds one piece at a time
-                bar.update()
-            weights[path], checksums[path] = weight, total
+            form = form.of(source.parameters[path])
+            weights[path], checksums[path] = _load(source, path, form, mesh, bar.update)
     return weights, checksums
 
 
 def checksum_of(source: WeightSource, path: str, mesh: Mesh) -> int:
-    """The one that `load_weights` gives, without keeping the weight."""
-    return sum(int(_digest(source.piece(path, layer, mesh), layer)) for layer in source.parameters[path].layers)
+    """Returns the checksum that `load_weights` would, without keeping the weight."""
+    layers = source.parameters[path].layers
+    return sum(int(_digest(source.piece(path, layer, mesh), layer)) for layer in layers)
 
 
-def _blank(shape: tuple[int, ...], form: Form) -> Any:
-    abstract = jax.eval_shape(form.convert, jax.ShapeDtypeStruct(shape, jnp.float32))
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract)
+def _load(
+    source: WeightSource, path: str, form: Form, mesh: Mesh, advance: Callable[[int], object]
+) -> tuple[HeldWeight, int]:
+    parameter = source.parameters[path]
+    abstract = {path: abstract_weight(parameter, form)}
+    sharding = shardings_of(abstract, source.parameters, mesh)[path]
+    if (given := _usable_as_given(source, path, form)) is not None:
+        advance(len(parameter.layers))
+        return jax.device_put(given, sharding), checksum_of(source, path, mesh)
+
+    weight: PyTree = None
+    if parameter.stacked:
+        blank = jax.jit(_blank, static_argnums=(0, 1), out_shardings=sharding)
+        weight = blank(parameter.shape, form)
+    store = jax.jit(_store, static_argnums=4, donate_argnums=0, out_shardings=(sharding, None))
+    total = 0
+    for layer in parameter.layers:
+        piece = source.piece(path, layer, mesh)
+        weight, digest = store(weight, piece, parameter.place(layer), layer, form)
+        total += int(digest)  # waits, so that the host holds one piece at a time
+        advance(1)
+    return weight, total
+
+
+def _abstract(shape: tuple[int, ...], form: Form) -> PyTree:
+    return jax.eval_shape(form.convert, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def _blank(shape: tuple[int, ...], form: Form) -> HeldWeight:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), _abstract(shape, form))
 
 
 @jax.jit
@@ -70,16 +98,26 @@ def _digest(piece: jax.Array, layer: jax.Array | None) -> jax.Array:
     return fold(checksum(piece), 0 if layer is None else layer)
 
 
-def _store(stack: Any, piece: jax.Array, layer: jax.Array | None, form: Form) -> tuple[Any, jax.Array]:
+def _store(
+    stack: HeldWeight | None,
+    piece: jax.Array,
+    place: jax.Array | None,
+    layer: jax.Array | None,
+    form: Form,
+) -> tuple[HeldWeight, jax.Array]:
     weight = form.convert(piece)
-    if layer is not None:
-        weight = jax.tree.map(partial(jax.lax.dynamic_update_index_in_dim, index=layer, axis=0), stack, weight)
+    if place is not None:
+        weight = with_layer(stack, weight, place)
     return weight, _digest(piece, layer)
 
 
-def _shared(source: WeightSource, path: str, form: Form, place: Any) -> jax.Array | None:
-    """The user's own array, if it can serve as a frozen weight without a second copy on the devices."""
-    given = source.source if isinstance(source, AdjustedWeights) and not source.replaced else source
-    array = given.arrays.get(path) if isinstance(given, GivenWeights) and not form.trained and not form.bits else None
-    fits = isinstance(array, jax.Array) and (array.shape, array.dtype) == (source.parameters[path].shape, form.dtype)
-    return jax.device_put(array, place) if fits else None
+def _usable_as_given(source: WeightSource, path: str, form: Form) -> jax.Array | None:
+    """Returns the user's own array, if it can serve as a frozen weight without a second copy."""
+    shape = source.parameters[path].shape
+    if isinstance(source, AdjustedWeights) and not source.replaced:
+        source = source.source
+    if not isinstance(source, GivenWeights) or form.trained or form.bits:
+        return None
+    array = source.arrays.get(path)
+    fits = isinstance(array, jax.Array) and array.shape == shape and array.dtype == form.dtype
+    return array if fits else None

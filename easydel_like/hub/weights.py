@@ -1,4 +1,7 @@
-"""Where a base model's weights come from. Each source hands them out a piece, that is one layer's tensor, at a time."""
+"""Where a base model's weights come from.
+
+Each source hands them out a piece at a time. A piece is one layer's part of a weight.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,106 +16,126 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, named_weights
 from easydel_core.quantization import QuantizedWeight
-from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.declaration import Parameter
 from easydel_like.models.model import without_root
-from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter, parameters_of
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
+from easydel_like.models.weight_mapping import Tensor, whole_index
 
 TIED_HEAD = "lm_head.weight"
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class WeightSource(Protocol):
+    """A model's weights, by path."""
+
     @property
     def parameters(self) -> Mapping[str, Parameter]: ...
 
     def dtype(self, path: str) -> np.dtype: ...
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
-        """In the source's dtype and our orientation, sharded."""
+        """Returns a layer's piece, sharded, in the source's dtype and our orientation."""
 
 
 def stored_shape(parameter: Parameter) -> tuple[int, ...]:
-    shape = parameter.shape[parameter.stacked + bool(parameter.experts) :]
-    return shape[::-1] if parameter.transposed else shape
+    """Returns the shape of each tensor that `parameter.names` lists."""
+    shape = parameter.stored_piece_shape
+    return shape[1:] if parameter.is_stored_by_expert else shape
 
 
-def read_piece(parameter: Parameter, tensors: list[Any], mesh: Mesh) -> jax.Array:
-    """Each host reads only its devices' slices. `tensors` has one `StoredTensor` for each expert, or just one."""
+def read_piece(parameter: Parameter, tensor: Tensor, mesh: Mesh) -> jax.Array:
+    """Reads a piece from a checkpoint. Each host reads only its own devices' slices."""
     spec = list(parameter.piece_sharding(mesh).spec)
-    spec = [*spec[:-2], spec[-1], spec[-2]] if parameter.transposed else spec
-
-    def read(index: Any) -> np.ndarray:
-        if parameter.experts:
-            return np.stack([tensor.read(index[1:]) for tensor in tensors[index[0]]])
-        return tensors[0].read(index)
-
-    shape = (len(tensors),) * bool(parameter.experts) + stored_shape(parameter)
-    piece = jax.make_array_from_callback(shape, NamedSharding(mesh, PartitionSpec(*spec)), read)
+    if parameter.transposed:
+        spec[-2:] = spec[-1], spec[-2]
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    piece = jax.make_array_from_callback(tensor.shape, sharding, lambda at: tensor.read(at or ()))
     return piece.mT if parameter.transposed else piece
 
 
-def _refuse_mismatch(source: str, expected: Mapping[str, tuple[int, ...]], found: Mapping[str, Any]) -> None:
-    misshapen = [
-        f"{name} is {tuple(found[name].shape)} and should be {shape}"
-        for name, shape in expected.items()
-        if name in found and tuple(found[name].shape) != shape
-    ]
-    problems = {"missing": expected.keys() - found, "extra": found.keys() - expected, "misshapen": misshapen}
+def _refuse_mismatch(source: str, expected: Shapes, tensors: Mapping[str, Any]) -> None:
+    found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    problems = {
+        "missing": expected.keys() - found,
+        "extra": found.keys() - expected,
+        "misshapen": [
+            f"{name} is {found[name]} and should be {shape}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
+        ],
+    }
     listed = "; ".join(f"{kind}: {some_of(names)}" for kind, names in problems.items() if names)
     if listed:
         raise UserError(
-            f"The tensors of {source} do not match the model's config ({listed}). Check that both belong together."
+            f"The tensors of {source} do not match the model's config ({listed}). "
+            "Check that both belong together."
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class _ExpertSlice:
-    """One expert's matrix within the fused tensors that transformers 5 can write."""
+class _Joined:
+    """Tensors of one shape, seen as one with a further axis in front."""
 
-    fused: StoredTensor
-    expert: int
-    rows: range
+    tensors: list[Tensor]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.rows), self.fused.shape[2])
+        return (len(self.tensors), *self.tensors[0].shape)
 
     @property
     def dtype(self) -> np.dtype:
-        return self.fused.dtype
+        return self.tensors[0].dtype
 
-    def read(self, index: tuple[slice, ...]) -> np.ndarray:
-        rows = self.rows[index[0]]
-        return self.fused.read((slice(self.expert, self.expert + 1), slice(rows.start, rows.stop), index[1]))[0]
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        chosen, *within = whole_index(index, self.shape)
+        return np.stack([tensor.read(tuple(within)) for tensor in self.tensors[chosen]])
 
 
 class StoredWeights:
     """A checkpoint's safetensors, checked against its config before any is read."""
 
-    def __init__(self, config: PretrainedConfig, stored: Mapping[str, StoredTensor], source: str) -> None:
+    def __init__(self, config: PretrainedConfig, stored: Mapping[str, Tensor], source: str) -> None:
         self.parameters = parameters_of(config)
-        self._tensors: dict[str, Any] = {}
-        for key, tensor in stored.items():
-            if (name := config.standard_name(key)) is not None:
-                self._tensors |= _unfused(config, name, tensor)
+        tensors: Mapping[str, Tensor] = {
+            name: tensor
+            for key, tensor in stored.items()
+            if (name := config.standard_name(key)) is not None
+        }
+        for mapping in config.weight_mappings():
+            tensors = mapping.from_checkpoint(tensors)
+        self._tensors = dict(tensors)
         if HEAD not in self.parameters and TIED_HEAD in self._tensors:
             self._drop_tied_head(source)
-        expected = {
-            name: stored_shape(parameter)
-            for parameter in self.parameters.values()
-            for layer in parameter.layers
-            for name in parameter.names(layer)
+        _refuse_mismatch(source, self._expected_shapes(), self._tensors)
+        self._dtypes = {
+            path: self._tensor(parameter, parameter.layers[0]).dtype
+            for path, parameter in self.parameters.items()
         }
-        _refuse_mismatch(source, expected, self._tensors)
-        self._dtypes = {path: self._tensors[p.names(p.layers[0])[0]].dtype for path, p in self.parameters.items()}
+
+    def _expected_shapes(self) -> Shapes:
+        """A piece with experts may come as one tensor, or as one for each expert."""
+        shapes = {}
+        for parameter in self.parameters.values():
+            for layer in parameter.layers:
+                if parameter.name(layer) in self._tensors:
+                    shapes[parameter.name(layer)] = parameter.stored_piece_shape
+                else:
+                    shapes |= dict.fromkeys(parameter.names(layer), stored_shape(parameter))
+        return shapes
+
+    def _tensor(self, parameter: Parameter, layer: int | None) -> Tensor:
+        if parameter.name(layer) in self._tensors:
+            return self._tensors[parameter.name(layer)]
+        return _Joined([self._tensors[name] for name in parameter.names(layer)])
 
     def _drop_tied_head(self, source: str) -> None:
         head = self._tensors.pop(TIED_HEAD)
         table = self._tensors.setdefault(self.parameters[EMBEDDINGS].name(None), head)
         if table is not head and not np.array_equal(table.read(), head.read()):
             raise UserError(
-                f"{source} has an {TIED_HEAD} of its own, but its config ties it to the embeddings. "
-                "Set overrides_of_model_config: {tie_word_embeddings: false}."
+                f"{source} has an {TIED_HEAD} of its own, but its config ties it to the "
+                "embeddings. Set overrides_of_model_config: {tie_word_embeddings: false}."
             )
 
     def dtype(self, path: str) -> np.dtype:
@@ -120,71 +143,69 @@ class StoredWeights:
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
         parameter = self.parameters[path]
-        return read_piece(parameter, [self._tensors[name] for name in parameter.names(layer)], mesh)
-
-
-def _unfused(config: PretrainedConfig, name: str, tensor: StoredTensor) -> dict[str, Any]:
-    prefix, _, last = name.rpartition(".")
-    if not prefix.endswith(".experts") or last not in ("gate_up_proj", "down_proj") or len(tensor.shape) != 3:
-        return {name: tensor}
-    modules = ("gate_proj", "up_proj") if last == "gate_up_proj" else ("down_proj",)
-    rows = tensor.shape[1] // len(modules)
-    return {
-        f"{prefix}.{expert}.{config.renames.get(module, module)}.weight": _ExpertSlice(
-            tensor, expert, range(part * rows, (part + 1) * rows)
-        )
-        for expert in range(tensor.shape[0])
-        for part, module in enumerate(modules)
-    }
+        return read_piece(parameter, self._tensor(parameter, layer), mesh)
 
 
 class GivenWeights:
     """A parameter tree that the user holds. It is never changed or donated."""
 
     def __init__(self, config: PretrainedConfig, params: Mapping[str, Any]) -> None:
-        self.parameters, self.arrays = parameters_of(config), named_weights(without_root(params))
+        self.parameters = parameters_of(config)
+        self.arrays = named_weights(without_root(params))
         if any(isinstance(weight, Adapter | QuantizedWeight) for weight in self.arrays.values()):
             raise UserError(
-                "The given params hold adapters or quantised weights. Pass easydel_core.materialize(params)."
+                "The given params hold adapters or quantised weights. "
+                "Pass easydel_core.materialize(params)."
             )
-        _refuse_mismatch("the given params", {path: p.shape for path, p in self.parameters.items()}, self.arrays)
+        expected = {path: parameter.shape for path, parameter in self.parameters.items()}
+        _refuse_mismatch("the given params", expected, self.arrays)
 
     def dtype(self, path: str) -> np.dtype:
         return np.dtype(jax.dtypes.canonicalize_dtype(self.arrays[path].dtype))
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
-        array = self.arrays[path]
-        return jax.device_put(array if layer is None else array[layer], self.parameters[path].piece_sharding(mesh))
+        parameter = self.parameters[path]
+        piece = parameter.piece_of(self.arrays[path], layer)
+        return jax.device_put(piece, parameter.piece_sharding(mesh))
 
 
 @dataclasses.dataclass
 class AdjustedWeights:
-    """A source as a run needs it: a tied head made separate, a grown vocabulary, and an adapter's whole tensors."""
+    """A source as a run needs it.
+
+    Attributes:
+        source: The base model's weights.
+        parameters: The run's, which may have a separate head or a larger vocabulary.
+        replaced: An adapter's whole tensors, by name, which take the place of the base's.
+    """
 
     source: WeightSource
     parameters: Mapping[str, Parameter]
-    replaced: Mapping[str, StoredTensor] = dataclasses.field(default_factory=dict)
+    replaced: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
 
     def dtype(self, path: str) -> np.dtype:
         return self.source.dtype(path if path in self.source.parameters else EMBEDDINGS)
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
         parameter = self.parameters[path]
+        is_table = path in (EMBEDDINGS, HEAD)
         if parameter.name(layer) in self.replaced:
             tensor = self.replaced[parameter.name(layer)]
-            shape = tensor.shape[::-1] if parameter.transposed else tensor.shape
-            own = dataclasses.replace(parameter, shape=parameter.shape[: parameter.stacked] + shape)
-            piece = read_piece(own, [tensor], mesh)
+            as_stored = parameter
+            if is_table:  # it may have fewer rows than the run's
+                shape = tensor.shape[::-1] if parameter.transposed else tensor.shape
+                as_stored = dataclasses.replace(parameter, shape=shape)
+            piece = read_piece(as_stored, tensor, mesh)
         elif path in self.source.parameters:
             piece = self.source.piece(path, layer, mesh)
         else:
             piece = self.source.piece(EMBEDDINGS, None, mesh).T
-        return _grown(piece, parameter.shape, int(path == HEAD)) if path in (EMBEDDINGS, HEAD) else piece
+        return _grown(piece, parameter.shape, int(path == HEAD)) if is_table else piece
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _grown(table: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
-    """New tokens start at the mean of the old, so that they barely disturb what the model predicts."""
+    """Adds tokens at the mean of the old, so that they barely disturb what the model predicts."""
     if table.shape == shape:
         return table
     mean = table.mean(axis, jnp.float32, keepdims=True).astype(table.dtype)

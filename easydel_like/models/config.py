@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from easydel_core.errors import UserError, did_you_mean
@@ -11,52 +11,110 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.models import execution
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.rope import Rope, make_rope
+from easydel_like.models.weight_mapping import WeightMapping, fused_experts
 
 FAMILIES: dict[str, type["PretrainedConfig"]] = {}
 COMMON_DEFAULTS = {
-    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": None,
-    "head_dim": None, "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048,
-    "tie_word_embeddings": False, "attention_bias": False, "attention_dropout": 0.0, "initializer_range": 0.02,
-    "pad_token_id": None, "eos_token_id": None, "layer_types": None,
-}  # fmt: skip
-NEVER_SUPPORTED = ("quantization_config", "use_bidirectional_attention", "add_cross_attention", "per_layer_config")
-OPTIONAL = ("rope_scaling", "rope_parameters", "original_max_position_embeddings", "num_local_experts")
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "attention_dropout": 0.0,
+    "initializer_range": 0.02,
+    "pad_token_id": None,
+    "eos_token_id": None,
+    "layer_types": None,
+}
+NEVER_SUPPORTED = (
+    "quantization_config",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "per_layer_config",
+)
+OPTIONAL = (
+    "rope_scaling",
+    "rope_parameters",
+    "original_max_position_embeddings",
+    "num_local_experts",
+)
 # EasyDeL's switches for choices that are made for you here.
-WITHOUT_EFFECT = re.compile(r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend")
+WITHOUT_EFFECT = re.compile(
+    r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend"
+)
 SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
 
 
 def register_family(family: type["PretrainedConfig"]) -> type["PretrainedConfig"]:
-    """A class decorator: checkpoints with the class's `model_type` will load through it."""
+    """Makes checkpoints with the class's `model_type` load through it.
+
+    Args:
+        family: A subclass of `PretrainedConfig`.
+
+    Returns:
+        The class itself, so this serves as a decorator.
+
+    Example:
+        >>> @register_family
+        ... class MyLlamaConfig(LlamaConfig):
+        ...     model_type = "my_llama"
+    """
     FAMILIES[family.model_type] = family
     return family
 
 
 def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
-    """From the contents of a `config.json`, as transformers 4 or 5 writes it."""
+    """Reads the contents of a `config.json`, as transformers 4 or 5 writes it."""
     model_type = str(fields.get("model_type"))
     if model_type not in FAMILIES:
         raise UserError(
-            f"The model family {model_type!r} is not supported.{did_you_mean(model_type, FAMILIES)} "
-            f"Supported: {', '.join(sorted(FAMILIES))}. docs/models.md shows how to add one."
+            f"The model family {model_type!r} is not supported."
+            f"{did_you_mean(model_type, FAMILIES)} Supported: {', '.join(sorted(FAMILIES))}. "
+            "docs/models.md shows how to add one."
         )
     # Old checkpoints have a torch switch named gradient_checkpointing.
-    return FAMILIES[model_type](**{name: value for name, value in fields.items() if name not in execution.FIELDS})
+    own = {name: value for name, value in fields.items() if name not in execution.FIELDS}
+    return FAMILIES[model_type](**own)
 
 
 class PretrainedConfig:
-    """Keywords are `config.json` fields or `Execution` fields, and both kinds read and write as attributes."""
+    """A model's config, and the base class of every family.
+
+    Args:
+        **keywords: Fields of `config.json`, and settings of how the model runs, such as
+            `attn_mechanism`. Both kinds read and write as attributes.
+
+    Attributes:
+        model_type: The family's name in `config.json`.
+        torch_class: The transformers class that an export names.
+        defaults: transformers' own, since a `config.json` may leave fields out.
+        renames: From parts of our module names, which are Llama's, to the family's.
+        stores_inputs_first: Whether matrices are stored [inputs, outputs], as GPT-2's are.
+        decoder_module: Where PEFT finds the decoder.
+        origin: The folder or hub id, and the revision, that a user loaded it from.
+
+    Example:
+        >>> config = LlamaConfig(hidden_size=64, use_scan_mlp=True)
+        >>> config.architecture().head_dim
+        2
+    """
 
     model_type: ClassVar[str]
     torch_class: ClassVar[str]
-    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' own, since a config.json may leave fields out
-    renames: ClassVar[Mapping[str, str]] = {}  # from parts of our module names, which are Llama's, to the family's
-    stores_inputs_first: ClassVar[bool] = False  # GPT-2's matrices are [inputs, outputs]; PyTorch's are the reverse
-    decoder_module: ClassVar[str] = "model"  # where PEFT finds the decoder
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    renames: ClassVar[Mapping[str, str]] = {}
+    stores_inputs_first: ClassVar[bool] = False
+    decoder_module: ClassVar[str] = "model"
 
     fields: dict[str, Any]
     execution: execution.Execution
-    origin: tuple[str, str | None] | None = None  # the folder or hub id and the revision that a user loaded it from
+    origin: tuple[str, str | None] | None = None
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
@@ -84,39 +142,45 @@ class PretrainedConfig:
             self.__dict__[name] = value
         elif name != "model_type":
             self.fields[name] = value
-            # In transformers 5's spelling the nested value would win, and the new one be ignored.
+            # In transformers 5's spelling, the nested value would win over the new one.
             if name == "rope_theta" and self.fields.get("rope_parameters"):
-                nested = self.fields["rope_parameters"] = copy.deepcopy(self.fields["rope_parameters"])
+                nested = copy.deepcopy(self.fields["rope_parameters"])
+                self.fields["rope_parameters"] = nested
                 nested.get("full_attention", nested)[name] = value
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.fields}, {self.execution})"
 
     def knows(self, name: str) -> bool:
+        """Returns whether the family reads a field of this name."""
         return hasattr(self, name) or name in (*NEVER_SUPPORTED, *OPTIONAL)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Returns a field, or `default` if neither the config nor its family has it."""
         return getattr(self, name, default)
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields or settings changed."""
         other = copy.deepcopy(self)
         PretrainedConfig.__init__(other, **changes)
         return other
 
     def add_basic_configurations(self, **settings: Any) -> None:
-        """Changes how the model runs, in place. Settings that are left out, or None, keep their values."""
+        """Changes how the model runs, in place. Settings that are None keep their values."""
         settings = {name: value for name, value in settings.items() if value is not None}
         idle = [name for name in settings if WITHOUT_EFFECT.fullmatch(name)]
-        for name in settings.keys() - {*idle, *execution.FIELDS}:
+        changes = {name: value for name, value in settings.items() if name not in idle}
+        if unknown := [name for name in changes if name not in execution.FIELDS]:
             raise UserError(
-                f"{name} is not a setting of add_basic_configurations.{did_you_mean(name, execution.FIELDS)}"
+                f"{unknown[0]} is not a setting of add_basic_configurations."
+                f"{did_you_mean(unknown[0], execution.FIELDS)}"
             )
         if idle:
             note_no_effect(idle)
-        self.execution = dataclasses.replace(self.execution, **{k: v for k, v in settings.items() if k not in idle})
+        self.execution = dataclasses.replace(self.execution, **changes)
 
     def architecture(self) -> Architecture:
-        """Llama's reading of the fields. A family overrides this, and replaces what differs."""
+        """Returns Llama's reading of the fields. A family extends it, and replaces what differs."""
         self.refuse(*NEVER_SUPPORTED)
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return Architecture(
@@ -139,42 +203,60 @@ class PretrainedConfig:
         )
 
     def refuse(self, *names: str) -> None:
-        for name in filter(self.get, names):
+        """Raises a `UserError` if the config sets any of these fields."""
+        if found := [name for name in names if self.get(name)]:
             raise UserError(
-                f"The model's config sets {name}, which is not supported for {self.model_type}. "
-                "Use a checkpoint without it."
+                f"The model's config sets {found[0]}, which is not supported for "
+                f"{self.model_type}. Use a checkpoint without it."
             )
 
     def sliding_layers(self, default: list[bool]) -> tuple[bool, ...]:
-        for kind in set(self.layer_types or ()) - {"full_attention", "sliding_attention"}:
-            raise UserError(f"layer_types has {kind!r}. Only full_attention and sliding_attention are supported.")
-        return tuple([kind == "sliding_attention" for kind in self.layer_types] if self.layer_types else default)
+        """Returns which layers have a window, by `layer_types` or else by `default`."""
+        if not self.layer_types:
+            return tuple(default)
+        if unknown := set(self.layer_types) - {"full_attention", "sliding_attention"}:
+            raise UserError(
+                f"layer_types has {min(unknown)!r}. "
+                "Only full_attention and sliding_attention are supported."
+            )
+        return tuple(kind == "sliding_attention" for kind in self.layer_types)
 
     def rope_fields(self) -> dict[str, Any]:
-        """RoPE's settings in transformers 5's form, from either spelling."""
+        """Returns RoPE's settings in transformers 5's form, from either spelling."""
         given = dict(self.get("rope_scaling") or self.get("rope_parameters") or {})
         if any(isinstance(value, dict) for value in given.values()):
-            raise UserError(f"rope_parameters by layer type is not supported for {self.model_type}.")
+            raise UserError(
+                f"rope_parameters by layer type is not supported for {self.model_type}."
+            )
         theta = (self.get("rope_parameters") or {}).get("rope_theta", self.rope_theta)
         fields = {"rope_type": given.pop("type", "default"), "rope_theta": theta} | given
-        if fields["rope_type"] in SCALED_FROM_ORIGINAL and self.get("original_max_position_embeddings"):
-            fields["original_max_position_embeddings"] = self.original_max_position_embeddings
+        original = self.get("original_max_position_embeddings")
+        if fields["rope_type"] in SCALED_FROM_ORIGINAL and original:
+            fields["original_max_position_embeddings"] = original
         return fields
 
     def rope(self, fields: Mapping[str, Any]) -> Rope:
+        """Returns the RoPE for this model's heads, from settings like `rope_fields()`."""
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return make_rope(fields, head_dim, self.max_position_embeddings)
 
     def standard_name(self, stored: str) -> str | None:
-        """A checkpoint's tensor under the name that transformers gives it today; None if it is no weight."""
+        """Returns a stored tensor's name as transformers gives it today, or None to skip it."""
         return None if stored.endswith("rotary_emb.inv_freq") else stored
 
+    def weight_mappings(self) -> Sequence[WeightMapping]:
+        """Returns how checkpoints differ from the declared tensors, after `standard_name`.
+
+        By default, experts may be stored fused or apart, and are exported apart.
+        """
+        return fused_experts(self.renames, exported=False)
+
     def as_given(self) -> dict[str, Any]:
-        """What `config_from_dict` turns back into this config."""
+        """Returns what `config_from_dict` turns back into this config."""
         return self.fields | {"model_type": self.model_type}
 
     def to_dict(self) -> dict[str, Any]:
-        """For `config.json`: the fields as they came, with the spellings that transformers 4 needs beside them."""
+        """Returns the fields for `config.json`, with the spellings that transformers 4 needs."""
         fields = self.fields | {"model_type": self.model_type, "architectures": [self.torch_class]}
         if self.architecture().rope is not None:
             scaling = self.rope_fields()

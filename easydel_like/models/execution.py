@@ -1,7 +1,7 @@
 """How a model runs: the settings that change its speed and memory, but not its numbers."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 
@@ -13,10 +13,11 @@ from easydel_core.projection import LOW_RANK
 from easydel_like.config import axolotl_keys
 
 WITHOUT_PALLAS = ("TPU v2", "TPU v3")  # Mosaic has no bfloat16 matmul for them
-# Where the Pallas loss's schedule is shorter than XLA's estimate for its twin: see benchmarks/kernel_schedule.py.
+# Where the Pallas loss's schedule is shorter than XLA's estimate for the plain loss.
+# benchmarks/kernel_schedule.py compares the two.
 FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5e", "TPU v5", "TPU v5p")
-# What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered weights and
-# elementwise results are never kept: they are large, and cheap to make again.
+# What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered
+# weights and elementwise results are never kept: they are large, and cheap to make again.
 KEPT: dict[bool | str, tuple[str, ...]] = {
     True: (),
     "save_attention": (ATTENTION, LOW_RANK),
@@ -28,7 +29,11 @@ KEPT: dict[bool | str, tuple[str, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """The fields mean what the run configuration's keys of the same names do; `axis_dims` is `sharding_array`."""
+    """How a model runs.
+
+    The fields mean what the run configuration's keys of the same names do, and `axis_dims` is
+    `sharding_array`. Kernels follow the ambient mesh's devices, and not the default backend.
+    """
 
     axis_dims: tuple[int, ...] = (1, -1, 1, 1)
     kernels: str = "auto"
@@ -41,10 +46,12 @@ class Execution:
     gradient_checkpointing: bool | str = True
 
     def __post_init__(self) -> None:
-        mechanism, policy = self.attn_mechanism, self.gradient_checkpointing or False
+        mechanism = axolotl_keys.ATTENTION_MECHANISMS.get(self.attn_mechanism, self.attn_mechanism)
+        policy = self.gradient_checkpointing or False
+        known_policy = axolotl_keys.RECOMPUTATION_POLICIES.get(str(policy), policy)
         object.__setattr__(self, "axis_dims", tuple(self.axis_dims))
-        object.__setattr__(self, "attn_mechanism", axolotl_keys.ATTENTION_MECHANISMS.get(mechanism, mechanism))
-        object.__setattr__(self, "gradient_checkpointing", axolotl_keys.RECOMPUTATION_POLICIES.get(str(policy), policy))
+        object.__setattr__(self, "attn_mechanism", mechanism)
+        object.__setattr__(self, "gradient_checkpointing", known_policy)
         if self.attn_mechanism != "auto":
             AttentionKernel(self.attn_mechanism)
         if self.gradient_checkpointing not in KEPT:
@@ -54,22 +61,40 @@ class Execution:
 
     @property
     def pallas(self) -> bool:
-        """Like the choices below, this follows the ambient mesh's devices and not the default backend."""
-        return self.kernels == "pallas" or (self.kernels == "auto" and on_tpu() and device_kind() not in WITHOUT_PALLAS)
+        """Whether the layers use Pallas kernels."""
+        if self.kernels == "auto":
+            return on_tpu() and device_kind() not in WITHOUT_PALLAS
+        return self.kernels == "pallas"
 
     @property
     def pallas_loss(self) -> bool:
-        return self.kernels == "pallas" or (self.kernels == "auto" and device_kind() in FUSED_LOSS_WINS)
+        """Whether the loss does."""
+        if self.kernels == "auto":
+            return device_kind() in FUSED_LOSS_WINS
+        return self.kernels == "pallas"
 
     def attention_kernel(self, has_dropout: bool) -> AttentionKernel:
-        mechanism = self.attn_mechanism
-        if mechanism == "auto":
-            mechanism = "ring" if shards_of("length") > 1 else "splash" if self.pallas and not has_dropout else "flash"
-        return AttentionKernel(mechanism, self.pallas, self.block_q, self.block_k, self.block_k_major)
+        """Returns how attention is computed."""
+        if self.attn_mechanism != "auto":
+            mechanism = self.attn_mechanism
+        elif shards_of("length") > 1:
+            mechanism = "ring"
+        elif self.pallas and not has_dropout:
+            mechanism = "splash"
+        else:
+            mechanism = "flash"
+        blocks = (self.block_q, self.block_k, self.block_k_major)
+        return AttentionKernel(mechanism, self.pallas, *blocks)
 
     @property
-    def recomputation_policy(self) -> Any:
+    def recomputation_policy(self) -> Callable[..., bool]:
+        """The policy for `jax.checkpoint` around a layer."""
         return jax.checkpoint_policies.save_only_these_names(*KEPT[self.gradient_checkpointing])
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Execution))
+
+
+def pallas_in_words() -> str:
+    """Returns how a Pallas kernel runs on the ambient mesh, for a run's header."""
+    return "Pallas" if on_tpu() else "Pallas, interpreted"

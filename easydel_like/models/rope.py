@@ -8,25 +8,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from easydel_core.errors import UserError
 from easydel_core.mesh import pad_axis
 from easydel_core.precision import precision_for
 
 Fields = Mapping[str, Any]
+Frequencies = Float[np.ndarray, " pairs"]
+RopeTables = Float[Array, "2 batch length 1 rotated"]
+Heads = Float[Array, "batch length heads depth"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Radians per position for each pair of features. Examples longer than `long_after` use `long_frequencies`."""
+    """A rotary embedding.
+
+    Attributes:
+        frequencies: Radians per position, for each pair of features.
+        gain: A factor on the rotated features.
+        long_frequencies: Those of examples that are longer than `long_after`, if they differ.
+    """
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
     long_frequencies: tuple[float, ...] | None = None
     long_after: int = 0
 
-    def tables(self, position: jax.Array, example_length: jax.Array) -> jax.Array:
-        """Each feature's cosine and signed sine, [2, batch, length, 1, rotated features]."""
+    def tables(
+        self, position: Int[Array, "batch length"], example_length: Int[Array, "batch length"]
+    ) -> RopeTables:
+        """Returns each feature's cosine and signed sine."""
         frequencies = jnp.array(self.frequencies * 2)
         if self.long_frequencies is not None:
             is_long = example_length[..., None] > self.long_after
@@ -37,19 +49,22 @@ class Rope:
 
 
 @jax.custom_vjp
-def rotate(x: jax.Array, tables: jax.Array, scale: jax.Array | float) -> jax.Array:
-    """`scale` times x, [batch, length, heads, depth], with each feature turned with its partner half a table away.
+def rotate(x: Heads, tables: RopeTables, scale: Float[Array, ""] | float) -> Heads:
+    """Turns each feature with its partner half a table away, and multiplies by `scale`.
 
-    Partners are swapped by a matmul, which is exact and fuses. Slicing off halves would leave a TPU's lanes half empty.
+    Partners are swapped by a matmul, which is exact and fuses. Slicing off halves would leave a
+    TPU's lanes half empty.
     """
-    depth, rotated = x.shape[-1], tables.shape[-1]
-    cos, sin = pad_axis(tables[0], 3, depth, 1), pad_axis(tables[1], 3, depth)
+    depth = x.shape[-1]
+    rotated = tables.shape[-1]
+    cos = pad_axis(tables[0], 3, depth, 1)
+    sin = pad_axis(tables[1], 3, depth)
     swap = np.pad(np.roll(np.eye(rotated), rotated // 2, axis=0), (0, depth - rotated))
     with precision_for(x.dtype):
         return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
 
 
-def _rotate_back(saved: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, None, None]:
+def _rotate_back(saved: tuple[RopeTables, jax.Array], gradient: Heads) -> tuple[Heads, None, None]:
     tables, scale = saved
     return rotate(gradient, jnp.stack([tables[0], -tables[1]]), scale), None, None
 
@@ -58,59 +73,74 @@ rotate.defvjp(lambda x, tables, scale: (rotate(x, tables, scale), (tables, scale
 
 
 def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:
-    """`fields` is transformers 5's `rope_parameters`."""
+    """Returns the RoPE that transformers 5's `rope_parameters` describe."""
     kind = fields["rope_type"]
     if kind not in SCALINGS:
-        raise UserError(f"The RoPE type {kind!r} is not supported. The supported ones are {', '.join(SCALINGS)}.")
+        raise UserError(
+            f"The RoPE type {kind!r} is not supported. "
+            f"The supported ones are {', '.join(SCALINGS)}."
+        )
     rotated = int(head_dim * fields.get("partial_rotary_factor", 1.0))
     # In float32, as in PyTorch: over a long row, the rounding of a frequency is a visible angle.
-    base = 1 / np.float32(fields["rope_theta"]) ** (np.arange(0, rotated, 2, dtype=np.float32) / rotated)
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
+    base = 1 / np.float32(fields["rope_theta"]) ** exponents
     original = fields.get("original_max_position_embeddings") or max_positions
     given = {name: value for name, value in fields.items() if value is not None}
     derived = {"factor": max_positions / original} if kind in ("yarn", "longrope") else {}
     try:
         return SCALINGS[kind](base, derived | given, original)
     except KeyError as error:
-        raise UserError(f"RoPE of type {kind!r} needs the field {error}. Add it to the model's config.") from None
+        raise UserError(
+            f"RoPE of type {kind!r} needs the field {error}. Add it to the model's config."
+        ) from None
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
     return tuple(values.astype(np.float32).tolist())
 
 
-def _llama3(base: np.ndarray, fields: Fields, original: int) -> Rope:
-    low, high = fields["low_freq_factor"], fields["high_freq_factor"]
+def _llama3(base: Frequencies, fields: Fields, original: int) -> Rope:
+    low = fields["low_freq_factor"]
+    high = fields["high_freq_factor"]
     unscaled = np.clip((original * base / (2 * math.pi) - low) / (high - low), 0, 1)
     return Rope(_floats(base * unscaled + base / fields["factor"] * (1 - unscaled)))
 
 
-def _yarn(base: np.ndarray, fields: Fields, original: int) -> Rope:
+def _yarn(base: Frequencies, fields: Fields, original: int) -> Rope:
     def pair_that_turns(times: float) -> float:
-        return len(base) * math.log(original / (2 * math.pi * times)) / math.log(fields["rope_theta"])
+        positions_per_radian = original / (2 * math.pi * times)
+        return len(base) * math.log(positions_per_radian) / math.log(fields["rope_theta"])
 
     def gain(weight: float = 1.0) -> float:
         return 1 + 0.1 * weight * math.log(max(fields["factor"], 1))
 
-    low, high = pair_that_turns(fields.get("beta_fast") or 32), pair_that_turns(fields.get("beta_slow") or 1)
+    low = pair_that_turns(fields.get("beta_fast") or 32)
+    high = pair_that_turns(fields.get("beta_slow") or 1)
     if fields.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * len(base) - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(base) - 1)
     scaled = np.clip((np.arange(len(base)) - low) / (high - low or 1e-3), 0, 1)
     weighted = fields.get("mscale") and fields.get("mscale_all_dim")
     default = gain(fields["mscale"]) / gain(fields["mscale_all_dim"]) if weighted else gain()
+    frequencies = base * (1 - scaled) + base / fields["factor"] * scaled
+    return Rope(_floats(frequencies), fields.get("attention_factor", default))
+
+
+def _longrope(base: Frequencies, fields: Fields, original: int) -> Rope:
+    if not len(fields["short_factor"]) == len(fields["long_factor"]) == len(base):
+        raise UserError(f"RoPE's short_factor and long_factor must each have {len(base)} values.")
+    default_gain = math.sqrt(1 + math.log(max(fields["factor"], 1)) / math.log(original))
     return Rope(
-        _floats(base * (1 - scaled) + base / fields["factor"] * scaled), fields.get("attention_factor", default)
+        frequencies=_floats(base / fields["short_factor"]),
+        gain=fields.get("attention_factor", default_gain),
+        long_frequencies=_floats(base / fields["long_factor"]),
+        long_after=original,
     )
 
 
-def _longrope(base: np.ndarray, fields: Fields, original: int) -> Rope:
-    if not len(fields["short_factor"]) == len(fields["long_factor"]) == len(base):
-        raise UserError(f"RoPE's short_factor and long_factor must each have {len(base)} values.")
-    gain = fields.get("attention_factor", math.sqrt(1 + math.log(max(fields["factor"], 1)) / math.log(original)))
-    return Rope(_floats(base / fields["short_factor"]), gain, _floats(base / fields["long_factor"]), original)
-
-
-SCALINGS: dict[str, Callable[[np.ndarray, Fields, int], Rope]] = {
+SCALINGS: dict[str, Callable[[Frequencies, Fields, int], Rope]] = {
     "default": lambda base, fields, original: Rope(_floats(base)),
     "linear": lambda base, fields, original: Rope(_floats(base / fields["factor"])),
     "llama3": _llama3,

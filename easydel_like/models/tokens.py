@@ -5,22 +5,36 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
 from easydel_core import noise
 
+PerToken = Int[Array, "batch length"]
+
 
 class Tokens(NamedTuple):
-    """Every field is [batch, length] and speaks of one token, so rows can be reordered or cut anywhere."""
+    """A batch of rows. Each entry speaks of one token, so rows can be reordered or cut anywhere.
 
-    ids: jax.Array
-    index: jax.Array  # type: ignore[assignment]  # its place in the row
-    position: jax.Array  # its place in its example
-    example_length: jax.Array  # 0 for padding
-    seeds: jax.Array | None = None  # None turns dropout off
+    Attributes:
+        ids: The token.
+        index: Its place in the row.
+        position: Its place in its own example. It is 0 for padding.
+        example_length: The length of that example. In training it is 0 for padding.
+        seeds: Its seed for dropout. None turns dropout off.
+    """
+
+    ids: PerToken
+    index: PerToken  # type: ignore[assignment]
+    position: PerToken
+    example_length: PerToken
+    seeds: PerToken | None = None
 
     @classmethod
-    def of(cls, ids: jax.Array, segment_ids: jax.Array, seeds: jax.Array | None = None) -> "Tokens":
-        """`segment_ids` numbers the examples in a row, with 0 for padding. A padding token sees only itself."""
+    def of(cls, ids: PerToken, segment_ids: PerToken, seeds: PerToken | None = None) -> "Tokens":
+        """Describes rows in which `segment_ids` numbers the examples, with 0 for padding.
+
+        A padding token sees only itself.
+        """
         index = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
         padding = segment_ids == 0
         is_first = padding | (segment_ids != jnp.roll(segment_ids, 1, axis=1))
@@ -30,5 +44,5 @@ class Tokens(NamedTuple):
         return cls(ids, index, index - first, jnp.where(padding, 0, last - first + 1), seeds)
 
     def fold(self, value: jax.Array | int) -> "Tokens":
-        """The same tokens with seeds for another use of dropout."""
+        """Returns the same tokens with seeds for another use of dropout."""
         return self if self.seeds is None else self._replace(seeds=noise.fold(self.seeds, value))

@@ -87,7 +87,8 @@ def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool)
     weights = assembly.load(trained=trained, with_frozen=False)
     if assembly.trained_on is None:
         return weights
-    if merge and assembly.spec.adaptation:
+    is_whole_model = merge or assembly.spec.adaptation is None
+    if is_whole_model and assembly.spec.frozen_paths:
         found = read_base_checksums(assembly.spec, assembly.source)
         assembly.trained_on.check(found, assembly.config.base_model)
     return dataclasses.replace(weights, base_checksums=assembly.trained_on.checksums)
@@ -152,7 +153,10 @@ def _whole_model(assembly: Assembly, weights: Weights) -> _Contents:
     fields.pop("auto_map", None)  # it points to code that is not exported
     fields["dtype"] = dtypes[EMBEDDINGS]
     fields["torch_dtype"] = dtypes[EMBEDDINGS]
-    base = assembly.source.base_weights(spec) if spec.adaptation else None
+    base = assembly.source.base_weights(spec) if spec.frozen_paths else None
     by_path = named_weights(weights.params)
-    tensors = model_tensors(by_path, spec.formats, dtypes, spec.parameters, base, spec.mesh)
+    mappings = spec.model.config.weight_mappings()
+    tensors = model_tensors(
+        by_path, spec.formats, dtypes, spec.parameters, base, spec.mesh, mappings
+    )
     return _Contents(tensors, {"config.json": as_json(fields)}, notes=[])

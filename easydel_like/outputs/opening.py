@@ -143,7 +143,7 @@ def _open_checkpoint(path: epath.Path, overrides: Mapping[str, Any]) -> OpenedMo
     )
     source = ModelSource(
         base,
-        _base_files(path, config) if spec.adaptation else None,
+        _base_files(path, config) if spec.frozen_paths else None,
         adapter=_carrying_adapter(path, manifest, spec, base),
         stored_dtypes=manifest["base_dtypes"],
     )

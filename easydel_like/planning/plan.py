@@ -7,9 +7,11 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from easydel_core.errors import UserError
 from easydel_like.console import stage
+from easydel_like.models.architecture import attentions_of, mixers_of, mixing_flops
 from easydel_like.planning.advice import advice_for
 from easydel_like.planning.hlo import work_of
 from easydel_like.runtime.chips import GIB, chip_of
@@ -122,14 +124,18 @@ def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:
     job, chip = step.job, chip_of(step.job.mesh)
     if not hlo or chip is None or chip.flops_per_cycle is None:
         return {}
-    arch, work, length = job.arch, work_of(hlo), job.config.sequence_len
-    tokens, window = job.rows_per_update * length, min(arch.window or length, length)
-    pairs = tokens * (
-        (arch.layers - arch.windowed_layers) * length / 2 + arch.windowed_layers * window * (1 - window / length / 2)
-    )
+    work = work_of(hlo)
+    tokens = job.rows_per_update * job.config.sequence_len
+    context = jnp.arange(1.0, job.config.sequence_len + 1)
+    mixing = tokens * float(mixing_flops(job.arch, context).mean())
     flops = FlopCounter.of(job.spec)
-    # The backward kernels form the scores twice more, and a recomputed layer runs the forward kernel again.
-    attention = flops(0, 0, pairs) * (22 if job.config.gradient_checkpointing is True else 18) / 12 / job.mesh.size
+
+    # The compiler's cycles leave out the attention kernels. The backward ones form the scores twice
+    # more, and a recomputed layer runs the forward one again.
+    layers = mixers_of(job.arch)
+    forward = sum(layers[x] * float(x.flops(context).mean()) for x in attentions_of(job.arch))
+    forward_passes = 5.5 if job.config.gradient_checkpointing is True else 4.5
+    attention = tokens * forward * forward_passes / job.mesh.size
     cycles = work.cycles + work.kernel_flops / KERNEL_EFFICIENCY / chip.flops_per_cycle
     seconds = (cycles * chip.flops_per_cycle + attention / ATTENTION_EFFICIENCY) / chip.peak_flops
     return {
@@ -137,5 +143,5 @@ def _estimates(step: TrainStep, hlo: str) -> dict[str, float]:
         "collective_bytes": math.ceil(work.collective_bytes),
         "step_seconds": seconds,
         "tokens_per_second": tokens / seconds,
-        "mfu": flops(tokens, tokens, pairs) / seconds / (chip.peak_flops * job.mesh.size),
+        "mfu": flops(tokens, tokens, mixing) / seconds / (chip.peak_flops * job.mesh.size),
     }

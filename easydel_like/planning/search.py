@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from easydel_core.mesh import slice_count
 from easydel_like.config import RunConfig
 from easydel_like.console import log
+from easydel_like.models.architecture import attention_heads
 from easydel_like.models.execution import KEPT
 from easydel_like.planning.plan import Plan, compile_plan, memory_limit
 from easydel_like.planning.prediction import Choice, Predictor
@@ -45,8 +46,9 @@ def _divisors(number: int) -> list[int]:
 
 def _meshes(job: Job) -> Iterator[tuple[int, ...]]:
     devices, slices = job.mesh.size, slice_count(job.mesh.devices.flat)
+    heads = attention_heads(job.arch)
     for dp, tp, sp in itertools.product(_divisors(devices), repeat=3):
-        divides = devices % (dp * tp * sp) == 0 and dp % slices == 0 and job.arch.heads % tp == 0
+        divides = devices % (dp * tp * sp) == 0 and dp % slices == 0 and heads % tp == 0
         if divides and (sp == 1 or job.config.sequence_len >= SHORTEST_SHARD * sp):
             yield dp, devices // (dp * tp * sp), tp, sp
 

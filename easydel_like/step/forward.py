@@ -17,6 +17,7 @@ from easydel_core.loss import next_token_targets, ratio
 from easydel_core.mesh import constrain, shards_of
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.data import Batch
+from easydel_like.models.architecture import allows_reordering, mixing_flops
 from easydel_like.models.tokens import Tokens
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import BoundModel, Models
@@ -32,7 +33,7 @@ class Workload(NamedTuple):
 
     tokens: Float[Array, ""]
     supervised_tokens: Float[Array, ""]
-    attended_pairs: Float[Array, ""]  # of a query and a key that it sees, over all layers
+    mixing_flops: Float[Array, ""]  # forward, in all mixers, apart from their linear modules
 
 
 class Totals(NamedTuple):
@@ -56,7 +57,8 @@ def token_batch(
     tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
     rows = TokenBatch(tokens, targets, mask, flat.segment_ids, dict(flat.numbers), group_size)
-    if spec.model.config.execution.attention_kernel(False).mechanism == "ring":
+    is_ring = spec.model.config.execution.attention_kernel(False).mechanism == "ring"
+    if is_ring and allows_reordering(spec.arch):
         order = balanced_order(length, shards_of("length"))
         rows = jax.tree.map(lambda x: x[:, order], rows)
     return jax.tree.map(lambda x: constrain(x.reshape(shape), (None, "batch", "length")), rows)
@@ -126,10 +128,7 @@ def _checked(metrics: object, job: Job) -> OrderedDict[str, Mean]:
 
 
 def _workload(spec: ModelSpec, batch: TokenBatch) -> Workload:
-    arch = spec.arch
     is_real = batch.tokens.example_length > 0
-    seen = (batch.tokens.position + 1.0) * is_real
-    seen_in_window = jnp.minimum(seen, arch.window or 0)
-    full_layers = arch.layers - arch.windowed_layers
-    pairs = full_layers * seen.sum() + arch.windowed_layers * seen_in_window.sum()
-    return Workload(is_real.sum(dtype=jnp.float32), batch.mask.sum(), pairs)
+    context = (batch.tokens.position + 1.0) * is_real
+    flops = mixing_flops(spec.arch, context).sum()
+    return Workload(is_real.sum(dtype=jnp.float32), batch.mask.sum(), flops)

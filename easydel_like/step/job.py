@@ -9,7 +9,7 @@ from easydel_core.errors import UserError
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
-from easydel_like.models.architecture import Architecture
+from easydel_like.models.architecture import Architecture, aux_loss_of
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.objectives.sft import SupervisedFineTuning
@@ -40,10 +40,11 @@ class Job:
     @property
     def aux_loss_coefficient(self) -> float:
         """The coefficient of the routers' load-balancing loss."""
-        if self.arch.experts is None:
+        from_model = aux_loss_of(self.arch)
+        if from_model is None:
             return 0.0
         chosen = self.config.router_aux_loss_coef
-        return self.arch.experts.aux_loss if chosen is None else chosen
+        return from_model if chosen is None else chosen
 
     @property
     def data_shards(self) -> int:
@@ -67,7 +68,7 @@ def make_job(
     config: ResolvedConfig, spec: ModelSpec, objective: TrainingObjective | None = None
 ) -> Job:
     """Returns the job, whose objective is SFT unless one is given."""
-    if config.router_aux_loss_coef and not spec.arch.experts:
+    if config.router_aux_loss_coef and aux_loss_of(spec.arch) is None:
         note_no_effect(["router_aux_loss_coef (the model has no experts)"])
     if objective is None:
         return Job(config, spec, SupervisedFineTuning.from_keys(config, spec.arch.vocab_size))

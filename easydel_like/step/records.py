@@ -101,7 +101,8 @@ class Recorder:
             if spec.adaptation and parameter.path in spec.adaptation.ranks:
                 layers = [layer for layer in layers if spec.adaptation.rank(parameter, layer)]
             tensors[array] = [
-                _NamedTensor(layer or 0, tensor_name(parameter, field, layer)) for layer in layers
+                _NamedTensor(parameter.place(layer) or 0, tensor_name(parameter, field, layer))
+                for layer in layers
             ]
         return tensors
 

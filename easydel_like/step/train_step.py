@@ -124,7 +124,7 @@ class TrainStep:
         result = {}
         for name, tensor in trained.items():
             parameter, field = owner(name, job.spec.parameters)
-            adds_up_slices = job.config.use_scan_mlp and "/mlp/" in name
+            adds_up_slices = job.config.use_scan_mlp and parameter.is_in_feed_forward
             if parameter.is_projection and field != "magnitude" and not adds_up_slices:
                 tensor = tensor.astype(job.model.dtype)
             result[name] = gather(tensor, field_axes(field, parameter.axes)) if field else tensor

@@ -5,6 +5,7 @@ import jax
 from easydel_core.mesh import MESH_AXES
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.console import log
+from easydel_like.models.architecture import attention_heads
 from easydel_like.outputs.exporting import MASKED_ADAPTER
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.runtime.interruption import Stop
@@ -59,7 +60,7 @@ def _warn_of_waste(step: TrainStep) -> None:
             config.gradient_accumulation_steps,
             multiple,
         )
-    heads = job.arch.heads
+    heads = attention_heads(job.arch)
     if heads % job.mesh.shape["tp"]:
         divisors = [size for size in range(1, heads + 1) if heads % size == 0]
         log.warning(

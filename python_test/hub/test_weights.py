@@ -23,7 +23,11 @@ def test_load_then_export_is_bit_exact(tmp_path, family):
 
 
 def test_each_device_holds_its_share_of_every_matrix(tmp_path):
-    params = open_model(write_model(tmp_path / "base", "mixtral"), sharding_array=[1, 2, 2, 2]).load().params
+    params = (
+        open_model(write_model(tmp_path / "base", "mixtral"), sharding_array=[1, 2, 2, 2])
+        .load()
+        .params
+    )
     for path, array in jax.tree.leaves_with_path(params):
         if path[-1].key != "scale" and path[-2].key != "gate":
             assert array.addressable_shards[0].data.size == array.size / 8, path
@@ -45,9 +49,14 @@ def test_a_checkpoint_that_does_not_match_is_refused_by_name(tmp_path, edit, mes
 
 def test_a_head_that_the_config_ties_must_equal_the_embeddings(tmp_path):
     def with_head(offset):
-        return lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + offset})
+        return lambda tensors: tensors.update(
+            {"lm_head.weight": tensors["model.embed_tokens.weight"] + offset}
+        )
 
-    assert "lm_head" not in open_model(write_model(tmp_path / "same", "qwen2", edit=with_head(0))).load().params
+    assert (
+        "lm_head"
+        not in open_model(write_model(tmp_path / "same", "qwen2", edit=with_head(0))).load().params
+    )
     with pytest.raises(UserError, match="tie_word_embeddings"):
         open_model(write_model(tmp_path / "other", "qwen2", edit=with_head(1))).load()
 
@@ -69,7 +78,9 @@ def test_broken_folders_are_named(tmp_path):
     with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
         open_model(base).load()
     weights.unlink()
-    (base / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {QUERY: "part-2.safetensors"}}))
+    (base / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {QUERY: "part-2.safetensors"}})
+    )
     with pytest.raises(UserError, match=r"part-2\.safetensors"):
         open_model(base).load()
     with pytest.raises(UserError, match="no folder"):

@@ -19,18 +19,37 @@ LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3], "long_factor": [2.0,
 VARIANTS = [
     (
         "llama",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "hidden_act": "gelu", "tie_word_embeddings": True},
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "head_dim": 16,
+            "hidden_act": "gelu",
+            "tie_word_embeddings": True,
+        },
     ),
     (
         "llama",
         {
-            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            }
             | ORIGINAL
         },
     ),
     (
         "llama",
-        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "beta_fast": 2} | ORIGINAL},
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 100.0,
+                "factor": 4.0,
+                "beta_fast": 2,
+            }
+            | ORIGINAL
+        },
     ),
     (
         "qwen2",
@@ -60,12 +79,17 @@ VARIANTS = [
     ),
     ("phi3", {"rope_scaling": LONGROPE, "sliding_window": 7} | ORIGINAL),
     ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 64}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40, "tie_word_embeddings": False}),
+    (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "n_inner": 40, "tie_word_embeddings": False},
+    ),
     ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
     ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 6}),
 ]
 CASES = {family: (family, {}) for family in FAMILIES}
-CASES |= {f"{family}-variant-{n}": (family, changes) for n, (family, changes) in enumerate(VARIANTS)}
+CASES |= {
+    f"{family}-variant-{n}": (family, changes) for n, (family, changes) in enumerate(VARIANTS)
+}
 
 
 def write_case(folder, name):

@@ -9,9 +9,16 @@ from support import FAMILIES as SMALL_FAMILIES
 from support import model_config
 
 SETTINGS = {
-    "axis_dims": (1, 2, 2, 2), "attn_mechanism": "ring", "block_q": 256, "block_k": 128, "block_k_major": 512,
-    "use_scan_mlp": True, "scan_mlp_chunk_size": 7, "gradient_checkpointing": "save_attention", "kernels": "xla",
-}  # fmt: skip
+    "axis_dims": (1, 2, 2, 2),
+    "attn_mechanism": "ring",
+    "block_q": 256,
+    "block_k": 128,
+    "block_k_major": 512,
+    "use_scan_mlp": True,
+    "scan_mlp_chunk_size": 7,
+    "gradient_checkpointing": "save_attention",
+    "kernels": "xla",
+}
 
 
 class Forgetful(LlamaConfig):
@@ -22,7 +29,12 @@ class Forgetful(LlamaConfig):
 @pytest.mark.parametrize("family", [*FAMILIES.values(), Forgetful])
 def test_no_subclass_can_lose_a_setting(family):
     config = family(**SETTINGS)
-    for kept in (config, copy.deepcopy(config), pickle.loads(pickle.dumps(config)), config.replace(vocab_size=9)):
+    for kept in (
+        config,
+        copy.deepcopy(config),
+        pickle.loads(pickle.dumps(config)),
+        config.replace(vocab_size=9),
+    ):
         assert {name: getattr(kept, name) for name in SETTINGS} == SETTINGS
 
 

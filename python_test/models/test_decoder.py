@@ -30,12 +30,15 @@ def test_packed_and_padded_examples_get_the_logits_that_they_have_alone(family):
 def test_shapes_that_divide_nothing_work_on_a_mesh():
     odd = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 257}
     logits = [
-        model(IDS[:1, :21], params=params).logits for model, params in (built(**odd), built(sizes=(1, 2, 2, 2), **odd))
+        model(IDS[:1, :21], params=params).logits
+        for model, params in (built(**odd), built(sizes=(1, 2, 2, 2), **odd))
     ]
     np.testing.assert_allclose(*logits, atol=2e-5)
 
 
-@pytest.mark.parametrize(("family", "sizes", "chunk"), [("llama", (1, 1, 1, 1), 5), ("mixtral", (1, 2, 1, 2), 4)])
+@pytest.mark.parametrize(
+    ("family", "sizes", "chunk"), [("llama", (1, 1, 1, 1), 5), ("mixtral", (1, 2, 1, 2), 4)]
+)
 def test_a_scanned_mlp_gives_the_same_logits(family, sizes, chunk):
     model, params = built(family, sizes)
     whole = model(IDS, params=params).logits
@@ -47,8 +50,12 @@ def test_a_scanned_mlp_needs_less_memory_on_long_rows():
     def temporary_bytes(**settings):
         model = LanguageModel(model_config(intermediate_size=2048).replace(**settings))
         ids = jnp.ones((1, 4096), jnp.int32)
-        loss = jax.grad(lambda params: run_module(model.module, params, Tokens.of(ids, ids)).hidden.sum())
-        shapes = jax.eval_shape(lambda: model.init_params(mesh=make_mesh(devices=jax.devices()[:1])))
+        loss = jax.grad(
+            lambda params: run_module(model.module, params, Tokens.of(ids, ids)).hidden.sum()
+        )
+        shapes = jax.eval_shape(
+            lambda: model.init_params(mesh=make_mesh(devices=jax.devices()[:1]))
+        )
         return jax.jit(loss).lower(shapes).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(use_scan_mlp=True, scan_mlp_chunk_size=256) < temporary_bytes() / 3
@@ -56,7 +63,11 @@ def test_a_scanned_mlp_needs_less_memory_on_long_rows():
 
 def test_dropout_follows_the_seeds_and_is_off_without_them():
     model, params = built("gpt2")
-    hidden = jax.jit(lambda seeds: run_module(model.module, params, Tokens.of(IDS, np.ones_like(IDS), seeds)).hidden)
+    hidden = jax.jit(
+        lambda seeds: (
+            run_module(model.module, params, Tokens.of(IDS, np.ones_like(IDS), seeds)).hidden
+        )
+    )
     seeds = jnp.arange(IDS.size).reshape(IDS.shape)
     np.testing.assert_array_equal(hidden(seeds), hidden(seeds))
     assert not np.allclose(hidden(seeds), hidden(seeds + 99), atol=0.01)
@@ -65,24 +76,35 @@ def test_dropout_follows_the_seeds_and_is_off_without_them():
 
 def test_input_that_would_give_wrong_logits_is_refused():
     model, params = built("gpt2", n_positions=8)
-    for arguments, cause in [(([[999]],), "vocabulary"), (([[1, 2, 3]], [[1, 0, 1]]), "gap"), ((IDS,), "positions")]:
+    for arguments, cause in [
+        (([[999]],), "vocabulary"),
+        (([[1, 2, 3]], [[1, 0, 1]]), "gap"),
+        ((IDS,), "positions"),
+    ]:
         with pytest.raises(UserError, match=cause):
             model(*arguments, params=params)
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"), [("gemma3_text", (1, 2, 2, 2)), ("gpt2", (1, 1, 1, 1)), ("mixtral", (1, 2, 1, 1))]
+    ("family", "sizes"),
+    [("gemma3_text", (1, 2, 2, 2)), ("gpt2", (1, 1, 1, 1)), ("mixtral", (1, 2, 1, 1))],
 )
 def test_cached_generation_picks_what_a_whole_forward_pass_would(family, sizes):
     model, params = built(family, sizes)
     prompts = [IDS[0, :9].tolist(), IDS[1, :2].tolist(), IDS[1, 3:8].tolist()]
     answers = generate_ids(model, params, prompts, Sampling(8))
-    rows = np.array([(prompt + answer + [0] * 9)[:17] for prompt, answer in zip(prompts, answers, strict=True)])
+    rows = np.array(
+        [(prompt + answer + [0] * 9)[:17] for prompt, answer in zip(prompts, answers, strict=True)]
+    )
     best = np.asarray(model(rows, params=params).logits).argmax(-1)
-    assert answers == [row[len(prompt) - 1 :][:8].tolist() for row, prompt in zip(best, prompts, strict=True)]
+    assert answers == [
+        row[len(prompt) - 1 :][:8].tolist() for row, prompt in zip(best, prompts, strict=True)
+    ]
     stop = answers[0][3]
     stopped = generate_ids(model, params, prompts, Sampling(8), [stop])
-    assert stopped == [answer[: answer.index(stop)] if stop in answer else answer for answer in answers]
+    assert stopped == [
+        answer[: answer.index(stop)] if stop in answer else answer for answer in answers
+    ]
 
 
 @pytest.mark.parametrize(
@@ -97,5 +119,7 @@ def test_cached_generation_picks_what_a_whole_forward_pass_would(family, sizes):
 def test_sampling_draws_from_the_right_distribution(sampling, expected):
     logits = jnp.tile(jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05])), (20000, 1))
     np.testing.assert_allclose(
-        np.bincount(sampling.choose(logits, jax.random.key(0)), minlength=4) / 20000, expected, atol=0.012
+        np.bincount(sampling.choose(logits, jax.random.key(0)), minlength=4) / 20000,
+        expected,
+        atol=0.012,
     )

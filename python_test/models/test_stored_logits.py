@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import easydel_like
-from models.stored_logits import CASES, FILE, IDS, KEPT_COLUMNS, logits_from_transformers, write_case
+from models.stored_logits import (
+    CASES,
+    FILE,
+    IDS,
+    KEPT_COLUMNS,
+    logits_from_transformers,
+    write_case,
+)
 
 STORED = np.load(FILE)
 

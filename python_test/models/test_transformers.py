@@ -18,7 +18,9 @@ IDS = np.random.default_rng(0).integers(256, size=(2, 40))
 
 
 def their_logits(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         return model(torch.tensor(IDS)).logits.numpy()
 
@@ -44,9 +46,13 @@ def test_logits_match_before_and_after_export(tmp_path, family, changes):
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_fused_experts_as_transformers_5_can_save_them(tmp_path, family):
-    model = transformers.AutoModelForCausalLM.from_pretrained(write_model(tmp_path / "base", family))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        write_model(tmp_path / "base", family)
+    )
     model.save_pretrained(tmp_path / "fused", save_original_format=False)
-    np.testing.assert_allclose(our_logits(tmp_path / "fused"), their_logits(tmp_path / "base"), atol=2e-4)
+    np.testing.assert_allclose(
+        our_logits(tmp_path / "fused"), their_logits(tmp_path / "base"), atol=2e-4
+    )
 
 
 def test_the_text_tower_of_a_multimodal_gemma_takes_an_adapter_that_peft_loads(tmp_path):
@@ -63,15 +69,23 @@ def test_the_text_tower_of_a_multimodal_gemma_takes_an_adapter_that_peft_loads(t
         "patch_size": 14,
     }
     config = transformers.Gemma3Config(
-        text_config=SMALL | {"head_dim": 8, "sliding_window": 5}, vision_config=vision, mm_tokens_per_image=4
+        text_config=SMALL | {"head_dim": 8, "sliding_window": 5},
+        vision_config=vision,
+        mm_tokens_per_image=4,
     )
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.save_pretrained(tmp_path / "base")
     write_tokenizer(tmp_path / "base")
-    np.testing.assert_allclose(our_logits(tmp_path / "base"), their_logits(tmp_path / "base"), atol=2e-4)
+    np.testing.assert_allclose(
+        our_logits(tmp_path / "base"), their_logits(tmp_path / "base"), atol=2e-4
+    )
     easydel_like.train(job_keys(tmp_path, **LORA, merge_lora=True, learning_rate=0.02))
     with torch.no_grad():
-        adapted = PeftModel.from_pretrained(whole, tmp_path / "out").eval()(torch.tensor(IDS)).logits.numpy()
+        adapted = (
+            PeftModel.from_pretrained(whole, tmp_path / "out")
+            .eval()(torch.tensor(IDS))
+            .logits.numpy()
+        )
     np.testing.assert_allclose(their_logits(tmp_path / "out/merged"), adapted, atol=2e-4)
     np.testing.assert_allclose(our_logits(tmp_path / "out"), adapted, atol=2e-4)
     assert np.abs(adapted - their_logits(tmp_path / "base")).max() > 0.01

@@ -15,6 +15,17 @@ from easydel_like.models.families.qwen3 import Qwen3Config
 from easydel_like.models.families.qwen3_moe import Qwen3MoeConfig
 
 __all__ = [
-    "GPT2Config", "Gemma2Config", "Gemma3TextConfig", "GemmaConfig", "LlamaConfig", "MistralConfig", "MixtralConfig",
-    "Olmo2Config", "OlmoConfig", "Phi3Config", "Qwen2Config", "Qwen3Config", "Qwen3MoeConfig",
-]  # fmt: skip
+    "GPT2Config",
+    "Gemma2Config",
+    "Gemma3TextConfig",
+    "GemmaConfig",
+    "LlamaConfig",
+    "MistralConfig",
+    "MixtralConfig",
+    "Olmo2Config",
+    "OlmoConfig",
+    "Phi3Config",
+    "Qwen2Config",
+    "Qwen3Config",
+    "Qwen3MoeConfig",
+]

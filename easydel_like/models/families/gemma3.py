@@ -13,12 +13,26 @@ from easydel_like.models.families.gemma2 import Gemma2Config
 
 @register_family
 class Gemma3TextConfig(Gemma2Config):
+    """The config of checkpoints whose `model_type` is `gemma3_text`.
+
+    Args:
+        **keywords: The fields of transformers' `Gemma3TextConfig`. See `PretrainedConfig`.
+
+    Example:
+        >>> Gemma3TextConfig(num_hidden_layers=2).architecture().layers
+        2
+    """
+
     model_type = "gemma3_text"
     torch_class = "Gemma3ForCausalLM"
     defaults: ClassVar = Gemma2Config.defaults | {
-        "vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None, "rope_theta": 1e6,
-        "rope_local_base_freq": 1e4, "sliding_window_pattern": 6,
-    }  # fmt: skip
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "final_logit_softcapping": None,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
+    }
 
     def architecture(self) -> Architecture:
         layers = range(1, self.num_hidden_layers + 1)
@@ -26,7 +40,9 @@ class Gemma3TextConfig(Gemma2Config):
             super().architecture(),
             qk_norm="head",
             attention_soft_cap=None,  # transformers does not apply it to this family
-            sliding=self.sliding_layers([layer % self.sliding_window_pattern != 0 for layer in layers]),
+            sliding=self.sliding_layers(
+                [layer % self.sliding_window_pattern != 0 for layer in layers]
+            ),
             sliding_rope=self.rope(self._rope_of("sliding_attention", self.rope_local_base_freq)),
         )
 
@@ -53,9 +69,20 @@ class Gemma3TowerConfig(Gemma3TextConfig):
     decoder_module = "model.language_model"
 
     def __init__(self, text_config: dict[str, Any] | None = None, **outer: Any) -> None:
-        log.info("This is a multimodal checkpoint. Only its text model is loaded, trained and exported.")
-        shared = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", *FIELDS)
-        super().__init__(**(text_config or {}) | {name: outer[name] for name in shared if name in outer})
+        log.info(
+            "This is a multimodal checkpoint. Only its text model is loaded, trained and exported."
+        )
+        shared = (
+            "eos_token_id",
+            "dtype",
+            "torch_dtype",
+            "tie_word_embeddings",
+            "quantization_config",
+            *FIELDS,
+        )
+        super().__init__(
+            **(text_config or {}) | {name: outer[name] for name in shared if name in outer}
+        )
 
     def standard_name(self, stored: str) -> str | None:
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):

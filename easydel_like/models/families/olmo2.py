@@ -9,13 +9,30 @@ from easydel_like.models.config import PretrainedConfig, register_family
 
 @register_family
 class Olmo2Config(PretrainedConfig):
+    """The config of checkpoints whose `model_type` is `olmo2`.
+
+    Args:
+        **keywords: The fields of transformers' `Olmo2Config`. See `PretrainedConfig`.
+
+    Example:
+        >>> Olmo2Config(num_hidden_layers=2).architecture().layers
+        2
+    """
+
     model_type = "olmo2"
     torch_class = "Olmo2ForCausalLM"
-    defaults: ClassVar = {"vocab_size": 50304, "intermediate_size": 11008, "pad_token_id": 1, "rms_norm_eps": 1e-5}
+    defaults: ClassVar = {
+        "vocab_size": 50304,
+        "intermediate_size": 11008,
+        "pad_token_id": 1,
+        "rms_norm_eps": 1e-5,
+    }
     renames: ClassVar = {
         "attention_output_norm": "post_attention_layernorm",
         "mlp_output_norm": "post_feedforward_layernorm",
     }
 
     def architecture(self) -> Architecture:
-        return replace(super().architecture(), norm_inputs=False, norm_outputs=True, qk_norm="projection")
+        return replace(
+            super().architecture(), norm_inputs=False, norm_outputs=True, qk_norm="projection"
+        )

@@ -9,13 +9,30 @@ from easydel_like.models.config import PretrainedConfig, register_family
 
 @register_family
 class Phi3Config(PretrainedConfig):
+    """The config of checkpoints whose `model_type` is `phi3`.
+
+    Args:
+        **keywords: The fields of transformers' `Phi3Config`. See `PretrainedConfig`.
+
+    Example:
+        >>> Phi3Config(num_hidden_layers=2).architecture().layers
+        2
+    """
+
     model_type = "phi3"
     torch_class = "Phi3ForCausalLM"
     defaults: ClassVar = {
-        "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "pad_token_id": 32000, "sliding_window": None,
-        "resid_pdrop": 0.0, "partial_rotary_factor": 1.0,
-    }  # fmt: skip
+        "vocab_size": 32064,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "pad_token_id": 32000,
+        "sliding_window": None,
+        "resid_pdrop": 0.0,
+        "partial_rotary_factor": 1.0,
+    }
 
     def architecture(self) -> Architecture:
         return replace(
@@ -36,10 +53,13 @@ class Phi3Config(PretrainedConfig):
         return fields
 
     def to_dict(self) -> dict[str, Any]:
-        """transformers 4 wants this family's `rope_scaling` to hold the type and the two lists, and no more."""
-        fields, rope = super().to_dict(), self.rope_fields()
+        """transformers 4 wants only the type and the factors in this family's `rope_scaling`."""
+        fields = super().to_dict()
+        rope = self.rope_fields()
         fields["partial_rotary_factor"] = rope["partial_rotary_factor"]
         if fields["rope_scaling"]:
             kept = ("short_factor", "long_factor", "factor", "attention_factor")
-            fields["rope_scaling"] = {"type": rope["rope_type"]} | {name: rope[name] for name in kept if name in rope}
+            fields["rope_scaling"] = {"type": rope["rope_type"]} | {
+                name: rope[name] for name in kept if name in rope
+            }
         return fields

@@ -1,0 +1,236 @@
+"""Runs the layers in loops, so that compile time does not grow with depth."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int, PyTree
+
+from easydel_core.errors import UserError
+from easydel_core.experts import RouterLoad
+from easydel_core.mesh import constrain
+from easydel_like.models.block import BlockOutput
+from easydel_like.models.indexing import Place, Sinks, at_place, open_sinks, take_layer, with_layer
+from easydel_like.models.scope import Hidden, Scope
+from easydel_like.models.stacks import Repeat, Schedule, Stack, layers_in, schedule_of
+
+Cache = dict[str, PyTree]  # by the stack's name, with the stack's axis first in every array
+Shared = dict[str, PyTree]
+
+
+def init_cache(
+    stacks: Sequence[Stack], batch: int, capacity: int, width: int, dtype: DTypeLike
+) -> Cache:
+    """Returns every layer's empty cache, for rows of up to `capacity` tokens."""
+
+    def stacked(stack: Stack) -> PyTree:
+        if stack.block.mixer is None:
+            return None
+        one = stack.block.mixer.init_cache(batch, capacity, width, dtype)
+        return jax.tree.map(lambda x: lax.broadcast(x, (len(stack.layer_numbers),)), one)
+
+    return {stack.name: stacked(stack) for stack in stacks}
+
+
+def run_layers(
+    scope: Scope, stacks: Sequence[Stack], x: Hidden, cache: Cache | None
+) -> BlockOutput:
+    """Runs all layers in order. `scope` is the module that holds the stacks.
+
+    Returns:
+        The residual stream, the cache if one was given, and the load of each layer that has a
+        router, as [layers, experts].
+    """
+    runners = {stack.name: _StackRunner(scope, stack) for stack in stacks}
+    if scope._declared is not None:
+        shared = scope.shared
+        for runner in runners.values():
+            _, written = runner.run_layer(at_place(runner.layers, 0), x, None, shared)
+            shared = shared | written
+        return BlockOutput(x, None, None)
+
+    caches = cache or dict.fromkeys(runners)
+    sinks = {name: runner.sinks for name, runner in runners.items()}
+    state = _State(x, scope.shared, caches, sinks)
+    state, load = _Loops(runners).run(schedule_of(stacks), state, dict.fromkeys(runners, 0))
+    return BlockOutput(state.x, None if cache is None else state.caches, load)
+
+
+class _Layer(NamedTuple):
+    """What one layer of a stack has to itself. With a leading axis, what all of them have."""
+
+    params: PyTree
+    number: Int[Array, "*layers"]
+    variant: Int[Array, "*layers"]  # which of the stack's distinct mixers it has
+
+
+class _State(NamedTuple):
+    """What passes from one layer to the next."""
+
+    x: Hidden
+    shared: Shared
+    caches: Cache
+    sinks: dict[str, Sinks]
+
+    def only(self, stacks: Sequence[str], shared: Sequence[str]) -> "_State":
+        """Returns the part that belongs to some stacks and some shared values."""
+        return _State(
+            self.x,
+            {name: self.shared[name] for name in shared},
+            {name: self.caches[name] for name in stacks},
+            {name: self.sinks[name] for name in stacks},
+        )
+
+    def updated(self, part: "_State") -> "_State":
+        return _State(
+            part.x,
+            self.shared | part.shared,
+            self.caches | part.caches,
+            self.sinks | part.sinks,
+        )
+
+
+class _StackRunner:
+    """Runs layers of one stack. It is made outside all loops."""
+
+    def __init__(self, model: Scope, stack: Stack) -> None:
+        self.stack = stack
+        self._scope = dataclasses.replace(
+            model.child(stack.name, stored_as="layers.{layer}", own_seeds=False),
+            _layer_numbers=stack.layer_numbers,
+        )
+        mixer = stack.block.mixer
+        own_mixers = [block.mixer for block in stack.own_blocks]
+        variants = list(dict.fromkeys(own_mixers))
+        self._values = [
+            mixer.values(own, model.tokens) if mixer and own else None for own in variants
+        ]
+        self.layers = _Layer(
+            params=self._scope._params,
+            number=jnp.array(stack.layer_numbers),
+            variant=jnp.array([variants.index(own) for own in own_mixers]),
+        )
+        self._indexed_layers, self.sinks = open_sinks(self.layers)
+
+    def run_layer(
+        self, layer: _Layer, x: Hidden, cache: PyTree, shared: Shared
+    ) -> tuple[BlockOutput, Shared]:
+        """Returns the layer's output, and the shared values that it set."""
+        block = self.stack.block
+        values = self._values[0]
+        if len(self._values) > 1:
+            values = jax.tree.map(lambda *cases: lax.select_n(layer.variant, *cases), *self._values)
+        scope = dataclasses.replace(
+            self._scope,
+            tokens=self._scope.tokens.fold(layer.number),
+            layer_number=layer.number,
+            values=values,
+            shared=dict(shared),
+            _params=layer.params,
+        )
+        output = block(scope, constrain(x, ("batch", "length", None)), cache)
+        written = {name: new for name, new in scope.shared.items() if new is not shared.get(name)}
+        if written.keys() != set(block.shares):
+            raise UserError(
+                f"Layer {self.stack.layer_numbers[0]} sets {sorted(written)} in scope.shared, but "
+                f"its `shares` lists {sorted(block.shares)}. Make the two agree."
+            )
+        return output, written
+
+    def run_next(
+        self, state: _State, place: Place, *, is_whole_loop_body: bool
+    ) -> tuple[_State, RouterLoad | None]:
+        """Runs the layer at `place`."""
+        name = self.stack.name
+
+        # The weights are taken inside the checkpoint, or a copy of each layer's would be saved.
+        def step(
+            x: Hidden, cache: PyTree, shared: Shared, sinks: Sinks, place: Place
+        ) -> tuple[BlockOutput, Shared, Sinks]:
+            layer, sinks = take_layer(self._indexed_layers, sinks, place)
+            return *self.run_layer(layer, x, cache, shared), sinks
+
+        # Unless a loop parts them, XLA could merge the recomputation with the forward pass, or run
+        # several layers' at once.
+        step = self._recomputed(step, prevent_cse=not is_whole_loop_body)
+        cache = at_place(state.caches[name], place)
+        output, written, sinks = step(state.x, cache, state.shared, state.sinks[name], place)
+        caches = {name: with_layer(state.caches[name], output.cache, place)}
+        return state.updated(_State(output.x, written, caches, {name: sinks})), output.load
+
+    def run_all(self, state: _State) -> tuple[_State, RouterLoad | None]:
+        """Runs all of the stack's layers in a row. A plain scan can slice them."""
+        name = self.stack.name
+
+        def step(x: Hidden, own: tuple[_Layer, PyTree]) -> tuple[Hidden, tuple[PyTree, PyTree]]:
+            layer, cache = own
+            output, _ = self.run_layer(layer, x, cache, state.shared)
+            return output.x, (output.cache, output.load)
+
+        step = self._recomputed(step, prevent_cse=False)
+        x, (cache, load) = lax.scan(step, state.x, (self.layers, state.caches[name]))
+        return state.updated(_State(x, {}, {name: cache}, {})), load
+
+    def _recomputed(
+        self, step: Callable[..., PyTree], *, prevent_cse: bool
+    ) -> Callable[..., PyTree]:
+        policy = self._scope.execution.recomputation_policy
+        return jax.checkpoint(step, policy=policy, prevent_cse=prevent_cse)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loops:
+    """Follows a schedule. `places` says where each stack's next layer lies."""
+
+    runners: Mapping[str, _StackRunner]
+
+    def run(
+        self, schedule: Schedule, state: _State, places: Mapping[str, Place], in_loop: bool = False
+    ) -> tuple[_State, RouterLoad | None]:
+        loads = []
+        for step in schedule:
+            if isinstance(step, Repeat):
+                state, load = self._repeat(step, state, places)
+            else:
+                is_alone = in_loop and len(schedule) == 1
+                runner = self.runners[step]
+                state, load = runner.run_next(state, places[step], is_whole_loop_body=is_alone)
+            places = _advanced(places, (step,), 1)
+            if load is not None:
+                loads.append(load)
+        return state, RouterLoad.joined(loads) if loads else None
+
+    def _repeat(
+        self, repeat: Repeat, state: _State, places: Mapping[str, Place]
+    ) -> tuple[_State, RouterLoad | None]:
+        stacks = list(layers_in(repeat.body))
+        written = [name for stack in stacks for name in self.runners[stack].stack.block.shares]
+        if len(stacks) == 1 and not written:
+            runner = self.runners[stacks[0]]
+            if repeat.times == len(runner.stack.layer_numbers):
+                return runner.run_all(state)
+
+        if not state.shared.keys() >= set(written):
+            # A loop's carry needs its shapes from the start.
+            after, _ = jax.eval_shape(lambda: self.run(repeat.body, state, places))
+            blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), after.shared)
+            state = state._replace(shared=blank | state.shared)
+
+        # Only what the loop changes is carried, since a carry is saved for every turn.
+        def turn(carry: _State, number: Int[Array, ""]) -> tuple[_State, RouterLoad | None]:
+            own_places = _advanced(places, repeat.body, number)
+            after, load = self.run(repeat.body, state.updated(carry), own_places, in_loop=True)
+            return after.only(stacks, written), load
+
+        carry, load = lax.scan(turn, state.only(stacks, written), jnp.arange(repeat.times))
+        return state.updated(carry), load
+
+
+def _advanced(places: Mapping[str, Place], schedule: Schedule, times: Place) -> dict[str, Place]:
+    """Returns the places after a schedule has run so many times."""
+    moved = {name: places[name] + times * count for name, count in layers_in(schedule).items()}
+    return {**places, **moved}
