@@ -9,7 +9,9 @@ from .compat.easydel import EasyDelSchedulers as EasyDelSchedulers
 from .compat.easydel import EasyDeLXRapTureConfig as EasyDeLXRapTureConfig
 from .compat.easydel import SFTTrainer as SFTTrainer
 from .compat.easydel import TrainArguments as TrainArguments
-from .compat.easydel import compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy
+from .compat.easydel import (
+    compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy,
+)
 from .compat.easydel import conversations_formatting_function as conversations_formatting_function
 from .config import RunConfig as RunConfig
 from .config import UserError as UserError
@@ -17,8 +19,10 @@ from .config import load_config as load_config
 from .data import Group as Group
 from .errors import TrainingDiverged as TrainingDiverged
 from .models.architecture import Architecture as Architecture
+from .models.block import Block as Block
 from .models.config import PretrainedConfig as PretrainedConfig
 from .models.config import register_family as register_family
+from .models.declaration import Role as Role
 from .models.families import Gemma2Config as Gemma2Config
 from .models.families import Gemma3TextConfig as Gemma3TextConfig
 from .models.families import GemmaConfig as GemmaConfig
@@ -32,7 +36,18 @@ from .models.families import Phi3Config as Phi3Config
 from .models.families import Qwen2Config as Qwen2Config
 from .models.families import Qwen3Config as Qwen3Config
 from .models.families import Qwen3MoeConfig as Qwen3MoeConfig
+from .models.feed_forward.mixture import Experts as Experts
+from .models.feed_forward.mixture import MixtureOfExperts as MixtureOfExperts
+from .models.feed_forward.mlp import Mlp as Mlp
+from .models.feed_forward.protocol import FeedForward as FeedForward
+from .models.kept import KeptValue as KeptValue
+from .models.mixers.attention import Attention as Attention
+from .models.mixers.protocol import Mixer as Mixer
 from .models.model import LanguageModel as LanguageModel
+from .models.norm import Norm as Norm
+from .models.scope import Scope as Scope
+from .models.weight_mapping import Fused as Fused
+from .models.weight_mapping import WeightMapping as WeightMapping
 from .objectives.batch import TokenBatch as TokenBatch
 from .objectives.models import Models as Models
 from .objectives.models import Prediction as Prediction
