@@ -1,6 +1,7 @@
 """Messages and progress, for a terminal, a notebook or a log file."""
 
 import contextlib
+import importlib
 import io
 import logging
 import sys
@@ -19,16 +20,19 @@ log = logging.getLogger("easydel_like")
 
 
 def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel."""
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def _stream() -> TextIO:
-    """A notebook paints standard error red."""
+    """Returns where messages go. A notebook paints standard error red."""
     return sys.stdout if in_notebook() else sys.stderr
 
 
 class _AboveBars(logging.Handler):
+    """Prints a message without breaking the progress bars below it."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=_stream())
@@ -39,56 +43,76 @@ log.addHandler(_AboveBars())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 log.propagate = False
-# Hugging Face's libraries ask tqdm for widgets on import, which warns in a notebook that has none.
-warnings.filterwarnings("ignore", "IProgress not found")
+
+# Hugging Face's libraries import tqdm.auto, whose first import warns in a notebook that has no
+# widgets. Importing it here spares the user that, and leaves the warning filters as they were.
+if in_notebook():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        importlib.import_module("tqdm.auto")
 
 
 class Bar(tqdm):
-    """Redrawn in place on a screen. In a log file, which has no cursor, a whole line from time to time.
+    """A progress bar. A screen redraws it in place, and a log file gets a line now and then.
 
-    It is text in a notebook too: that needs no extension, and is still there when the notebook is saved.
+    It is text in a notebook too: that needs no extension, and is kept when the notebook is saved.
     """
 
     def __init__(self, *, disable: bool = False, **options: Any) -> None:
         self._is_logged = not in_notebook() and not sys.stderr.isatty()
-        self._logged_at, self._logged_count = 0.0, options.get("initial", 0)
+        self._logged_at = 0.0
+        self._logged_count = options.get("initial", 0)
         if self._is_logged:
             options |= {"file": io.StringIO(), "ncols": 0, "position": 0}
         elif in_notebook():  # it cannot move up a line, so an inner bar borrows the outer one's
             options |= {"file": _stream(), "ncols": 110, "position": 0, "mininterval": 0.5}
         else:
             options |= {"dynamic_ncols": True}
-        super().__init__(disable=disable or not log.isEnabledFor(logging.INFO), miniters=1, **options)
+        is_hidden = disable or not log.isEnabledFor(logging.INFO)
+        super().__init__(disable=is_hidden, miniters=1, **options)
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool | None:
+        """Draws the bar, or writes a log file's line if one is due."""
         if not self._is_logged:
             return super().display(msg, pos)
-        elapsed, is_closing = self.format_dict["elapsed"], self.disable
-        due = SECONDS_WORTH_LOGGING if is_closing else self._logged_at + SECONDS_BETWEEN_LOGGED_LINES
+        elapsed = self.format_dict["elapsed"]
+        if self.disable:  # tqdm sets this just before it draws a closing bar
+            due = float(SECONDS_WORTH_LOGGING)
+        else:
+            due = self._logged_at + SECONDS_BETWEEN_LOGGED_LINES
         if msg is None and elapsed >= due and self.n != self._logged_count:
-            self._logged_at, self._logged_count = elapsed, self.n
+            self._logged_at = elapsed
+            self._logged_count = self.n
             print(self, file=sys.stderr, flush=True)
         return True
 
 
 class DownloadBar(Bar):
-    """For huggingface_hub's `tqdm_class`: one bar for each large file."""
+    """The bar of a large file's download, for huggingface_hub's `tqdm_class`."""
 
-    def __init__(self, *, desc: str = "", total: int | None = None, initial: int = 0, **_: Any) -> None:
+    def __init__(
+        self, *, desc: str = "", total: int | None = None, initial: int = 0, **_: object
+    ) -> None:
         is_small = (total or 0) < SMALL_DOWNLOAD_BYTES
-        name = desc.rpartition("/")[2].partition(":")[0]  # of "(…)/main/model.safetensors: reconstructing"
+        # `desc` is like "(…)/main/model.safetensors: reconstructing".
+        name = desc.rpartition("/")[2].partition(":")[0]
         super().__init__(
-            desc=f"Downloading {name}", total=total, initial=initial, unit="B", unit_scale=True, disable=is_small
+            desc=f"Downloading {name}",
+            total=total,
+            initial=initial,
+            unit="B",
+            unit_scale=True,
+            disable=is_small,
         )
 
-    def update_transfer(self, *_: Any, **__: Any) -> None:
-        """Without these two, the hub opens a second bar for bytes on the network."""
+    def update_transfer(self, *_: object, **__: object) -> None:
+        """Does nothing. Without these two, the hub opens a second bar for bytes on the network."""
 
     set_transfer_postfix_str = update_transfer
 
 
 def progress(description: str, total: int | None = None, unit: str = "it", initial: int = 0) -> Bar:
-    """A bar to use as a context manager. It is silent wherever `log` hides ordinary messages."""
+    """Returns a bar to use in a `with`. It is silent wherever `log` hides ordinary messages."""
     return Bar(desc=description, total=total, unit=unit, initial=initial)
 
 

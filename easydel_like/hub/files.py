@@ -1,10 +1,8 @@
 """The files of a model or an adapter, in a folder, a bucket or on the hub."""
 
-import atexit
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +16,7 @@ from easydel_like.hub import downloads
 from easydel_like.io.paths import as_path, entries, is_remote
 from easydel_like.io.room import require_room
 from easydel_like.models.config import PretrainedConfig, config_from_dict
+from easydel_like.runtime.filesystems import folder_until_exit
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIGS = ("config.json", "adapter_config.json")
@@ -27,8 +26,7 @@ NAMED_TEMPLATES = "additional_chat_templates"
 
 def tokenizer_copy(address: str) -> str:
     """A local folder with a remote one's tokenizer, since transformers reads no buckets. It lasts for the process."""
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = folder_until_exit()
     source = as_path(address)
     paths = [path for path in entries(source) if path.suffix in TOKENIZER_SUFFIXES]
     _require_room_for_copies(paths, address)

@@ -33,9 +33,9 @@ from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.outputs.checkpoint_folders import MANIFEST, checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import read_assets, read_manifest, restore_trained
 from easydel_like.outputs.manifest import FIRST_RELEASE, Manifest
-from easydel_like.outputs.storage import stop_caching_listings
 from easydel_like.reporting.metrics_file import stream_metrics
 from easydel_like.reporting.runs import RUN_FILE
+from easydel_like.runtime.filesystems import stop_caching_listings
 
 # The keys of a checkpoint's run that make its model, and those that the model card shows.
 MODEL_KEYS = {*schema.ModelKeys.model_fields, *schema.AdapterKeys.model_fields, "export_dtype"}

@@ -18,7 +18,7 @@ from easydel_like.io.paths import as_path
 from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import DamagedCheckpoint, read_manifest, restore
 from easydel_like.outputs.manifest import FIRST_RELEASE, SFT, Manifest
-from easydel_like.outputs.storage import stop_caching_listings
+from easydel_like.runtime.filesystems import stop_caching_listings
 from easydel_like.step.state import TrainState
 
 # Fields of a model's config.json that say only how it was saved.

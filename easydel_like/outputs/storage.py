@@ -15,6 +15,7 @@ from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.io.paths import is_remote
 from easydel_like.outputs.locking import locked
+from easydel_like.runtime.filesystems import stop_caching_listings
 from easydel_like.runtime.hosts import from_all_hosts, together
 
 MERGED = "merged"
@@ -27,19 +28,6 @@ CHECKPOINT_KEYS = (
     "load_best_model_at_end",
     "auto_resume_from_checkpoints",
 )
-
-
-def stop_caching_listings(path: epath.Path) -> None:
-    """Makes a bucket's client ask each time, for the rest of the process.
-
-    gcsfs keeps a listing for ever, so a host that has listed a folder would never see the
-    checkpoint that another host starts in it.
-    """
-    if is_remote(path):
-        with contextlib.suppress(ImportError):  # the first read or write says what to install
-            listings = epath.backend.fsspec_backend.fs(path).dircache
-            listings.use_listings_cache = False
-            listings.clear()
 
 
 @contextlib.contextmanager

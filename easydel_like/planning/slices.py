@@ -1,20 +1,27 @@
 """The devices of a named TPU slice, from the compiler alone."""
 
-import contextlib
 import importlib.util
-import os
 import re
-from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
+import jax
 from jax.experimental import topologies
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.runtime.environment import offline_compiler
 from easydel_like.runtime.libtpu import warn_of_old_libtpu
 
 # v4, v5p and TPU7x are named by their cores, two to a chip; v5e and v6e by their chips.
-CUBES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8", 1024: "8x8x8"}
+CUBES = {
+    8: "2x2x1",
+    16: "2x2x2",
+    32: "2x2x4",
+    64: "2x4x4",
+    128: "4x4x4",
+    256: "4x4x8",
+    512: "4x8x8",
+    1024: "8x8x8",
+}
 SQUARES = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 SHAPES = {"v4": CUBES, "v5p": CUBES, "v5e": SQUARES, "v6e": SQUARES, "tpu7x": CUBES}
 SLICES = {
@@ -24,35 +31,24 @@ SLICES = {
 }
 
 
-@contextlib.contextmanager
-def _offline_compiler(name: str) -> Iterator[None]:
-    """Keeps libtpu from asking a metadata service and from locking the machine's chips, for as long as it loads."""
-    settings = {
-        "TPU_SKIP_MDS_QUERY": "1",
-        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        "TPU_ACCELERATOR_TYPE": name.replace("v5e", "v5litepod"),
-        "TPU_WORKER_HOSTNAMES": "localhost",
-    }
-    added = settings.keys() - os.environ.keys()
-    os.environ.update({key: settings[key] for key in added})
-    try:
-        yield
-    finally:
-        for key in added:
-            del os.environ[key]
-
-
 @cache
-def slice_devices(name: str) -> list[Any]:
+def slice_devices(name: str) -> list[jax.Device]:
+    """Returns the devices of a slice such as "v4-32". They can be compiled for, but run nothing."""
     name = re.sub(r"^v5lite(pod)?", "v5e", name.lower())
     name = re.sub(r"^v?7x", "tpu7x", name)
     if name not in SLICES:
-        raise UserError(f"Unknown TPU slice {name!r}.{did_you_mean(name, SLICES)} Known: {', '.join(SLICES)}.")
+        raise UserError(
+            f"Unknown TPU slice {name!r}.{did_you_mean(name, SLICES)} Known: {', '.join(SLICES)}."
+        )
     if importlib.util.find_spec("libtpu") is None:
-        raise UserError("Planning needs the TPU compiler, though no TPU. Install it with: pip install 'jax[tpu]'")
+        raise UserError(
+            "Planning needs the TPU compiler, though no TPU. "
+            "Install it with: pip install 'jax[tpu]'"
+        )
     warn_of_old_libtpu()
-    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1) if name.endswith("e-1") else (2, 2, 1)}
+    is_one_chip = name.endswith("e-1")
+    options: dict[str, object] = {"chips_per_host_bounds": (1, 1, 1) if is_one_chip else (2, 2, 1)}
     if name.startswith(("v4", "v5p")):
         options["chip_config_name"] = "megacore"  # otherwise each chip shows as two halves
-    with _offline_compiler(name):
+    with offline_compiler(accelerator_type=name.replace("v5e", "v5litepod")):
         return list(topologies.get_topology_desc(SLICES[name], "tpu", **options).devices)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -21,7 +21,7 @@ FUSED_COLLECTIVES = ASYNC_COLLECTIVES | {
 
 
 class Chip(NamedTuple):
-    """The figures of one JAX device, which is one of a chip's two cores on v2, v3, 7, 7x and 8i."""
+    """The figures of one JAX device. On v2, v3, 7, 7x and 8i that is one of a chip's two cores."""
 
     name: str
     peak_flops: float  # in bfloat16
@@ -53,12 +53,24 @@ CHIPS = {
 
 
 def chip_of(mesh: Mesh) -> Chip | None:
+    """Returns the kind of the mesh's devices, or None if they are no TPU that we know."""
     return CHIPS.get(mesh.devices.flat[0].device_kind)
 
 
-def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """Given to each compilation, so they hold in `plan` and in a notebook whose TPU has started. The user's own win."""
+def compiler_options(mesh: Mesh) -> dict[str, str]:
+    """Returns the XLA flags that suit the mesh's chips, but for those that the user has set.
+
+    They are given to each compilation, and not through the environment, so that they also hold in
+    `plan` and in a notebook whose TPU has started.
+    """
     chip = chip_of(mesh)
-    own = " ".join(os.environ.get(name, "") for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")).split()
-    taken = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in own}
-    return {name: value for name, value in (chip.flags if chip else {}).items() if name not in taken}
+    if chip is None:
+        return {}
+    users_flags = _flags_in("LIBTPU_INIT_ARGS") | _flags_in("XLA_FLAGS")
+    return {name: value for name, value in chip.flags.items() if name not in users_flags}
+
+
+def _flags_in(variable: str) -> set[str]:
+    """Returns the names of the flags in a variable, whether `--name=value` or `--noname`."""
+    flags = os.environ.get(variable, "").split()
+    return {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in flags}

@@ -17,13 +17,15 @@ class Cluster(NamedTuple):
     cluster_detection_method: str | None = None
 
 
-def cluster_to_join(environment: Mapping[str, str], *, may_use_tpu: bool, has_tpu: bool) -> Cluster | None:
-    """The cluster that the variables describe, or None for a host that runs alone.
+def cluster_to_join(
+    environment: Mapping[str, str], *, may_use_tpu: bool, has_tpu: bool
+) -> Cluster | None:
+    """Returns the cluster that the variables describe, or None for a host that runs alone.
 
     Args:
-        environment: The process's environment variables.
-        may_use_tpu: Whether JAX's choice of platforms allows a TPU.
-        has_tpu: Whether the machine has TPU chips.
+      environment: The process's environment variables.
+      may_use_tpu: Whether JAX's choice of platforms allows a TPU.
+      has_tpu: Whether the machine has TPU chips.
     """
     address, count, number = (environment.get(name, "") for name in CLUSTER_VARIABLES)
     if count or number:
@@ -33,7 +35,7 @@ def cluster_to_join(environment: Mapping[str, str], *, may_use_tpu: bool, has_tp
                 f"Set {', '.join(CLUSTER_VARIABLES)} together, as HOST:PORT, N and 0 to N-1. "
                 f"They are {[address, count, number]}."
             )
-        return Cluster(address, int(count), int(number), "deactivate")
+        return Cluster(address, int(count), int(number), cluster_detection_method="deactivate")
     if address and not _has_port(address):
         raise UserError(f"JAX_COORDINATOR_ADDRESS is {address!r}: expected HOST:PORT.")
     if may_use_tpu and _is_only_host(environment):
@@ -54,7 +56,7 @@ def _has_port(address: str) -> bool:
 
 
 def _worker_addresses(environment: Mapping[str, str]) -> list[str]:
-    """The workers of this slice, from the variable that JAX prefers. Kaggle lists one, `local`."""
+    """Lists the slice's workers, from the variable that JAX prefers. Kaggle has one, `local`."""
     listed = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
     return listed.split(",") if listed else []
 

@@ -8,7 +8,8 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from types import TracebackType
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -26,14 +27,27 @@ GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 HEARTBEAT_SECONDS = 60
-FAREWELL_SECONDS = 3
+SHUTDOWN_SECONDS = 3
+MESSAGE_BLOCK_BYTES = 4096  # messages are padded to a multiple, since each length compiles anew
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def start_runtime() -> None:
-    """Joins the other hosts, if there are any. Calling it again does nothing."""
+    """Joins the other hosts, if there are any, and turns JAX's compilation cache on.
+
+    `train` and the other functions call it themselves. Call it first only in a program that uses
+    JAX before them on several hosts, since hosts cannot be joined once a device is in use. On every
+    host but the first, it also hides messages and warnings. Calling it again does nothing.
+
+    Raises:
+      UserError: If the other hosts cannot be found, or JAX has used its devices already.
+
+    Example:
+      >>> easydel_like.start_runtime()
+      >>> jax.device_count()  # of the whole pod
+    """
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
@@ -46,7 +60,7 @@ def start_runtime() -> None:
 
 
 def join_hosts() -> None:
-    """The part of `start_runtime` that must come before JAX first uses a device. It starts none itself."""
+    """Joins the other hosts. It must come before JAX first uses a device."""
     if jax.distributed.is_initialized():
         return
     cluster = cluster_to_join(os.environ, may_use_tpu=_may_use_tpu(), has_tpu=_has_tpu())
@@ -64,21 +78,25 @@ def join_hosts() -> None:
     except RuntimeError as error:
         if not is_joined_too_late(error):
             raise
-        # The program has used its devices already. On a pod they have found each other, but checkpoints need more.
+        # A pod's devices find each other without this, but checkpoints need JAX's coordinator.
         if cluster.coordinator_address or jax.process_count() > 1:
             raise UserError(
-                "JAX was used before the hosts were joined. Call easydel_like.start_runtime() first."
+                "JAX was used before the hosts were joined. "
+                "Call easydel_like.start_runtime() first."
             ) from None
         return
-    _die_alone_on_error()
+    _leave_on_uncaught_error()
     if jax.default_backend() == "cpu" and sys.stdout is sys.__stdout__:
         _keep_stdout_for_python()
 
 
 def _keep_stdout_for_python() -> None:
-    """Gloo, which joins CPUs, announces each connection on standard output, where it would spoil JSON."""
+    """Sends what native code prints to standard error, and leaves standard output to Python.
+
+    Gloo, which joins CPUs, announces each connection on standard output, where it would spoil JSON.
+    """
     sys.stdout.flush()
-    sys.stdout = open(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)  # noqa: SIM115 (it stays open)
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
     os.dup2(2, 1)
 
 
@@ -96,25 +114,31 @@ def _has_tpu() -> bool:
 
 
 def leave(status: int) -> None:
-    """On several hosts, ends the process now. A normal exit would wait for the others, who wait in a collective."""
+    """Ends the process at once if it is one of several hosts, and otherwise does nothing.
+
+    A normal exit would wait for the other hosts, which wait for this one in a collective.
+    """
     if jax.distributed.is_initialized() and jax.process_count() > 1:
         sys.stdout.flush()
         sys.stderr.flush()
         # Hosts that fail together get to say why before the coordinator goes.
-        farewell = threading.Thread(target=jax.distributed.shutdown, daemon=True)
-        farewell.start()
-        farewell.join(FAREWELL_SECONDS)
+        shutdown = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+        shutdown.start()
+        shutdown.join(SHUTDOWN_SECONDS)
         os._exit(status)
 
 
-def _die_alone_on_error() -> None:
-    report = sys.excepthook
+def _leave_on_uncaught_error() -> None:
+    earlier_hook = sys.excepthook
 
-    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         if is_lost_host(error):
-            print(f"error: Another host has failed; see its log. Checkpoints are intact. {error}", file=sys.stderr)
+            message = "Another host has failed; see its log. Checkpoints are intact."
+            print(f"error: {message} {error}", file=sys.stderr)
         else:
-            report(kind, error, traceback)
+            earlier_hook(kind, error, traceback)
         leave(1)
 
     sys.excepthook = hook
@@ -128,36 +152,48 @@ def to_host(array: jax.Array) -> np.ndarray:
 
 
 def from_all_hosts(value: Any) -> list[Any]:
-    """Each host's JSON value, in order. Every host must call this together."""
+    """Returns each host's value, sent as JSON, in order. Every host must call this together."""
     if jax.process_count() == 1:
         return [value]
     own = np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
-    padded = np.pad(own, (0, round_up(longest, 4096) - len(own)), constant_values=ord(" "))  # each length compiles
+    padding = round_up(longest, MESSAGE_BLOCK_BYTES) - len(own)
+    padded = np.pad(own, (0, padding), constant_values=ord(" "))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+class _Failure(NamedTuple):
+    is_user_error: bool
+    message: str
 
 
 def together(
     action: Callable[Arguments, Result], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
 ) -> Result:
-    """Runs an action that has no collectives. A user's mistake or a storage failure on one host is raised on all."""
+    """Runs an action on every host, and raises on all of them if it fails on any.
+
+    That covers a `UserError` and an `OSError`. The action itself must have no collectives.
+    """
     if jax.process_count() == 1:
         return action(*arguments, **keywords)
-    problem = None
+    own_failure = None
     try:
         result = action(*arguments, **keywords)
     except (UserError, OSError) as error:
-        problem = [isinstance(error, UserError), str(error)]
-    problems = from_all_hosts(problem)
-    for host, found in enumerate(problems):
-        if found:
-            is_mistake, message = found
-            is_everywhere = problems.count(found) == len(problems)
-            raise (UserError if is_mistake else OSError)(message if is_everywhere else f"On host {host}: {message}")
+        own_failure = _Failure(isinstance(error, UserError), str(error))
+    failures = [_Failure(*sent) if sent else None for sent in from_all_hosts(own_failure)]
+    for host, failure in enumerate(failures):
+        if failure is None:
+            continue
+        message = failure.message
+        if any(other != failure for other in failures):
+            message = f"On host {host}: {message}"
+        raise UserError(message) if failure.is_user_error else OSError(message)
     return result
 
 
-def require_agreement(facts: Mapping[str, Any]) -> None:
+def require_agreement(facts: Mapping[str, object]) -> None:
+    """Refuses to go on unless all hosts have the same facts. Every host must call this together."""
     first, *others = from_all_hosts(dict(facts))
     for host, theirs in enumerate(others, start=1):
         differences = [
@@ -167,23 +203,33 @@ def require_agreement(facts: Mapping[str, Any]) -> None:
         ]
         if differences:
             raise UserError(
-                f"The hosts disagree: {'; '.join(differences)}. Give each the same configuration and files."
+                f"The hosts disagree: {'; '.join(differences)}. "
+                "Give each the same configuration and files."
             )
 
 
 class Votes:
-    """Turns one host's wishes into everyone's, without making the devices wait: the answer comes one call later."""
+    """A maximum over the hosts, by which one host's request to stop or save becomes everyone's.
+
+    On several hosts the answer comes one call later, so that the devices never wait for it.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
-        self._size, self._place = mesh.size, NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        self._tally = jax.jit(lambda votes: votes.max(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._device_count = mesh.size
+        self._row_per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        replicated = NamedSharding(mesh, PartitionSpec())
+        self._maximum = jax.jit(lambda votes: votes.max(0), out_shardings=replicated)
         self._pending: jax.Array | None = None
 
-    def __call__(self, wishes: Sequence[int]) -> list[int]:
-        """The largest value of each wish."""
+    def __call__(self, requests: Sequence[int]) -> list[int]:
+        """Sends this host's requests, and returns the largest value of each over the hosts."""
         if jax.process_count() == 1:
-            return list(wishes)
-        own = np.array([wishes], np.int32)
-        votes = jax.make_array_from_callback((self._size, len(wishes)), self._place, lambda _: own)
-        earlier, self._pending = self._pending, self._tally(votes)
-        return [0] * len(wishes) if earlier is None else np.asarray(earlier).tolist()
+            return list(requests)
+        row = np.array([requests], np.int32)
+        shape = (self._device_count, len(requests))
+        votes = jax.make_array_from_callback(shape, self._row_per_device, lambda _: row)
+        earlier = self._pending
+        self._pending = self._maximum(votes)
+        if earlier is None:
+            return [0] * len(requests)
+        return np.asarray(earlier).tolist()

@@ -4,7 +4,11 @@ import enum
 import signal
 import threading
 import time
-from typing import Any, Self
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class Stop(enum.IntEnum):
@@ -19,6 +23,7 @@ class Stop(enum.IntEnum):
 
     @property
     def leaves_unfinished(self) -> bool:
+        """Whether the run is to be resumed later, and so leaves a checkpoint but no export."""
         return self >= Stop.TIME_LIMIT
 
 
@@ -28,22 +33,26 @@ class Interruption:
     def __init__(self, time_limit: float | None) -> None:
         self._deadline = time.monotonic() + (time_limit or float("inf"))
         self._signalled = Stop.NONE
-        self._earlier: dict[signal.Signals, Any] = {}
+        self._earlier_handlers: dict[signal.Signals, Handler] = {}
 
     @property
     def reason(self) -> Stop:
-        return self._signalled or (Stop.TIME_LIMIT if time.monotonic() > self._deadline else Stop.NONE)
+        """Why the run should stop now, or `Stop.NONE`."""
+        if self._signalled:
+            return self._signalled
+        return Stop.TIME_LIMIT if time.monotonic() > self._deadline else Stop.NONE
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other thread may handle signals
-            self._earlier = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self._signalled == Stop.SIGINT:
             raise KeyboardInterrupt
         self._signalled = Stop[signal.Signals(number).name]

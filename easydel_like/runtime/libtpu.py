@@ -40,7 +40,7 @@ def _installed_version(distribution: str) -> Version | None:
 
 
 def _wanted_version() -> Version | None:
-    """The lowest libtpu that JAX's own requirements allow."""
+    """Returns the lowest libtpu that JAX's own requirements allow."""
     requirements = map(Requirement, metadata.requires("jax") or ())
     bounds = [
         Version(bound.version.removesuffix(".*"))

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def releasing_arrays() -> Iterator[None]:
-    """A decorator. A notebook keeps the last traceback, whose local variables would keep the weights alive."""
+    """Clears the local variables of an error's traceback. It is used as a decorator.
+
+    A notebook keeps the last traceback, whose frames would keep the weights alive.
+    """
     try:
         yield
     except BaseException as error:
