@@ -4,17 +4,18 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, overload
 
 import numpy as np
 
+from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS
 from easydel_like.reporting.runs import RunSummary, Series
 
 COLOURS = ("#2f6fde", "#e8710a", "#17a06b", "#c93fa6", "#8a63e6", "#b59410", "#12a3bd", "#d93a4a")
 MOST_POINTS = 300
-MOST_DOTS = 40
+MOST_EVALUATION_DOTS = 40
+MOST_TRAINING_DOTS = 3
 LOG_SCALE_ABOVE = 100  # the ratio of the largest value to the smallest
-TASK_ENDINGS = ("_acc", "_len_norm")
 
 
 class Frame(NamedTuple):
@@ -29,23 +30,35 @@ class Frame(NamedTuple):
 
     @classmethod
     def sized(cls, width: float, height: float, left: float = 56) -> Self:
-        return cls(width, height, left, width - 20, 10, height - 26)
+        return cls(width, height, left=left, right=width - 20, top=10, bottom=height - 26)
 
 
-WIDE, NARROW = Frame.sized(1000, 300), Frame.sized(480, 200)
+WIDE = Frame.sized(1000, 300)
+NARROW = Frame.sized(480, 200)
 
 
 def short_number(value: float) -> str:
+    """Returns a number in a few characters, such as `2.345`, `12.5k` or `3e-5`."""
+    size = abs(value)
     if not math.isfinite(value):
         return "not finite"
-    for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if 1e4 <= abs(value) < 1e9 and abs(value) >= size:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.4g}" if value == 0 or abs(value) >= 1e-3 else f"{value:.3g}".replace("e-0", "e-")
+    if 1e6 <= size < 1e9:
+        return f"{value / 1e6:.4g}M"
+    if 1e4 <= size < 1e6:
+        return f"{value / 1e3:.4g}k"
+    if 0 < size < 1e-3:
+        return f"{value:.3g}".replace("e-0", "e-")
+    return f"{value:.4g}"
 
 
 def colour_of(index: int) -> str:
+    """Returns the colour of the run at this place in a report."""
     return COLOURS[index % len(COLOURS)]
+
+
+class Tick(NamedTuple):
+    position: float
+    label: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,102 +71,179 @@ class Axis:
     end: float
     is_log: bool = False
 
-    def __call__(self, values: Any) -> Any:
-        low, high, values = (np.log10(x) if self.is_log else x for x in (self.low, self.high, values))
-        share = (values - low) / (high - low) if high > low else values * 0 + 0.5
+    @overload
+    def __call__(self, values: float) -> float: ...
+    @overload
+    def __call__(self, values: np.ndarray) -> np.ndarray: ...
+    def __call__(self, values: float | np.ndarray) -> float | np.ndarray:
+        scale = np.log10 if self.is_log else np.asarray
+        low = scale(self.low)
+        high = scale(self.high)
+        if high > low:
+            share = (scale(values) - low) / (high - low)
+        else:
+            share = np.full(np.shape(values), 0.5)
         return np.round(self.start + share * (self.end - self.start), 1)
 
-    def ticks(self, count: int, *, whole: bool = False) -> list[tuple[float, str]]:
-        """The positions and labels of about `count` round values."""
+    def ticks(self, count: int, *, whole: bool = False) -> list[Tick]:
+        """Returns about `count` ticks at round values. With `whole`, they are integers."""
         if self.is_log:
-            values = [10**power for power in _round_values(math.log10(self.low), math.log10(self.high), count, True)]
+            powers = _round_values(math.log10(self.low), math.log10(self.high), count, whole=True)
+            values = [10**power for power in powers]
         else:
-            values = _round_values(self.low, self.high, count, whole)
-        return [(self(value), f"{value:,.0f}" if whole else short_number(value)) for value in values]
+            values = _round_values(self.low, self.high, count, whole=whole)
+        label = "{:,.0f}".format if whole else short_number
+        return [Tick(self(value), label(value)) for value in values]
 
 
-def _round_values(low: float, high: float, count: int, whole: bool) -> list[float]:
+def _round_values(low: float, high: float, count: int, *, whole: bool) -> list[float]:
+    """Returns about `count` values in the range, which are 1, 2 or 5 times a power of ten apart."""
     if high <= low:
         return [low]
-    rough = max((high - low) / count, float(whole))
-    unit = 10.0 ** math.floor(math.log10(rough))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= 0.8 * rough)
-    return [gap * index for index in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
+    rough_gap = (high - low) / count
+    if whole:
+        rough_gap = max(rough_gap, 1)
+    unit = 10.0 ** math.floor(math.log10(rough_gap))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= 0.8 * rough_gap)
+    first = math.ceil(low / gap)
+    last = math.floor(high / gap + 1e-9)
+    return [gap * index for index in range(first, last + 1)]
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    label: str
 
 
 class Line(NamedTuple):
+    """One metric of one run, as SVG paths."""
+
     colour: str
     is_dashed: bool
     label: str
     path: str
-    band: str
-    """The outline of the least and greatest values, where a point stands for several steps."""
-    dots: list[tuple[float, float, str]]
+    band: str  # outlines the least and greatest values, where a point stands for several steps
+    dots: list[Dot]
 
 
 class Chart(NamedTuple):
+    """All that the template needs to draw one chart."""
+
     title: str
     note: str
     frame: Frame
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
     lines: list[Line]
 
 
+class _Curve(NamedTuple):
+    """One metric of one run, before it is placed on axes."""
+
+    metric: str
+    run_name: str
+    colour: str
+    series: Series
+
+
+class _Point(NamedTuple):
+    """The position of a stretch of steps, and the heights of its mean and its extremes."""
+
+    x: float
+    mean: float
+    greatest: float
+    least: float
+
+
 def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
-    """Those for which some run has a finite figure."""
-    tasks = dict.fromkeys(key for run in runs for key in run.figures if key.endswith(TASK_ENDINGS))
+    """Returns the trainer's charts, and then one for each metric of the objective and each task.
+
+    A metric shares its chart with its `eval_` partner. One with no finite value has no chart.
+    """
     charts = [
-        _chart(runs, "Loss", ["loss", "eval_loss"], frame=WIDE),
-        _chart(runs, "Learning rate", ["learning_rate"], from_zero=True),
-        _chart(runs, "Throughput, tokens a second", ["tokens_per_second"], from_zero=True),
-        _chart(runs, "Gradient norm", ["grad_norm"]),
-        _chart(runs, "Token accuracy", ["accuracy", "eval_accuracy"]),
-        *(_chart(runs, key, [key]) for key in tasks),
+        _chart(runs, "Loss", "loss", frame=WIDE),
+        _chart(runs, "Learning rate", "learning_rate", from_zero=True),
+        _chart(runs, "Throughput, tokens a second", "tokens_per_second", from_zero=True),
+        _chart(runs, "Gradient norm", "grad_norm"),
     ]
+    logged = [name for run in runs for name in run.figures]
+    for metric in dict.fromkeys(name.removeprefix(EVALUATION) for name in logged):
+        if metric != "loss" and metric not in TRAINER_METRICS:
+            title = metric if metric in logged else EVALUATION + metric
+            charts.append(_chart(runs, title, metric))
     return [chart for chart in charts if chart]
 
 
 def _chart(
-    runs: Sequence[RunSummary], title: str, keys: list[str], *, frame: Frame = NARROW, from_zero: bool = False
+    runs: Sequence[RunSummary],
+    title: str,
+    metric: str,
+    *,
+    frame: Frame = NARROW,
+    from_zero: bool = False,
 ) -> Chart | None:
-    drawn = [
-        (index, key, run.figures[key])
-        for key in keys
+    curves = [
+        _Curve(name, run.name, colour_of(index), run.figures[name])
+        for name in (metric, EVALUATION + metric)
         for index, run in enumerate(runs)
-        if key in run.figures and run.figures[key].finite.size
+        if name in run.figures and run.figures[name].finite.size
     ]
-    if not drawn:
+    if not curves:
         return None
-    steps = np.concatenate([series.steps for _, _, series in drawn])
-    values = np.concatenate([series.finite for _, _, series in drawn])
-    low, high = 0.0 if from_zero else float(values.min()), float(values.max())
-    is_log = low > 0 and high > LOG_SCALE_ABOVE * low
-    margin = 0 if is_log else 0.05 * (high - low)
+    steps = np.concatenate([curve.series.steps for curve in curves])
+    values = np.concatenate([curve.series.finite for curve in curves])
     x = Axis(steps.min(), steps.max(), frame.left, frame.right)
-    y = Axis(low if from_zero else low - margin, high + margin, frame.bottom, frame.top, is_log)
-    lines = [_line(series, x, y, colour_of(index), key, runs[index].name) for index, key, series in drawn]
-    notes = {"dashed: evaluation": any(line.is_dashed for line in lines), "log scale": is_log}
-    note = " · ".join(text for text, applies in notes.items() if applies)
-    return Chart(title, note, frame, x.ticks(int(frame.width / 100), whole=True), y.ticks(5), lines)
+    y = _value_axis(values, frame, from_zero=from_zero)
+    lines = [_line(curve, x, y) for curve in curves]
+
+    notes = []
+    if any(line.is_dashed for line in lines):
+        notes.append("dashed: evaluation")
+    if y.is_log:
+        notes.append("log scale")
+    x_ticks = x.ticks(int(frame.width / 100), whole=True)
+    return Chart(title, " · ".join(notes), frame, x_ticks, y.ticks(5), lines)
 
 
-def _line(series: Series, x: Axis, y: Axis, colour: str, key: str, run: str) -> Line:
-    """A long series is drawn as the means of its stretches, over a band that keeps the spikes."""
-    path, band, is_evaluation = "", "", key.startswith("eval_")
-    for has_values, group in itertools.groupby(series.buckets(MOST_POINTS), lambda bucket: bucket.finite.size > 0):
+def _value_axis(values: np.ndarray, frame: Frame, *, from_zero: bool) -> Axis:
+    low = 0.0 if from_zero else float(values.min())
+    high = float(values.max())
+    if low > 0 and high > LOG_SCALE_ABOVE * low:
+        return Axis(low, high, frame.bottom, frame.top, is_log=True)
+    margin = 0.05 * (high - low)
+    return Axis(low if from_zero else low - margin, high + margin, frame.bottom, frame.top)
+
+
+def _line(curve: _Curve, x: Axis, y: Axis) -> Line:
+    """Draws a series. A long one is the means of its stretches, over a band that keeps spikes."""
+    series = curve.series
+    path = ""
+    band = ""
+    stretches = series.buckets(MOST_POINTS)
+    for has_values, unbroken in itertools.groupby(stretches, lambda each: each.finite.size > 0):
         if not has_values:
             continue
-        points = [(x(b.steps.mean()), y(b.finite.mean()), y(b.finite.max()), y(b.finite.min())) for b in group]
-        path += "M" + " ".join(f"{at},{mean}" for at, mean, _, _ in points) + "h0"  # so that a lone point shows
+        points = [_point(stretch, x, y) for stretch in unbroken]
+        means = [f"{point.x},{point.mean}" for point in points]
+        path += f"M{' '.join(means)}h0"  # the stroke of no length makes a lone point show
         if len(series.steps) > MOST_POINTS:
-            outline = [(at, top) for at, _, top, _ in points] + [(at, foot) for at, _, _, foot in reversed(points)]
-            band += "M" + " ".join(f"{at},{height}" for at, height in outline) + "z"
-    label = f"{run}: {key}"
-    has_dots = len(series.steps) <= (MOST_DOTS if is_evaluation else 3)
-    dots = [
-        (x(step), y(value), f"{label} {short_number(value)} at step {step:,.0f}")
-        for step, value in (zip(*series, strict=True) if has_dots else ())
-        if math.isfinite(value)
-    ]
-    return Line(colour, is_evaluation, label, path, band, dots)
+            upper_edge = [f"{point.x},{point.greatest}" for point in points]
+            lower_edge = [f"{point.x},{point.least}" for point in reversed(points)]
+            band += f"M{' '.join(upper_edge + lower_edge)}z"
+
+    label = f"{curve.run_name}: {curve.metric}"
+    is_evaluation = curve.metric.startswith(EVALUATION)
+    dots = []
+    if len(series.steps) <= (MOST_EVALUATION_DOTS if is_evaluation else MOST_TRAINING_DOTS):
+        dots = [
+            Dot(x(step), y(value), f"{label} {short_number(value)} at step {step:,.0f}")
+            for step, value in zip(series.steps, series.values, strict=True)
+            if math.isfinite(value)
+        ]
+    return Line(curve.colour, is_evaluation, label, path, band, dots)
+
+
+def _point(stretch: Series, x: Axis, y: Axis) -> _Point:
+    values = stretch.finite
+    return _Point(x(stretch.steps.mean()), y(values.mean()), y(values.max()), y(values.min()))

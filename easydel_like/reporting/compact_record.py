@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
+from easydel_like.reporting.metric_names import is_per_tensor
+
 if TYPE_CHECKING:  # mypy cannot order the two bases
     _DerivedDict = dict[str, Any]
 else:
@@ -31,8 +33,12 @@ class CompactRecord(_DerivedDict):
 
     def __init__(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
         record = dict(items)
-        packed = {key: x for key, x in record.items() if "/" in key and isinstance(x, float)}
-        dict.__init__(self, {key: x for key, x in record.items() if key not in packed})
+        packed = {
+            key: value
+            for key, value in record.items()
+            if is_per_tensor(key) and isinstance(value, float)
+        }
+        dict.__init__(self, {key: value for key, value in record.items() if key not in packed})
         self._positions = _positions(tuple(packed))
         self._figures = array("d", packed.values())
 

@@ -12,6 +12,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.console import log
+from easydel_like.io.paths import is_remote
 from easydel_like.reporting.callback import Record
 
 METRICS = "metrics.jsonl"
@@ -19,17 +20,22 @@ SECONDS_BETWEEN_UPLOADS = 60
 
 
 def _line(record: Record) -> str:
-    """JSON has no NaN or infinity, so they are written as null."""
-    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
-    return json.dumps(finite) + "\n"
+    """Returns a record as a line of JSON, which has no NaN or infinity: those become null."""
+    not_finite = [
+        key
+        for key, value in record.items()
+        if isinstance(value, float) and not math.isfinite(value)
+    ]
+    return json.dumps(record | dict.fromkeys(not_finite)) + "\n"
 
 
 def read_metrics(output_dir: str | os.PathLike[str]) -> list[Record]:
+    """Returns the lines of a run's `metrics.jsonl`, or none if there is no such file."""
     return list(stream_metrics(output_dir))
 
 
 def stream_metrics(output_dir: str | os.PathLike[str]) -> Iterator[Record]:
-    """A last line that a kill cut short is left out."""
+    """Yields the lines of a run's `metrics.jsonl`, but for a last one that a kill cut short."""
     path = epath.Path(output_dir) / METRICS
     if not path.exists():
         return
@@ -38,8 +44,10 @@ def stream_metrics(output_dir: str | os.PathLike[str]) -> Iterator[Record]:
             try:
                 record = json.loads(line)
             except ValueError:
-                if line.strip() and line[-1:] == b"\n":
-                    raise UserError(f"{path}, line {number}, is not valid JSON. Remove that line.") from None
+                if line.strip() and line.endswith(b"\n"):
+                    raise UserError(
+                        f"{path}, line {number}, is not valid JSON. Remove that line."
+                    ) from None
                 continue
             if not isinstance(record, dict) or not isinstance(record.get("step"), int):
                 raise UserError(f"{path}, line {number}, has no `step`. Remove that line.")
@@ -55,7 +63,7 @@ class MetricsFile:
 
     def __init__(self, output_dir: epath.Path, earlier: Iterable[Record]) -> None:
         self._path = output_dir / METRICS
-        self._is_remote = "://" in os.fspath(self._path)
+        self._is_remote = is_remote(self._path)
         self._uploaded_at = time.monotonic()
         self._is_behind = False
         if self._is_remote:

@@ -24,8 +24,12 @@ ids = model.generate(**inputs, generation_config=generation)[0, inputs["input_id
 print(tokenizer.decode(ids, skip_special_tokens=True))
 ```"""
 CHAT_PROMPT = """chat = [{"role": "user", "content": "Hello!"}]
-inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
-TEXT_PROMPT = """inputs = tokenizer("Once upon a time", return_token_type_ids=False, return_tensors="pt")"""
+inputs = tokenizer.apply_chat_template(
+    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+)"""
+TEXT_PROMPT = (
+    'inputs = tokenizer("Once upon a time", return_token_type_ids=False, return_tensors="pt")'
+)
 
 
 def model_card(
@@ -36,19 +40,32 @@ def model_card(
     is_adapter: bool,
     is_chat: bool = False,
     notes: Sequence[str] = (),
+    objective_tag: str | None = "sft",
 ) -> str:
-    """Returns the card's Markdown. `base` is the base model's hub id, if it has one."""
-    metadata = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["easydel-like", "sft", "lora"] if config.adapter else ["easydel-like", "sft"],
-    }
+    """Returns the card's Markdown.
+
+    Args:
+      config: The run's configuration.
+      base: The base model's hub id, if it has one.
+      results: Figures for the table. Those that are None are left out.
+      is_adapter: Whether the export is a PEFT adapter, and not a whole model.
+      is_chat: Whether the model expects its chat template.
+      notes: Further paragraphs.
+      objective_tag: The hub's tag for the training method, or None if it has none.
+    """
+    library = "peft" if is_adapter else "transformers"
+    tags = ["easydel-like"]
+    if objective_tag:
+        tags.append(objective_tag)
+    if config.adapter:
+        tags.append("lora")
+    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags}
     if base:
         metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
     origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
     snippet = SNIPPET.format(
-        library="peft" if is_adapter else "transformers",
+        library=library,
         loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
         prompt=CHAT_PROMPT if is_chat else TEXT_PROMPT,
     )
@@ -61,7 +78,9 @@ def model_card(
     # With no data, this is an adapter opened for export, and its training is unknown.
     if config.datasets:
         facts = _settings(config) | dict(results)
-        rows = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
+        rows = [
+            f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None
+        ]
         parts.append("\n".join(["| Training | |", "|---|---|", *rows]))
     return "\n\n".join(parts) + "\n"
 
@@ -83,7 +102,8 @@ def _public(path: str) -> str:
 def _plain(text: str) -> str:
     """Returns one line of Markdown that shows the text as it is, whatever markup it holds."""
     printable = "".join(character if character.isprintable() else " " for character in text)
-    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word is no markup
+    # An underscore inside a word is no markup.
+    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(markup, r"\\\g<0>", printable)
 
 

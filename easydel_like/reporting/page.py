@@ -4,13 +4,13 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jinja2
 from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like import __version__
+from easydel_like.io.durable import write_atomically
 from easydel_like.reporting import heat_map, tables
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.charts import charts_of, colour_of
@@ -21,16 +21,33 @@ REPORT = "report.html"
 FIRST_ENDING = re.compile(rb"<small>easydel-like 0\.1\.0</small></footer>(\s*</\w+>)*\s*\Z")
 
 
-def report(*output_dirs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> epath.Path:
-    """Writes one self-contained HTML page of a run, or of several overlaid, and returns its path.
+def report(
+    *output_dirs: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
+) -> epath.Path:
+    """Writes one self-contained HTML page of a run, or of several runs overlaid.
 
-    `output` is a file or an existing folder; by default the page is `report.html` in the first run's folder.
+    It charts every metric, whatever the objective. It needs no devices, and a run may be under way.
+
+    Args:
+      *output_dirs: Each run's folder.
+      output: The page's file, or an existing folder to put `report.html` in. By default it is the
+        first run's folder.
+
+    Returns:
+      The page's path.
+
+    Raises:
+      UserError: If a folder holds no run, or the page would replace a file of the user's.
+
+    Example:
+      >>> easydel_like.report("outputs/rank-8", "outputs/rank-64", output="ranks.html")
     """
     if not output_dirs:
         raise UserError("There is no run to report on. Give the output_dir of at least one.")
     runs = list(map(RunSummary.read, _names(output_dirs), output_dirs))
     path = epath.Path(output or output_dirs[0]).expanduser()
-    path = path / REPORT if path.is_dir() else path
+    if path.is_dir():
+        path = path / REPORT
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report would overwrite {path}. Choose an output that ends in .html.")
     if path.exists() and not _is_our_page(path.read_bytes()):
@@ -39,15 +56,12 @@ def report(*output_dirs: str | os.PathLike[str], output: str | os.PathLike[str] 
             "Move it, or choose another output."
         )
     chosen, defaults = tables.config_rows(runs)
-    page = _render("page.jinja", runs, header=tables.header_rows(runs), chosen=chosen, defaults=defaults)
+    page = _render(
+        "page.jinja", runs, header=tables.header_rows(runs), chosen=chosen, defaults=defaults
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     content = page.encode(errors="replace")  # JSON may hold half of a surrogate pair
-    if "://" in os.fspath(path):
-        path.write_bytes(_sealed(content))
-    else:  # half of a page would not pass for ours the next time
-        unfinished = path.parent / f".{path.name}.unfinished"
-        unfinished.write_bytes(_sealed(content))
-        unfinished.replace(path)
+    write_atomically(path, _sealed(content))  # half of a page would not pass for ours next time
     return path
 
 
@@ -62,17 +76,20 @@ def _is_our_page(content: bytes) -> bool:
 
 
 def notebook_html(name: str, history: Iterable[Record], stopped_by: str | None) -> str:
+    """Returns a run's headline figures and charts as a fragment of HTML."""
     return _render("notebook.jinja", [RunSummary.of(name, history)], stopped_by=stopped_by)
 
 
 def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
-    """The shortest endings of the paths that tell them apart."""
+    """Names each folder by the shortest ending of its path that tells them all apart."""
     paths = [epath.Path(os.path.abspath(folder)).parts for folder in folders]
-    length = next(n for n in range(1, max(map(len, paths)) + 1) if len({p[-n:] for p in paths}) == len(set(paths)))
+    length = 1
+    while len({parts[-length:] for parts in paths}) < len(set(paths)):
+        length += 1
     return [os.path.join(*parts[-length:]) for parts in paths]
 
 
-def _render(template: str, runs: Sequence[RunSummary], **more: Any) -> str:
+def _render(template: str, runs: Sequence[RunSummary], **variables: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("easydel_like.reporting", "."),
         autoescape=True,
@@ -80,7 +97,13 @@ def _render(template: str, runs: Sequence[RunSummary], **more: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"colour_of": colour_of, "headlines": tables.headlines, "version": __version__}
-    environment.globals |= {"palette": heat_map.PALETTE, "not_finite": heat_map.NOT_FINITE}
-    drawings = {"charts": charts_of(runs), "heat_maps": heat_map.heat_maps_of(runs)}
-    return environment.get_template(template).render(runs=runs, **drawings, **more)
+    environment.globals |= {
+        "colour_of": colour_of,
+        "headlines": tables.headlines,
+        "not_finite": heat_map.NOT_FINITE,
+        "palette": heat_map.PALETTE,
+        "version": __version__,
+    }
+    return environment.get_template(template).render(
+        runs=runs, charts=charts_of(runs), heat_maps=heat_map.heat_maps_of(runs), **variables
+    )

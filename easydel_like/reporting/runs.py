@@ -9,22 +9,24 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metric_names import TENSOR_NORM, is_per_tensor
 from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 
 RUN_FILE = "run.json"
 SAMPLES = "samples.json"
-TENSOR_NORM = "grad_norm/"
+
+Container = TypeVar("Container", dict, list)
 
 
 class Series(NamedTuple):
-    """In order of step. A figure that was not finite is NaN."""
+    """One metric's values in order of step. A value that was not finite is NaN."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -34,24 +36,31 @@ class Series(NamedTuple):
         return self.values[np.isfinite(self.values)]
 
     def buckets(self, limit: int) -> list["Series"]:
-        """At most `limit` stretches of nearly equal length."""
+        """Splits the series into at most `limit` stretches of nearly equal length."""
         count = min(limit, len(self.steps))
-        return list(map(Series, np.array_split(self.steps, count), np.array_split(self.values, count)))
+        return list(
+            map(Series, np.array_split(self.steps, count), np.array_split(self.values, count))
+        )
 
 
 @dataclasses.dataclass
 class RunSummary:
+    """A run's metrics as series, with what its folder says of its set-up."""
+
     name: str
     figures: dict[str, Series]
-    layer_norms: dict[str, Series]
-    """The norm of each layer's gradient, from the embeddings to the head."""
+    layer_norms: dict[str, Series]  # of each layer's gradient, from the embeddings to the head
     header: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, name: str, records: Iterable[Record]) -> Self:
-        """Keeps a number for each layer rather than each tensor, so a long run's file need not fit in memory."""
+        """Summarises lines of metrics, one at a time.
+
+        It keeps a norm for each layer, not each tensor, so a long run need not fit in memory.
+        """
+        # Each array holds steps and values by turns.
         figures: dict[str, array] = defaultdict(lambda: array("d"))
         layers: dict[str, array] = defaultdict(lambda: array("d"))
         for record in records:
@@ -62,7 +71,7 @@ class RunSummary:
                     continue
                 if key.startswith(TENSOR_NORM):
                     norms[_layer_of(key)].append(number)
-                elif "/" not in key:
+                elif not is_per_tensor(key):
                     figures[key].extend((record["step"], number))
             for layer, of_tensors in norms.items():
                 layers[layer].extend((record["step"], math.hypot(*of_tensors)))
@@ -74,14 +83,15 @@ class RunSummary:
 
     @classmethod
     def read(cls, name: str, output_dir: str | os.PathLike[str]) -> Self:
-        """Only `metrics.jsonl` must be there."""
+        """Summarises a run's folder, in which only `metrics.jsonl` must be there."""
         folder = epath.Path(output_dir).expanduser()
         if not folder.is_dir() or not (folder / METRICS).exists():
             raise UserError(f"There is no {folder / METRICS}. Give the output_dir of a run.")
         summary = cls.of(name, stream_metrics(folder))
         summary.header = _field(folder / RUN_FILE, "header", dict)
         summary.config = _field(folder / RUN_FILE, "config", dict)
-        summary.samples = [sample for sample in _field(folder / SAMPLES, "samples", list) if isinstance(sample, dict)]
+        samples = _field(folder / SAMPLES, "samples", list)
+        summary.samples = [sample for sample in samples if isinstance(sample, dict)]
         return summary
 
 
@@ -93,22 +103,28 @@ def _series(pairs: array) -> Series:
 
 @functools.cache
 def _layer_of(key: str) -> str:
-    """`model.layers.3.mlp.up_proj.weight` is in "3", and `model.norm.weight` in "norm"."""
+    """Returns "3" for `model.layers.3.mlp.up_proj.weight`, and "norm" for `model.norm.weight`."""
     module = re.sub(r"\.(weight|bias|lora_.*)$", "", key.removeprefix(TENSOR_NORM)).split(".")
     return next(filter(str.isdecimal, module), module[-1])
 
 
 def _depth(layer: str) -> tuple[int, int]:
+    """Sorts the embeddings first, then the numbered layers, then the rest, and the head last."""
+    if re.search("embed|wte|wpe", layer):
+        return 0, 0
     if layer.isdecimal():
         return 1, int(layer)
-    return (0, 0) if re.search("embed|wte|wpe", layer) else (2, "head" in layer)
+    return (3, 0) if "head" in layer else (2, 0)
 
 
-def _field(path: epath.Path, key: str, kind: type) -> Any:
+def _field(path: epath.Path, key: str, kind: type[Container]) -> Container:
+    """Returns one field of a JSON file. It is empty if the file or the field is absent."""
     try:
         content = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError:
         content = None
     if not isinstance(content, dict) or not isinstance(content.get(key, kind()), kind):
-        raise UserError(f"{path} is damaged. Restore it, or remove it to make the report without it.")
+        raise UserError(
+            f"{path} is damaged. Restore it, or remove it to make the report without it."
+        )
     return content.get(key, kind())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +15,29 @@ HEADER_ORDER = ("Model", "Parameters", "Data", "Batch", "Devices", "Kernels")
 
 
 class Row(NamedTuple):
+    """One fact, with a cell for each run."""
+
     name: str
     cells: list[str]
     differs: bool
 
 
+class ConfigRows(NamedTuple):
+    """The configuration's keys. Those that differ between runs come first."""
+
+    chosen: list[Row]
+    defaults: list[Row]
+
+
 def headlines(run: RunSummary) -> dict[str, str]:
+    """Returns the few figures that stand above a run's charts, by their labels."""
     figures = run.figures
     lines = {"Steps": f"{figures['step'].values[-1]:,.0f}" if "step" in figures else "0"}
     for label, key in (("Training loss", "loss"), ("Evaluation loss", "eval_loss")):
         if key in figures:
             values = figures[key].values
-            lines[label] = " → ".join(map(short_number, values[[0, -1]] if len(values) > 1 else values))
+            first_and_last = values[[0, -1]] if len(values) > 1 else values
+            lines[label] = " → ".join(map(short_number, first_and_last))
     if "tokens_per_second" in figures and figures["tokens_per_second"].finite.size:
         lines["Median tokens a second"] = f"{np.median(figures['tokens_per_second'].finite):,.0f}"
     if "skipped_steps" in figures and figures["skipped_steps"].finite.any():
@@ -35,32 +46,45 @@ def headlines(run: RunSummary) -> dict[str, str]:
 
 
 def header_rows(runs: Sequence[RunSummary]) -> list[Row]:
+    """Returns the facts that each run printed as it started."""
     rows = {row.name: row for row in _rows([run.header for run in runs])}
     return [rows[name] for name in dict.fromkeys([*HEADER_ORDER, *rows]) if name in rows]
 
 
-def config_rows(runs: Sequence[RunSummary]) -> tuple[list[Row], list[Row]]:
-    """The keys that were set, with those that differ between runs first; and the keys left at their defaults."""
+def config_rows(runs: Sequence[RunSummary]) -> ConfigRows:
+    """Returns the keys that some run set, and those that all left at their defaults."""
     defaults = RunConfig.model_validate({"base_model": ""}).model_dump(mode="json")
-    configs = [{key: _without_idle_fields(value) for key, value in run.config.items()} for run in runs]
-    chosen = {key for config in configs for key, value in config.items() if value != defaults.get(key)}
+    configs = [
+        {key: _without_default_fields(value) for key, value in run.config.items()} for run in runs
+    ]
+    chosen = {
+        key for config in configs for key, value in config.items() if value != defaults.get(key)
+    }
     rows = sorted(_rows(configs), key=lambda row: (not row.differs, row.name))
-    return [row for row in rows if row.name in chosen], [row for row in rows if row.name not in chosen]
+    return ConfigRows(
+        chosen=[row for row in rows if row.name in chosen],
+        defaults=[row for row in rows if row.name not in chosen],
+    )
 
 
-def _without_idle_fields(value: Any) -> Any:
-    """An entry of `datasets` is stored with dozens of fields, most of them defaults."""
+def _without_default_fields(value: object) -> object:
+    """Shortens entries of `datasets`, which are stored with dozens of fields, most at defaults."""
     if not isinstance(value, list):
         return value
-    idle = {name: field.default for name, field in DatasetSpec.model_fields.items()}
-    return [
-        {key: x for key, x in entry.items() if _text(x) != _text(idle.get(key))} if isinstance(entry, dict) else entry
-        for entry in value
-    ]
+    defaults = {name: field.default for name, field in DatasetSpec.model_fields.items()}
+
+    def shortened(entry: object) -> object:
+        if not isinstance(entry, dict):
+            return entry
+        return {
+            key: field for key, field in entry.items() if _text(field) != _text(defaults.get(key))
+        }
+
+    return [shortened(entry) for entry in value]
 
 
-def _rows(columns: Sequence[Mapping[str, Any]]) -> list[Row]:
-    """A run that has no `run.json` is not counted as differing."""
+def _rows(columns: Sequence[Mapping[str, object]]) -> list[Row]:
+    """Returns a row for each name. A run that has no `run.json` is not counted as differing."""
     rows = []
     for name in dict.fromkeys(name for column in columns for name in column):
         cells = [_text(column[name]) if name in column else ABSENT for column in columns]
@@ -69,5 +93,7 @@ def _rows(columns: Sequence[Mapping[str, Any]]) -> list[Row]:
     return rows
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)

@@ -6,6 +6,7 @@ from typing import Any
 
 from easydel_like.api.generation import generate
 from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metric_names import is_per_tensor
 from easydel_like.reporting.page import notebook_html
 from easydel_like.sampling.text import Prompts
 
@@ -61,4 +62,6 @@ class TrainResult:
 
 def latest(history: Iterable[Record]) -> Record:
     """Returns the last value of each figure, but for those of single tensors."""
-    return {key: value for record in history for key, value in record.items() if "/" not in key}
+    return {
+        key: value for record in history for key, value in record.items() if not is_per_tensor(key)
+    }

@@ -31,7 +31,9 @@ def test_a_log_file_hears_nothing_of_quick_work(clock, capsys):
 def test_a_log_file_gets_a_whole_line_now_and_then(clock, capsys, steps, expected):
     work(progress("Training", steps), clock, steps, 1)
     out, err = capsys.readouterr()
-    assert [line.split()[2] for line in err.splitlines()] == [f"{count}/{steps}" for count in expected]
+    assert [line.split()[2] for line in err.splitlines()] == [
+        f"{count}/{steps}" for count in expected
+    ]
     assert not out
     assert not set(err) & {"\r", "\x1b"}
 

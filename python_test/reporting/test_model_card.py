@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import yaml
 
 import easydel_like
 from easydel_like.reporting.model_card import model_card
@@ -18,12 +19,28 @@ def test_markup_in_paths_is_shown_and_not_obeyed():
     assert r"| data | my_data\|\[b\](c) # \_d\_.jsonl |" in card
 
 
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [("dpo", ["easydel-like", "dpo", "lora"]), (None, ["easydel-like", "lora"])],
+)
+def test_the_tags_name_the_objective(tag, expected):
+    config = easydel_like.load_config(base_model="base", **LORA)
+    card = model_card(config, None, {}, is_adapter=True, objective_tag=tag)
+    assert yaml.safe_load(card.split("---")[1])["tags"] == expected
+
+
 @pytest.mark.reference
-@pytest.mark.parametrize("adapter", [LORA | {"lora_modules_to_save": ["lm_head"]}, {}], ids=["adapter", "model"])
+@pytest.mark.parametrize(
+    "adapter", [LORA | {"lora_modules_to_save": ["lm_head"]}, {}], ids=["adapter", "model"]
+)
 def test_the_snippet_answers_and_stops_at_the_end_of_the_turn(tmp_path, capsys, adapter):
-    chat = {"messages": [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi"}]}
+    chat = {
+        "messages": [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi"}]
+    }
     data = [{"path": write_rows(tmp_path / "chat.jsonl", [chat])}]
-    easydel_like.train(job_keys(tmp_path, datasets=data, max_steps=30, learning_rate=0.02, **adapter))
+    easydel_like.train(
+        job_keys(tmp_path, datasets=data, max_steps=30, learning_rate=0.02, **adapter)
+    )
     snippet = re.search(r"```python\n(.*?)```", (tmp_path / "out/README.md").read_text(), re.S)[1]
     capsys.readouterr()
     names = {}

@@ -42,12 +42,20 @@ TROUBLES = {
 }
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(8, marks=pytest.mark.slow)], ids="{} devices".format)
+@pytest.fixture(
+    scope="module", params=[1, pytest.param(8, marks=pytest.mark.slow)], ids="{} devices".format
+)
 def session(request, tmp_path_factory):
     """The outputs of each cell by its id, and the folder."""
-    folder, notebook = tmp_path_factory.mktemp("notebook"), nbformat.read(EXAMPLES / "quickstart.ipynb", 4)
+    folder, notebook = (
+        tmp_path_factory.mktemp("notebook"),
+        nbformat.read(EXAMPLES / "quickstart.ipynb", 4),
+    )
     write_model(folder / "my-model", num_hidden_layers=1)
-    turns = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}] for n in range(16)]
+    turns = [
+        [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}]
+        for n in range(16)
+    ]
     write_rows(folder / "chats.jsonl", [{"messages": messages} for messages in turns])
     cells = {cell.id: cell for cell in notebook.cells}
     cells["parameters"].source += SMALLER
@@ -55,11 +63,15 @@ def session(request, tmp_path_factory):
     for trouble, (module, owner, name, action) in TROUBLES.items():
         # Samples and checkpoints on the way are left out from here on, to save time.
         setup = "OUTPUT |= {'sample_prompts': [], 'save_strategy': 'no'}"
-        more[f"before-{trouble}"] = setup + TROUBLE.format(module=module, owner=owner, name=name, action=action)
+        more[f"before-{trouble}"] = setup + TROUBLE.format(
+            module=module, owner=owner, name=name, action=action
+        )
         more |= {trouble: cells["train"].source, f"bytes-{trouble}": LIVE_BYTES}
         more[f"result-{trouble}"] = "print(result.stopped_by, result.checkpoint)"
     notebook.cells += [nbformat.v4.new_code_cell(source, id=name) for name, source in more.items()]
-    client = NotebookClient(notebook, timeout=300, allow_errors=True, resources={"metadata": {"path": folder}})
+    client = NotebookClient(
+        notebook, timeout=300, allow_errors=True, resources={"metadata": {"path": folder}}
+    )
     client.execute(env=environment(request.param, IPYTHONDIR=str(folder / "ipython")))
     return {cell.id: cell.get("outputs", []) for cell in notebook.cells}, folder
 
@@ -75,7 +87,11 @@ def errors(outputs):
 def test_it_trains_saves_answers_and_plots_with_no_warning(session):
     outputs, folder = session
     for cell in ("parameters", "train", "plots", "report"):
-        assert [out for out in outputs[cell] if out.output_type == "error" or out.get("name") == "stderr"] == []
+        assert [
+            out
+            for out in outputs[cell]
+            if out.output_type == "error" or out.get("name") == "stderr"
+        ] == []
     text, _, answer = printed(outputs["train"]).partition("outputs/quickstart.\n")
     assert "Saved the adapter" in text
     assert answer.rpartition("tensors/s]\n")[2].strip()

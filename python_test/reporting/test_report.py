@@ -59,11 +59,20 @@ def read_off(svg, kind="line"):
 
     def scale(axis):
         ticks = svg.findall(f".//text[@class='{axis}']")
-        places, values = [float(t.get(axis)) for t in ticks], [float(t.text.replace(",", "")) for t in ticks]
+        places, values = (
+            [float(t.get(axis)) for t in ticks],
+            [float(t.text.replace(",", "")) for t in ticks],
+        )
         return np.poly1d(np.polyfit(places, values, 1))
 
-    paths = [re.findall(r"([\d.]+),([\d.]+)", path.get("d")) for path in svg.findall(f".//path[@class='{kind}']")]
-    return [np.array([(scale("x")(float(x)), scale("y")(float(y))) for x, y in points]) for points in paths]
+    paths = [
+        re.findall(r"([\d.]+),([\d.]+)", path.get("d"))
+        for path in svg.findall(f".//path[@class='{kind}']")
+    ]
+    return [
+        np.array([(scale("x")(float(x)), scale("y")(float(y))) for x, y in points])
+        for points in paths
+    ]
 
 
 def test_a_report_replaces_only_an_unedited_report(tmp_path):
@@ -92,10 +101,38 @@ def test_curves_of_several_runs_read_back_from_the_axes(tmp_path):
     assert (first / "report.html").exists()
 
 
+def test_every_metric_of_a_users_objective_is_charted_with_its_partner(tmp_path):
+    bookkeeping = {"epoch": 0.5, "tokens": 9, "optim/step/h.0.w.norm": 1, "sparsity/h.0.w": 0.5}
+    records = [
+        {"step": 1, "loss": 3, "wins": 0.25, "rewards/margins": -1} | bookkeeping,
+        {"step": 2, "loss": 2, "wins": 0.75, "rewards/margins": 2} | bookkeeping,
+        {
+            "step": 2,
+            "eval_wins": 0.5,
+            "eval_rewards/margins": 1,
+            "eval_tokens": 9,
+            "eval_quiz_acc": 1,
+        },
+    ]
+    result = TrainResult("run", 2, records)
+    for page in (page_of(write_run(tmp_path / "run", records)), Page(result._repr_html_())):
+        titles = [svg.get("aria-label") for svg in page.pictures("")]
+        assert titles == ["Loss", "wins", "rewards/margins", "eval_quiz_acc"]
+        training, evaluation = read_off(page.pictures("rewards/margins")[0])
+        np.testing.assert_allclose(training, [(1, -1), (2, 2)], atol=0.01)
+        np.testing.assert_allclose(evaluation, [(2, 1)], atol=0.01)
+    assert [name for name in result.metrics if "/" in name] == [
+        "rewards/margins",
+        "eval_rewards/margins",
+    ]
+
+
 def test_a_long_run_is_small_and_keeps_its_one_spike(tmp_path):
     records = losses(*[2.0] * 100_000)
     records[61_234]["loss"] = 9.0
-    page = page_of(write_run(tmp_path / "run", [r | {"grad_norm/h.0.w": r["loss"]} for r in records]))
+    page = page_of(
+        write_run(tmp_path / "run", [r | {"grad_norm/h.0.w": r["loss"]} for r in records])
+    )
     [band] = read_off(page.pictures("Loss")[0], "band")
     assert tuple(band[band[:, 1].argmax()]) == pytest.approx((61_235, 9), rel=0.01)
     assert len(page.html) < 60_000
@@ -108,9 +145,13 @@ def test_a_null_breaks_the_line(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("values", [[], [None], [0], [2.5], [1, 1], [1e-30, 3e38], [-1, float("inf"), float("nan")]])
+@pytest.mark.parametrize(
+    "values", [[], [None], [0], [2.5], [1, 1], [1e-30, 3e38], [-1, float("inf"), float("nan")]]
+)
 def test_degenerate_runs_draw_only_real_coordinates(tmp_path, values):
-    records = [r | dict.fromkeys(("learning_rate", "grad_norm/h.0.w"), r["loss"]) for r in losses(*values)]
+    records = [
+        r | dict.fromkeys(("learning_rate", "grad_norm/h.0.w"), r["loss"]) for r in losses(*values)
+    ]
     page = page_of(write_run(tmp_path / "run", records))
     assert not re.search(r"(?<![a-z])(nan|inf)(?![a-gi-z])", page.html)
     assert len(page.pictures("Loss")) == (values not in ([], [None]))
@@ -118,20 +159,32 @@ def test_degenerate_runs_draw_only_real_coordinates(tmp_path, values):
 
 def test_a_layers_norm_joins_its_tensors_and_layers_run_from_input_to_output():
     norms = {
-        "lm_head.weight": 1, "model.norm.weight": 2, "model.layers.10.mlp.experts.2.w1.weight": 7,
-        "model.layers.2.self_attn.q_proj.lora_A.weight": 3, "model.layers.2.mlp.up_proj.lora_B.weight": 4,
+        "lm_head.weight": 1,
+        "model.norm.weight": 2,
+        "model.layers.10.mlp.experts.2.w1.weight": 7,
+        "model.layers.2.self_attn.q_proj.lora_A.weight": 3,
+        "model.layers.2.mlp.up_proj.lora_B.weight": 4,
         "model.embed_tokens.lora_embedding_A": 6,
-    }  # fmt: skip
-    run = RunSummary.of("run", [{"step": 1} | {f"grad_norm/{name}": norm for name, norm in norms.items()}])
+    }
+    run = RunSummary.of(
+        "run", [{"step": 1} | {f"grad_norm/{name}": norm for name, norm in norms.items()}]
+    )
     found = [(layer, *series.values) for layer, series in run.layer_norms.items()]
     assert found == [("embed_tokens", 6), ("2", 5), ("10", 7), ("norm", 2), ("lm_head", 1)]
 
 
 def test_the_heat_map_puts_each_norm_at_its_layer_and_step(tmp_path):
-    records = [{"step": 1, "grad_norm/h.0.w": 0.01, "grad_norm/h.1.w": 100}, {"step": 2, "grad_norm/h.0.w": None}]
+    records = [
+        {"step": 1, "grad_norm/h.0.w": 0.01, "grad_norm/h.1.w": 100},
+        {"step": 2, "grad_norm/h.0.w": None},
+    ]
     [svg] = page_of(write_run(tmp_path / "run", records)).pictures("Gradient norm by layer")
-    corners = {p.get("fill"): re.match(r"M(\d+),(\d+)", p.get("d")).groups() for p in svg.findall("path")}
-    least, greatest, broken = (np.array(corners.pop(c), int) for c in (PALETTE[0], PALETTE[-1], NOT_FINITE))
+    corners = {
+        p.get("fill"): re.match(r"M(\d+),(\d+)", p.get("d")).groups() for p in svg.findall("path")
+    }
+    least, greatest, broken = (
+        np.array(corners.pop(c), int) for c in (PALETTE[0], PALETTE[-1], NOT_FINITE)
+    )
     assert np.sign(greatest - least).tolist() == [0, 1]
     assert np.sign(broken - least).tolist() == [1, 0]
     assert not corners
@@ -139,7 +192,10 @@ def test_the_heat_map_puts_each_norm_at_its_layer_and_step(tmp_path):
 
 def test_only_differences_are_marked(tmp_path):
     rates = {"a": 0.1, "b": 0.2}
-    runs = [write_run(tmp_path / n, losses(1), {"learning_rate": rate, "seed": 7}) for n, rate in rates.items()]
+    runs = [
+        write_run(tmp_path / n, losses(1), {"learning_rate": rate, "seed": 7})
+        for n, rate in rates.items()
+    ]
     page = page_of(*runs, write_run(tmp_path / "bare", losses(1)))
     assert re.findall(r'class="differs">\s*<th>(\w+)', page.html) == ["learning_rate"]
     shown, folded = page.html.split("<details>")
@@ -149,10 +205,16 @@ def test_only_differences_are_marked(tmp_path):
 
 def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
     records = [{"step": 1, "loss": 1, f"grad_norm/{MARKUP}": 1, 'eval_"><img>_acc': 0.5}]
-    samples = [dict.fromkeys(("prompt", "before", "after"), MARKUP), {"prompt": "half a pair: \ud83d"}]
-    run = write_run(tmp_path / '"><img src=x>', records, {"base_model": MARKUP}, {MARKUP: MARKUP}, samples)
+    samples = [
+        dict.fromkeys(("prompt", "before", "after"), MARKUP),
+        {"prompt": "half a pair: \ud83d"},
+    ]
+    run = write_run(
+        tmp_path / '"><img src=x>', records, {"base_model": MARKUP}, {MARKUP: MARKUP}, samples
+    )
     page, in_notebook = page_of(run), Page(TrainResult(MARKUP, 1, records)._repr_html_())
-    assert page.texts.count(MARKUP) == 7  # three in the sample, two in the header, base_model and the layer
+    # Three are in the sample and two in the header; the others are base_model and the layer.
+    assert page.texts.count(MARKUP) == 7
     assert in_notebook.texts.count(MARKUP) == 2
     for each in (page, in_notebook):
         assert not each.tags & {"script", "img", "link", "iframe", "a"}
@@ -189,6 +251,8 @@ def test_the_command_reads_a_run_in_progress_without_jax(tmp_path):
     run, output = write_run(tmp_path / "run", []), tmp_path / "new/page.html"
     (run / "metrics.jsonl").write_text('{"step": 1, "loss": 1.25}\n{"step": 2, "lo')
     code = "import sys; sys.modules['jax'] = None; from easydel_like.cli import main; main()"
-    done = subprocess.run([sys.executable, "-c", code, "report", run, "-o", output], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code, "report", run, "-o", output], capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{output}\n", "")
     assert "1.25" in Page(output.read_text()).texts

@@ -1,0 +1,30 @@
+"""What a metric's name says about it. An objective may give its metrics any other names."""
+
+EVALUATION = "eval_"
+TENSOR_NORM = "grad_norm/"
+PER_TENSOR_PREFIXES = (TENSOR_NORM, "optim/", "sparsity/")
+# What a line of metrics holds beside the objective's own.
+TRAINER_METRICS = frozenset(
+    {
+        "step",
+        "epoch",
+        "tokens",
+        "supervised_tokens",
+        "grad_norm",
+        "learning_rate",
+        "skipped_steps",
+        "step_time",
+        "tokens_per_second",
+        "flops",
+        "flops_per_second",
+        "mfu",
+    }
+)
+
+
+def is_per_tensor(name: str) -> bool:
+    """Whether a metric is in one of the groups that have a figure for each tensor.
+
+    A slash alone does not say so: `rewards/margins` is an objective's own metric.
+    """
+    return name.startswith(PER_TENSOR_PREFIXES)
