@@ -1,5 +1,8 @@
 """One short file for each family: how its config reads, and how its weights are named."""
 
+import importlib
+import pkgutil
+
 from easydel_like.models.families.gemma import GemmaConfig
 from easydel_like.models.families.gemma2 import Gemma2Config
 from easydel_like.models.families.gemma3 import Gemma3TextConfig
@@ -13,6 +16,10 @@ from easydel_like.models.families.phi3 import Phi3Config
 from easydel_like.models.families.qwen2 import Qwen2Config
 from easydel_like.models.families.qwen3 import Qwen3Config
 from easydel_like.models.families.qwen3_moe import Qwen3MoeConfig
+
+# Importing a family's file registers it. Only the classes in `__all__` are public.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = [
     "GPT2Config",
