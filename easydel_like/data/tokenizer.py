@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import xxhash
 
@@ -15,11 +15,31 @@ from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
 from easydel_like.data.chat.named_templates import chosen_template
 
-Tokenizer: TypeAlias = Any  # transformers' PreTrainedTokenizerBase, which is slow to import
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-VOCABULARY_FILES = ("tokenizer.json", "*.model", "tokenizer.model*", "vocab.*", "*.tiktoken", "tekken.json")
+    Tokenizer: TypeAlias = PreTrainedTokenizerBase
+else:
+    Tokenizer = Any  # transformers takes seconds to import
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "*.model",
+    "tokenizer.model*",
+    "vocab.*",
+    "*.tiktoken",
+    "tekken.json",
+)
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+NAMED_TOKENS = (
+    "bos_token",
+    "eos_token",
+    "pad_token",
+    "unk_token",
+    "sep_token",
+    "cls_token",
+    "mask_token",
+)
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -27,22 +47,60 @@ class MissingTokenizer(UserError):
     """The model comes with no tokenizer, which only text needs."""
 
 
+class Framing(NamedTuple):
+    """The ids that go before and after a text, such as BOS and EOS."""
+
+    opening: list[int]
+    closing: list[int]
+
+
 def load_tokenizer(config: RunConfig, tokenizer: Tokenizer | None = None) -> Tokenizer:
-    """Loads the run's tokenizer, or copies the given one. What it saves afterwards is what was trained with."""
+    """Loads the run's tokenizer, or copies the given one, and applies the run's changes to it.
+
+    Saving the result gives the tokens and the chat template that were trained with.
+    """
     with _without_advice(), _without_torch():
         tokenizer = _load(config) if tokenizer is None else copy.deepcopy(tokenizer)
     _add_tokens(tokenizer, config)
     if template := chosen_template(config, tokenizer.chat_template):
         tokenizer.chat_template = template
     for token in config.eot_tokens:
-        if len(tokenizer.encode(token, add_special_tokens=False)) != 1 and token not in tokenizer.get_added_vocab():
-            raise UserError(f"eot_tokens holds {token!r}, which is not one token. Add it under special_tokens.")
+        ids = tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1 and token not in tokenizer.get_added_vocab():
+            raise UserError(
+                f"eot_tokens holds {token!r}, which is not one token. Add it under special_tokens."
+            )
     return tokenizer
+
+
+def framing(tokenizer: Tokenizer) -> Framing:
+    """Returns the ids that the tokenizer puts before and after any text."""
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    framed = tokenizer.encode("a")
+    starts = range(len(framed) + 1)
+    start = next(index for index in starts if framed[index : index + len(bare)] == bare)
+    return Framing(framed[:start], framed[start + len(bare) :])
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Returns a digest of all that decides how a tokenizer turns text and chats into ids."""
+    if tokenizer.is_fast:
+        rules = tokenizer.backend_tokenizer.to_str()
+    else:
+        rules = repr((sorted(tokenizer.get_vocab().items()), sorted(tokenizer.init_kwargs.items())))
+    settings = (
+        type(tokenizer).__name__,
+        tokenizer.special_tokens_map,
+        tokenizer.chat_template,
+        framing(tokenizer),
+        tokenizer.split_special_tokens,
+    )
+    return xxhash.xxh3_128_hexdigest((rules + repr(settings)).encode())
 
 
 @contextlib.contextmanager
 def _without_advice() -> Iterator[None]:
-    """On import, transformers says that PyTorch is missing."""
+    """Keeps transformers from saying, on import, that PyTorch is missing."""
     switch = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
     was_set = switch in os.environ
     os.environ.setdefault(switch, "1")
@@ -59,7 +117,8 @@ def _without_torch() -> Iterator[None]:
 
     transformers looks for torch once, so it has no torch models for the rest of the process.
     """
-    hide = os.environ.get("USE_TORCH") == "0" and not {"torch", "transformers"} & sys.modules.keys()
+    is_too_late = "torch" in sys.modules or "transformers" in sys.modules
+    hide = os.environ.get("USE_TORCH") == "0" and not is_too_late
     if hide:
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:
@@ -72,49 +131,62 @@ def _without_torch() -> Iterator[None]:
 def _load(config: RunConfig) -> Tokenizer:
     name = os.path.expanduser(config.tokenizer_config or config.base_model)
     folder = Path(name)
+    # Token ids need no tokenizer, but one that was asked for by name must be there.
+    error_type = UserError if config.tokenizer_config else MissingTokenizer
     missing = f"{name} has no tokenizer. Set tokenizer_config to a folder or a hub id that has one."
     if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
-        raise (UserError if config.tokenizer_config else MissingTokenizer)(missing)
+        raise error_type(missing)
     revision = None if config.tokenizer_config else config.revision_of_model
 
     import transformers
 
     try:
-        # AutoTokenizer imports torch where that is installed, so it is left out when there is no class to choose.
-        loader = transformers.PreTrainedTokenizerFast if _is_generic(name, revision) else transformers.AutoTokenizer
-        tokenizer = loader.from_pretrained(name, revision=revision, trust_remote_code=config.trust_remote_code)
+        # AutoTokenizer imports torch where that is installed, so it is used only to choose a class.
+        is_generic = _is_generic(name, revision)
+        loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
+        tokenizer = loader.from_pretrained(
+            name, revision=revision, trust_remote_code=config.trust_remote_code
+        )
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).split())[:300]
-        remedy = "set trust_remote_code: true" if "trust_remote_code" in str(error) else "set tokenizer_config"
-        raise UserError(f"The tokenizer of {name} cannot be loaded: {reason} Check the name, or {remedy}.") from None
+        needs_trust = "trust_remote_code" in str(error)
+        remedy = "set trust_remote_code: true" if needs_trust else "set tokenizer_config"
+        raise UserError(
+            f"The tokenizer of {name} cannot be loaded: {reason} Check the name, or {remedy}."
+        ) from None
     # Given no files, transformers builds a tokenizer that holds only special tokens.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
-        raise (UserError if config.tokenizer_config else MissingTokenizer)(missing)
+        raise error_type(missing)
     return tokenizer
 
 
 def _is_generic(name: str, revision: str | None) -> bool:
-    path: Any = Path(name, "tokenizer_config.json")
+    """Whether a tokenizer's files, if they are at hand, name no class of a particular model."""
+    path = Path(name, "tokenizer_config.json")
     if not Path(name).is_dir():
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(name, path.name, revision=revision)
-    if not isinstance(path, str | Path) or not Path(path).is_file():
+        cached = try_to_load_from_cache(name, path.name, revision=revision)
+        if not isinstance(cached, str):
+            return False
+        path = Path(cached)
+    if not path.is_file():
         return False
-    settings = json.loads(Path(path).read_bytes())
+    settings = json.loads(path.read_bytes())
     return settings.get("tokenizer_class") in GENERIC_CLASSES and "auto_map" not in settings
 
 
 def _add_tokens(tokenizer: Tokenizer, config: RunConfig) -> None:
     for key, value in config.special_tokens.items():
-        if key not in (*NAMED_TOKENS, *TOKEN_LISTS):
-            hint = did_you_mean(key, NAMED_TOKENS + TOKEN_LISTS) or f" Use {', '.join(NAMED_TOKENS + TOKEN_LISTS[:1])}."
-            raise UserError(f"Unknown key special_tokens.{key}.{hint}")
         if key in TOKEN_LISTS:
             tokenizer.add_tokens([value] if isinstance(value, str) else value, special_tokens=True)
+        elif key not in NAMED_TOKENS:
+            usual_keys = ", ".join(NAMED_TOKENS + TOKEN_LISTS[:1])
+            hint = did_you_mean(key, NAMED_TOKENS + TOKEN_LISTS) or f" Use {usual_keys}."
+            raise UserError(f"Unknown key special_tokens.{key}.{hint}")
         elif isinstance(value, str) and value:
             old_bos = tokenizer.bos_token_id
-            adds_bos = key == "bos_token" and framing(tokenizer)[0] == [old_bos]
+            adds_bos = key == "bos_token" and framing(tokenizer).opening == [old_bos]
             tokenizer.add_special_tokens({key: value})
             if adds_bos and tokenizer.bos_token_id != old_bos and tokenizer.is_fast:
                 _open_with_bos(tokenizer)
@@ -124,26 +196,13 @@ def _add_tokens(tokenizer: Tokenizer, config: RunConfig) -> None:
 
 
 def _open_with_bos(tokenizer: Tokenizer) -> None:
-    """A fast tokenizer would go on adding the BOS that it was saved with."""
+    """Makes a fast tokenizer add its new BOS, in place of the one that it was saved with."""
     from tokenizers.processors import TemplateProcessing
 
-    closing = framing(tokenizer)[1]
-    ids = {tokenizer.convert_ids_to_tokens(token): token for token in (tokenizer.bos_token_id, *closing)}
-    single = [tokenizer.bos_token, "$A", *tokenizer.convert_ids_to_tokens(closing)]
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=single, special_tokens=list(ids.items()))
-
-
-def framing(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after any text."""
-    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
-    return framed[:start], framed[start + len(bare) :]
-
-
-def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    if tokenizer.is_fast:
-        rules = tokenizer.backend_tokenizer.to_str()
-    else:
-        rules = repr((sorted(tokenizer.get_vocab().items()), sorted(tokenizer.init_kwargs.items())))
-    settings = (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template, framing(tokenizer))
-    return xxhash.xxh3_128_hexdigest((rules + repr((settings, tokenizer.split_special_tokens))).encode())
+    closing = framing(tokenizer).closing
+    ids = [tokenizer.bos_token_id, *closing]
+    id_of_token = dict(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True))
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=[tokenizer.bos_token, "$A", *tokenizer.convert_ids_to_tokens(closing)],
+        special_tokens=list(id_of_token.items()),
+    )

@@ -20,6 +20,7 @@ from easydel_like.data.reading.sources import Source
 from easydel_like.data.shapes import Drafter
 from easydel_like.data.store import Report, Write
 from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.data.vocabulary import Vocabulary
 
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2_000_000
@@ -58,8 +59,9 @@ class TokenizingPass:
         self._counts = Counts()
         self._notes: Notes = {}
         self._findings = Findings()
-        self._encoder = Encoder(spec, config, tokenizer)
-        self._drafter = Drafter(spec, config, self._encoder, self._notes, self._findings)
+        self._vocabulary = Vocabulary(spec, config, tokenizer)
+        self._encoder = Encoder(spec, self._vocabulary)
+        self._drafter = Drafter(spec, config, self._vocabulary, self._notes, self._findings)
         self._fitter = Fitter(config, vocab_size, self._counts, self._notes)
         self._sequence_lengths = array.array("i")
         self._numbers = array.array("f")
@@ -88,9 +90,9 @@ class TokenizingPass:
         return Report(
             counts=self._counts,
             notes=self._notes | self._findings.warnings(name),
-            terminator_ids=sorted(self._encoder.terminator_ids()),
+            terminator_ids=sorted(self._vocabulary.terminator_ids()),
             unused_keys=self._drafter.unused_keys(),
-            inner_ids=sorted(self._encoder.inner_ids()),
+            inner_ids=sorted(self._vocabulary.inner_ids()),
         )
 
     def group_table(self) -> GroupTable | None:

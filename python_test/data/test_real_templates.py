@@ -47,15 +47,40 @@ def chat_with_a_call():
     return {"messages": [question, request, result, *rest], "tools": tools}
 
 
-@pytest.mark.parametrize("name", [*WITH_TOOLS, "deepseekv3", "mistral_large_4"])
+@pytest.mark.parametrize("name", [*WITH_TOOLS, "deepseekv3", "deepseek_r1_distill", "mistral_large_4"])
 def test_calls_and_answers_are_trained_and_nothing_else(name):
     tokenizer = tokenizer_for(name)
     row = chat_with_a_call()
     data = prepared(row, tokenizer)
     assert trained_words(data, tokenizer) == ["VALUE1", "ANSWER1", "ANSWER2"]
-    if name in WITH_TOOLS:
+    if name in WITH_TOOLS and name != "glm4moe":
         expected = tokenizer.apply_chat_template(row["messages"], row["tools"], return_dict=True)
         assert data.train[0].input_ids.tolist() == expected["input_ids"]
+
+
+def test_glm_learns_to_stop_as_with_its_training_template():
+    row = chat_with_a_call()
+    tokenizer = tokenizer_for("glm4moe")
+    [(ids, supervised)] = prepared(row, tokenizer).train
+    expected = tokenizer.apply_chat_template(
+        row["messages"],
+        row["tools"],
+        chat_template=tokenizer_for("glm4moe_training").chat_template,
+        return_dict=True,
+        return_assistant_tokens_mask=True,
+    )
+    assert ids.tolist() == expected["input_ids"]
+    np.testing.assert_array_equal(supervised, expected["assistant_masks"])
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5_think", "mistral_medium_3_5", "idefics3", "llava_next"])
+def test_multimodal_templates_take_plain_text(name):
+    tokenizer = tokenizer_for(name)
+    data = prepared(CHAT, tokenizer)
+    assert trained_words(data, tokenizer) == ["ANSWER1", "ANSWER2"]
+    as_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT["messages"]]
+    expected = tokenizer.apply_chat_template(as_parts, return_dict=True)
+    assert data.train[0].input_ids.tolist() == expected["input_ids"]
 
 
 @pytest.mark.parametrize("name", WITH_REASONING)

@@ -1,6 +1,7 @@
 """Tool calls in the forms that different templates take."""
 
 import collections
+import enum
 import json
 from typing import Any, NamedTuple
 
@@ -11,18 +12,34 @@ from easydel_like.data.chat.messages import Message
 SHORT_ID_LENGTH = 9
 
 
-class CallForm(NamedTuple):
+class NoContent(enum.Enum):
+    """How a message with calls says that it has no text."""
+
+    EMPTY = enum.auto()
+    ABSENT = enum.auto()
+    NULL = enum.auto()
+
+
+class CallFormat(NamedTuple):
     """How a template wants a message with calls."""
 
-    as_text: bool  # arguments are JSON text
-    null_content: bool  # no content is null, not empty
+    no_content: NoContent
+    arguments_as_json: bool
 
-    def of(self, message: Message) -> Message:
-        calls = message["tool_calls"]
-        if self.as_text:
-            calls = [call | {"function": _with_json_arguments(call["function"])} for call in calls]
-        content = message["content"] or (None if self.null_content else "")
-        return message | {"tool_calls": calls, "content": content}
+    def apply(self, message: Message) -> Message:
+        """Returns a copy of the message in this format."""
+        result = dict(message)
+        if self.arguments_as_json:
+            result["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
+        if not message["content"] and self.no_content is NoContent.NULL:
+            result["content"] = None
+        elif not message["content"] and self.no_content is NoContent.ABSENT:
+            del result["content"]
+        return result
+
+
+# The most usual first.
+CALL_FORMATS = [CallFormat(empty, as_json) for empty in NoContent for as_json in (False, True)]
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
@@ -51,6 +68,6 @@ def _short_id(given: object) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))[:SHORT_ID_LENGTH]
 
 
-def _with_json_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-    return function | {"arguments": text}
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return call | {"function": call["function"] | {"arguments": text}}

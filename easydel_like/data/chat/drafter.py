@@ -1,13 +1,15 @@
-"""A chat as one or more texts, with the stretches to supervise."""
+"""A chat as one or more texts, with the spans to supervise."""
 
 from typing import NamedTuple
 
 from easydel_like.config import DatasetSpec
+from easydel_like.console import log
 from easydel_like.data.chat.masks import Masker
 from easydel_like.data.chat.messages import Chat
 from easydel_like.data.chat.omissions import OmissionCheck
+from easydel_like.data.chat.renderer import TemplateFault
 from easydel_like.data.chat.restoring import restorable_tags, with_reasoning
-from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind, Text, Trace, trace
 from easydel_like.data.chat.turns import Turn, find_turns
 from easydel_like.data.draft import Draft, Notes, Piece
@@ -29,7 +31,14 @@ class _View(NamedTuple):
 class ChatDrafter:
     """Drafts the chats of one entry. With `masked` off, prompts are supervised too."""
 
-    def __init__(self, spec: DatasetSpec, template: Template, masked: bool, notes: Notes, findings: Findings) -> None:
+    def __init__(
+        self,
+        spec: DatasetSpec,
+        template: Template,
+        masked: bool,
+        notes: Notes,
+        findings: Findings,
+    ) -> None:
         self._template = template
         self._masked = masked
         self._notes = notes
@@ -39,7 +48,7 @@ class ChatDrafter:
         self._is_first = True
 
     def drafts(self, chat: Chat, row: Row) -> list[Draft]:
-        """The whole chat, after a shorter one for each answer that loses reasoning in it."""
+        """Returns the whole chat, after a shorter one for each answer that loses text in it."""
         if not chat.messages:
             return [Draft(row.where, [], framed=False)]
         try:
@@ -48,7 +57,10 @@ class ChatDrafter:
                 self._check_template(chat)
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
-        return [Draft(row.where, [piece], framed=False, is_extra=number > 0) for number, piece in enumerate(pieces)]
+        return [
+            Draft(row.where, [piece], framed=False, is_extra=number > 0)
+            for number, piece in enumerate(pieces)
+        ]
 
     def _pieces(self, chat: Chat, where: str) -> list[Piece]:
         text = self._template.render(chat.messages, chat.variables)
@@ -78,10 +90,20 @@ class ChatDrafter:
             pieces.append(self._piece(view, where))
         return pieces[::-1]
 
-    def _view(self, chat: Chat, text: str, traced: Trace, wanted: set[int], is_whole: bool) -> _View:
+    def _view(
+        self,
+        chat: Chat,
+        text: str,
+        traced: Trace,
+        wanted: set[int],
+        is_whole: bool,
+    ) -> _View:
+        """Decides which of the `wanted` messages a rendering trains, and which it defers."""
         earlier = wanted - {len(chat.messages) - 1}
         deferred = {
-            lost.message for lost in traced.lost if lost.message in earlier and self._is_kept_when_last(chat, lost)
+            lost.message
+            for lost in traced.lost
+            if lost.message in earlier and self._is_kept_when_last(chat, lost)
         }
         return _View(chat, text, traced, wanted - deferred, deferred, is_whole)
 
@@ -128,7 +150,14 @@ class ChatDrafter:
         return restored or piece
 
     def _check_template(self, chat: Chat) -> None:
+        """Says, once, what the template will do that a user may not expect."""
         self._is_first = False
+        if tokens := self._template.role_tokens:
+            log.info(
+                "The chat template ends an answer only with the next turn's %s, so that token is "
+                "trained, and is added after a chat's last answer.",
+                tokens.after_answer,
+            )
         if "strftime_now" in self._template.source and "date_string" not in chat.variables:
             self._notes["date"] = (
                 "The chat template may write today's date, and a run cannot resume on other "
@@ -137,7 +166,7 @@ class ChatDrafter:
             )
         if not self._masked or self._template.terminators:
             return
-        if closing := self._template.answer_closings[1].strip():
+        if closing := self._template.answer_closings.last.strip():
             self._notes["terminator"] = (
                 f"The chat template ends an answer with {closing!r}, which is not a token, so "
                 "generation will not stop at it. Add it under special_tokens."
@@ -150,9 +179,11 @@ class ChatDrafter:
 
 
 def _check_found(view: _View, turns: list[Turn]) -> None:
+    """Raises if a message with text is to be trained, and is not among the turns."""
     for index in sorted(view.trained - {turn.message for turn in turns}):
         message = view.chat.messages[index]
         if message["content"].strip():
             raise TemplateFault(
-                f"message {index + 1} ({message['role']}) cannot be found in what the chat template writes"
+                f"message {index + 1} ({message['role']}) cannot be found in what the chat "
+                "template writes"
             )

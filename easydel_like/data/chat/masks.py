@@ -11,7 +11,7 @@ from easydel_like.data.draft import Span
 
 
 class _Mask:
-    """A flag for each character."""
+    """A flag for each character of a text."""
 
     def __init__(self, length: int) -> None:
         self._flags = bytearray(length)
@@ -26,7 +26,7 @@ class _Mask:
         return self._flags.find(1, start, end) >= 0
 
     def spans(self) -> list[Span]:
-        return [run.span() for run in re.finditer(b"\x01+", self._flags)]
+        return [Span(*run.span()) for run in re.finditer(b"\x01+", self._flags)]
 
 
 class Masker:
@@ -37,13 +37,23 @@ class Masker:
         self._on_eos = spec.train_on_eos
         self._on_eot = spec.train_on_eot or spec.train_on_eos
 
-    def spans(self, chat: Chat, text: str, turns: list[Turn], trained: set[int], is_whole: bool) -> list[Span]:
-        """Supervises the `trained` messages of a whole chat, or of the start of one."""
+    def spans(
+        self,
+        chat: Chat,
+        text: str,
+        turns: list[Turn],
+        trained: set[int],
+        is_whole: bool,
+    ) -> list[Span]:
+        """Returns the spans of the `trained` messages of a whole chat, or of the start of one."""
         mask = _Mask(len(text))
         marked = self._template.generation_spans(chat.messages, chat.variables, text)
         if marked is not None:
             self._set_marked(mask, marked, chat, turns, trained)
-        last = max((index for index, flag in enumerate(chat.trained) if flag), default=None)
+        last_trained = None
+        if is_whole:
+            flagged = (index for index, flag in enumerate(chat.trained) if flag)
+            last_trained = max(flagged, default=None)
         for turn in turns:
             role = chat.messages[turn.message]["role"]
             is_trained = turn.message in trained
@@ -57,14 +67,14 @@ class Masker:
             policy = self._on_eos if eos and text.endswith(eos, 0, turn.end) else self._on_eot
             if policy == "all" and is_whole and role != "system":
                 mask.set(turn.body_end, turn.end, True)
-            elif policy == "none" or (policy == "last" and not (is_whole and turn.message == last)):
+            elif policy == "none" or (policy == "last" and turn.message != last_trained):
                 mask.set(turn.body_end, turn.end, False)
             if is_trained and role == "assistant":
-                self._look_inside(mask, text, turn, chat.messages[turn.message])
+                self._handle_inner_terminators(mask, text, turn, chat.messages[turn.message])
         return mask.spans()
 
     def all_but(self, text: str, turns: list[Turn], left_out: set[int]) -> list[Span]:
-        """Supervises everything but some messages."""
+        """Returns the spans of everything but the messages in `left_out`."""
         mask = _Mask(len(text))
         mask.set(0, len(text), True)
         for turn in turns:
@@ -72,8 +82,15 @@ class Masker:
                 mask.set(turn.start, turn.end, False)
         return mask.spans()
 
-    def _set_marked(self, mask: _Mask, marked: list[Span], chat: Chat, turns: list[Turn], trained: set[int]) -> None:
-        """Sets the stretches between generation markers, except those of untrained answers."""
+    def _set_marked(
+        self,
+        mask: _Mask,
+        marked: list[Span],
+        chat: Chat,
+        turns: list[Turn],
+        trained: set[int],
+    ) -> None:
+        """Sets the spans between generation markers, except those of untrained answers."""
         wanted = _Mask(len(mask))
         unwanted = []
         for turn in turns:
@@ -88,7 +105,7 @@ class Masker:
         for turn in unwanted:
             mask.set(turn.start, turn.end, False)
 
-    def _look_inside(self, mask: _Mask, text: str, turn: Turn, message: Message) -> None:
+    def _handle_inner_terminators(self, mask: _Mask, text: str, turn: Turn, message: Message) -> None:
         """Handles terminators that the template writes between the texts of one answer."""
         holds_results = "tool_responses" in message  # Gemma's own form
         pattern = self._template.terminator_pattern(of_calls=holds_results)

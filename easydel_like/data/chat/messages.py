@@ -9,7 +9,8 @@ from easydel_like.data.chat.reasoning import REASONING_KEYS
 from easydel_like.data.findings import holds_something, other_fields
 from easydel_like.data.reading.row import Row, folded
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # with `role` and `content`, as transformers takes it
+Variables = dict[str, Any]  # for the template, `tools` among them
 
 ROLES = {
     "system": ("system",),
@@ -28,6 +29,7 @@ ROLES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose text is a call, in JSON
+SHAREGPT_KEYS = {"role": "from", "content": "value"}
 TEXT_PARTS = ("text", "input_text", "output_text")
 TEXT_KEYS = ("text", "value", "content")  # of a text part
 FLAG_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask")
@@ -35,31 +37,46 @@ CALL_KEYS = {"id", "type", "index", "function", "name", "arguments", "parameters
 
 
 class Chat(NamedTuple):
+    """A row's messages in the usual form, and which of them are trained."""
+
     messages: list[Message]
     trained: list[bool]
-    variables: dict[str, Any]  # for the template, `tools` among them
+    variables: Variables
     unread: list[str]  # what the messages hold that no template is given
     has_flags: bool  # some message says that it is not to be trained
 
 
 class ChatReader:
+    """Reads the chats of one entry, under its names for roles and keys."""
+
     def __init__(self, spec: DatasetSpec) -> None:
         self._spec = spec
-        own = {role: (role, *names) for role, names in spec.roles.items()}
-        self._roles = {folded(name): role for table in (ROLES, own) for role, names in table.items() for name in names}
-        self._trained_roles = {self._roles.setdefault(folded(name), name) for name in spec.roles_to_train}
+        own_roles = {role: (role, *names) for role, names in spec.roles.items()}
+        self._roles = {
+            folded(name): role
+            for table in (ROLES, own_roles)
+            for role, names in table.items()
+            for name in names
+        }
+        for name in spec.roles_to_train:
+            self._roles.setdefault(folded(name), name)
+        self._trained_roles = {self._roles[folded(name)] for name in spec.roles_to_train}
         older = {"role": spec.message_field_role, "content": spec.message_field_content}
-        self._renamed = {key: name for key, name in older.items() if name} | spec.message_property_mappings
+        self._renamed = {key: name for key, name in older.items() if name}
+        self._renamed |= spec.message_property_mappings
 
     def read(self, row: Row, context: list[Any], turns: list[Any]) -> Chat:
-        """`context` comes before `turns`, and is never supervised."""
+        """Returns the chat of `context` and then `turns`. The context is never supervised."""
         messages = []
         trained = []
         unread: list[str] = []
         has_flags = False
         for number, given in enumerate([*context, *turns], start=1):
-            place = Row(row.fields, f"{row.where}, message {number}")
-            message, flag = self._message(given, place, unread)
+            message = self._plain_message(given)
+            flag = None
+            if message is None:
+                place = Row(row.fields, f"{row.where}, message {number}")
+                message, flag = self._message(given, place, unread)
             if message["role"] == "system" and self._spec.drop_system_message:
                 continue
             is_trained = message["role"] in self._trained_roles
@@ -70,38 +87,54 @@ class ChatReader:
                 is_trained = flag
             messages.append(message)
             trained.append(is_trained and number > len(context))
-
-        column = self._spec.field_system
-        system_turns = [message["content"] for message in messages if message["role"] == "system"]
-        if self._spec.drop_system_message or row.fields.get(column) in system_turns:
-            row.use(column)
-        elif messages and not system_turns and (system := row.text(column, optional=True)):
+        if system := self._system_column(row, messages):
             messages.insert(0, {"role": "system", "content": system})
             trained.insert(0, "system" in self._trained_roles)
         return Chat(messages, trained, self._variables(row), unread, has_flags)
 
-    def _variables(self, row: Row) -> dict[str, Any]:
+    def _system_column(self, row: Row, messages: list[Message]) -> str:
+        """Returns the row's system prompt, if it has one that is to open the chat."""
+        column = self._spec.field_system
+        if column not in row.fields:
+            return ""
+        system_turns = [message["content"] for message in messages if message["role"] == "system"]
+        if self._spec.drop_system_message or row.fields[column] in system_turns:
+            row.use(column)
+            return ""
+        return row.text(column, optional=True) if messages and not system_turns else ""
+
+    def _variables(self, row: Row) -> Variables:
         own = row.parsed("chat_template_kwargs", row.use("chat_template_kwargs")) or {}
         if not isinstance(own, dict):
             raise row.error(f"chat_template_kwargs is {own!r:.60}. Expected keys and values.")
+        variables = self._spec.chat_template_kwargs | own
         tools = _schemas(row, self._spec.field_tools)
         if not tools:  # OpenAI's older spelling
             tools = [wrapped_tool(function) for function in _schemas(row, "functions")]
-        return self._spec.chat_template_kwargs | own | ({"tools": tools} if tools else {})
+        if tools:
+            variables["tools"] = tools
+        return variables
 
-    def _message(self, given: Any, row: Row, unread: list[str]) -> tuple[Message, bool | None]:
-        """A message in the usual form, and its training flag."""
+    def _plain_message(self, given: object) -> Message | None:
+        """Returns a message of just a known role and a text, as most are, and None for others."""
+        if self._renamed or not isinstance(given, dict) or len(given) != 2:
+            return None
+        speaker = given.get("role")
+        content = given.get("content")
+        if not isinstance(speaker, str) or not isinstance(content, str):
+            return None
+        if speaker not in self._roles or speaker in CALLING_ROLES:
+            return None
+        return given | {"role": self._roles[speaker]}
+
+    def _message(self, given: object, row: Row, unread: list[str]) -> tuple[Message, bool | None]:
+        """Returns any message in the usual form, and its training flag."""
         if not isinstance(given, dict):
             raise row.error(f'found {given!r:.60}. Expected {{"role": ..., "content": ...}}.')
-        message = dict(given)
-        for key, name in ({"role": "from", "content": "value"} | self._renamed).items():
-            if name in message and (key in self._renamed or message.get(key) is None):
-                if key not in self._renamed.values() and holds_something(message.get(key)):
-                    unread.append(f"the message field {key!r}, which {name!r} replaces")
-                message[key] = message.pop(name)
+        message = self._with_usual_keys(given, unread)
         given_calls = message.pop("tool_calls", None) or message.pop("function_call", None)
         calls = _listed(row.parsed("tool_calls", given_calls))
-        flag = self._flag(message, row)
+        flag = self._pop_flag(message, row)
         speaker = message.get("role")
         says_something = calls or not message.keys().isdisjoint({"content", *REASONING_KEYS})
         if speaker is None or not (says_something or len(message) == 1):
@@ -117,93 +150,118 @@ class ChatReader:
         if folded(str(speaker)) in CALLING_ROLES and not calls:
             calls = _listed(row.parsed("the call", message.pop("content", None)))
         message = {key: value for key, value in message.items() if value is not None}
-        message |= {"role": role, "content": _content(message.get("content"), role, row, unread)}
+        message["role"] = role
+        message["content"] = _content(message.get("content"), role, row, unread)
         if role == "assistant":
-            message |= _reasoning(message, row, unread)
+            message |= _reasoning(message, unread)
         if calls:
             message["tool_calls"] = [_call(call, row, unread) for call in calls]
         return message, flag
 
-    def _flag(self, message: Message, row: Row) -> bool | None:
+    def _with_usual_keys(self, given: Message, unread: list[str]) -> Message:
+        """Returns a copy of a message, with the data's names for its keys replaced."""
+        message = dict(given)
+        for key, name in (SHAREGPT_KEYS | self._renamed).items():
+            if name in message and (key in self._renamed or message.get(key) is None):
+                if key not in self._renamed.values() and holds_something(message.get(key)):
+                    unread.append(f"the message field {key!r}, which {name!r} replaces")
+                message[key] = message.pop(name)
+        return message
+
+    def _pop_flag(self, message: Message, row: Row) -> bool | None:
         """Takes the training flags out of a message. It is trained only if all of them say so."""
         named = self._spec.message_field_training
-        strict = named or FLAG_KEYS[0]
-        if message.get(strict) not in (None, 0, 1):
-            raise row.error(f"its training flag is {message[strict]!r:.40}. Expected true, false, 1 or 0.")
+        value = message.get(named or "weight")
+        if value not in (None, 0, 1):
+            raise row.error(f"its training flag is {value!r:.40}. Expected true, false, 1 or 0.")
         keys = [named] if named else FLAG_KEYS
         flags = [message.pop(key) for key in keys if message.get(key) in (0, 1)]
         return all(flags) if flags else None
 
 
 def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """A schema in the form `{"type": "function", "function": ...}`."""
+    """Returns a schema in the form `{"type": "function", "function": ...}`."""
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 
 def _schemas(row: Row, column: str) -> list[dict[str, Any]]:
+    if column not in row.fields:
+        return []
     tools = [row.parsed(column, tool) for tool in _listed(row.parsed(column, row.use(column)))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise row.error(f"{column} is {tools!r:.60}. Expected a list of JSON schemas.")
     return tools
 
 
-def _reasoning(message: Message, row: Row, unread: list[str]) -> Message:
-    """An answer's reasoning, under every key that a template may read it from."""
+def _reasoning(message: Message, unread: list[str]) -> Message:
+    """Returns an answer's reasoning, under every key that a template may read it from."""
     keys = [key for key in REASONING_KEYS if holds_something(message.get(key))]
     if not keys:
         return {}
     first, *others = keys
-    unread += [f"the message field {key!r}" for key in others if message[key] != message[first]]
     reasoning = message[first]
+    unread += [f"the message field {key!r}" for key in others if message[key] != reasoning]
     if not isinstance(reasoning, str | int):
         unread.append(f"the message field {first!r}, which is not text")
         return dict.fromkeys(REASONING_KEYS, "")
     return dict.fromkeys(REASONING_KEYS, str(reasoning))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _listed(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def _content(content: Any, role: str, row: Row, unread: list[str]) -> str:
+def _content(content: object, role: str, row: Row, unread: list[str]) -> str:
+    """Returns a message's content as one text."""
     if isinstance(content, str):
         return content
     parts = _listed(content)
-    keys = [_text_key(part) for part in parts]
-    if role == "tool" and content is not None:
-        # Any other result is data, even an object with a key named `text`.
-        is_text = [key and ("type" in part or part.keys() == {"text"}) for part, key in zip(parts, keys, strict=True)]
-        if not (parts and all(is_text)):
-            return json.dumps(content, ensure_ascii=False, default=str)
+    is_text = parts and all(map(_is_surely_text, parts))
+    if role == "tool" and content is not None and not is_text:
+        return json.dumps(content, ensure_ascii=False, default=str)
     texts = []
-    for part, key in zip(parts, keys, strict=True):
+    for part in parts:
         if not isinstance(part, dict):
             texts.append(row.as_text("content", part))
-        elif key:
+        elif key := _text_key(part):
             texts.append(row.as_text("content", part[key]))
             unread += other_fields(part, {"type", key}, "a text part")
         else:
-            raise row.error(f"its content holds {part!r:.60}, and only text can be trained on. Remove that part.")
+            raise row.error(
+                f"its content holds {part!r:.60}, and only text can be trained on. "
+                "Remove that part."
+            )
     return "".join(texts)
 
 
-def _text_key(part: Any) -> str | None:
-    """The key that holds a text part's text; None for any other part."""
+def _is_surely_text(part: Any) -> bool:
+    """Whether a part of a tool's result is text. Data may have a key named `text` too."""
+    return _text_key(part) is not None and ("type" in part or part.keys() == {"text"})
+
+
+def _text_key(part: object) -> str | None:
+    """Returns the key that holds a text part's text, or None for any other part."""
     if not isinstance(part, dict) or part.get("type", "text") not in TEXT_PARTS:
         return None
     return next((key for key in TEXT_KEYS if part.get(key) is not None), None)
 
 
 def _call(call: Any, row: Row, unread: list[str]) -> dict[str, Any]:
+    """Returns a call in OpenAI's form, with its arguments as a dict."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise row.error(f'the tool call {call!r:.60} has no name. Expected {{"function": {{"name": ...}}}}.')
+        raise row.error(
+            f'the tool call {call!r:.60} has no name. Expected {{"function": {{"name": ...}}}}.'
+        )
+    name = function["name"]
     given = function.get("arguments", function.get("parameters"))
     # Some exports encode the arguments twice.
     arguments = row.parsed("arguments", row.parsed("arguments", given)) or {}
     if not isinstance(arguments, dict):
-        raise row.error(f"the arguments of {function['name']} are {arguments!r:.60}. Expected a JSON object.")
+        raise row.error(f"the arguments of {name} are {arguments!r:.60}. Expected a JSON object.")
     unread += other_fields(call | function, CALL_KEYS, "a tool call")
-    others = {key: value for key, value in call.items() if value is not None and (function is not call or key == "id")}
-    function = {"name": function["name"], "arguments": arguments}
-    return {"type": "function", **others, "function": function}
+    kept_keys = ["id"] if function is call else list(call)
+    others = {key: call[key] for key in kept_keys if call.get(key) is not None}
+    return {"type": "function", **others, "function": {"name": name, "arguments": arguments}}

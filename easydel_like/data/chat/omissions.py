@@ -4,7 +4,8 @@ from typing import Any
 
 from easydel_like.data.chat.messages import Chat, Message
 from easydel_like.data.chat.reasoning import REASONING_KEYS
-from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.renderer import TemplateFault
+from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind, Text
 from easydel_like.data.findings import Findings, holds_something
 
@@ -51,6 +52,8 @@ class OmissionCheck:
             self._findings.left_out(f"{ARGUMENT}, which the chat template leaves out", where)
         for message, is_trained in zip(chat.messages, chat.trained, strict=True):
             self._check_empty(message, is_trained, where)
+            if len(message) == 2:  # only a role and content
+                continue
             for key in _other_keys(message):
                 role = message["role"]
                 names_its_call = role == "tool" and key == "name" and message[key] in called
@@ -80,13 +83,17 @@ class OmissionCheck:
             self._findings.left_out(what, where)
 
     def _is_field_written(self, chat: Chat, text: str, role: str, key: str) -> bool:
-        """The first chat with a field shows whether the template reads it."""
+        """Whether the template reads a field. The first chat that has it decides."""
         if (role, key) not in self._writes_field:
-            messages = [_without(message, key) if message["role"] == role else message for message in chat.messages]
+            messages = [
+                _without(message, key) if message["role"] == role else message
+                for message in chat.messages
+            ]
             self._writes_field[role, key] = self._differs(chat._replace(messages=messages), text)
         return self._writes_field[role, key]
 
     def _differs(self, chat: Chat, text: str) -> bool:
+        """Whether a chat renders as anything but `text`."""
         try:
             return self._template.render(chat.messages, chat.variables) != text
         except TemplateFault:

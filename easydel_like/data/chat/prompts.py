@@ -6,7 +6,7 @@ from typing import Any
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
 from easydel_like.data.chat.messages import ChatReader
-from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.renderer import Renderer, TemplateFault
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.terminal import printable_errors
 from easydel_like.data.tokenizer import Tokenizer, framing
@@ -36,7 +36,7 @@ def encode_prompt(
         if tools:
             raise UserError("Tools are written by the chat template. Turn chat on, or omit them.")
         ids = tokenizer.encode(prompt, add_special_tokens=False)
-        opening, _ = framing(tokenizer)
+        opening = framing(tokenizer).opening
         return ids if ids[: len(opening)] == opening else opening + ids
 
     if not tokenizer.chat_template:
@@ -52,7 +52,7 @@ def encode_prompt(
             raise row.error("it has no messages. Give at least one.")
         read = ChatReader(DatasetSpec(data=[], formatting_func=None)).read(row, messages, [])
         try:
-            text = Template(tokenizer, []).render(read.messages, read.variables, invite=True)
+            text = Renderer(tokenizer, []).render(read.messages, read.variables, prompt=True)
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend its messages.") from None
     return tokenizer.encode(text, add_special_tokens=False)

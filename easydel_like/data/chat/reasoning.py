@@ -26,7 +26,7 @@ KNOWN_TAGS = (
 
 
 class Split(NamedTuple):
-    """An answer's content in four stretches. With no reasoning, all but `answer` are empty."""
+    """An answer's content in four parts. With no reasoning, all but `answer` are empty."""
 
     opening: str
     reasoning: str
@@ -35,7 +35,7 @@ class Split(NamedTuple):
 
 
 def tags_of(template: str) -> Tags | None:
-    """The tags that a template's source knows: usual ones, or those at which it cuts content."""
+    """Returns the tags that a template knows: usual ones, or those at which it cuts content."""
     for tags in KNOWN_TAGS:
         if tags.opening in template or tags.closing in template:
             return tags

@@ -5,11 +5,11 @@ from easydel_like.data.chat.reasoning import REASONING_KEYS, Tags, split_reasoni
 from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind
 from easydel_like.data.chat.turns import Turn
-from easydel_like.data.draft import Piece
+from easydel_like.data.draft import Piece, Span
 
 
 def restorable_tags(template: Template, chat: Chat) -> Tags | None:
-    """The tags to put reasoning between; None if the generation prompt has closed them already."""
+    """Returns the tags to put reasoning between, or None if the generation prompt closes them."""
     tags = template.reasoning_tags
     header = template.headers(chat.variables).after_question
     prompt = header.common + (header.prompt or "")
@@ -26,12 +26,12 @@ def with_reasoning(template: Template, chat: Chat, piece: Piece, turns: list[Tur
     if any(place.text.kind is Kind.REASONING for place in turn.places):
         return None  # only a part was cut
 
-    prompt = template.render(before, chat.variables, invite=True)
-    earlier = [(start, end) for start, end in piece.spans if start < turn.start]
+    prompt = template.render(before, chat.variables, prompt=True)
+    earlier = [span for span in piece.spans if span.start < turn.start]
     earlier_texts = [other.places[-1].end for other in turns if other.start < turn.start]
     if earlier and not prompt.startswith(piece.text[: max(earlier_texts, default=0)]):
-        return None  # their stretches would move
-    spans = [(start, len(prompt) if end > turn.start else end) for start, end in earlier]
+        return None  # their spans would move
+    spans = [Span(start, len(prompt) if end > turn.start else end) for start, end in earlier]
 
     opened = prompt + _block(message, tags, is_open=prompt.rstrip().endswith(tags.opening))
     # The answer resumes after any empty block that the template wrote itself.
@@ -41,12 +41,13 @@ def with_reasoning(template: Template, chat: Chat, piece: Piece, turns: list[Tur
     shift = len(opened) - resumed
     for start, end in piece.spans:
         if end > resumed:
-            spans.append((len(prompt) if start <= resumed else start + shift, end + shift))
+            new_start = len(prompt) if start <= resumed else start + shift
+            spans.append(Span(new_start, end + shift))
     return Piece(opened + piece.text[resumed:], spans)
 
 
 def _block(message: Message, tags: Tags, is_open: bool) -> str:
-    """A message's reasoning with its tags. With `is_open`, the prompt has written the first."""
+    """Returns a message's reasoning with its tags. With `is_open`, the prompt wrote the first."""
     opening, reasoning, closing, answer = split_reasoning(message["content"], tags)
     if reasoning.strip():
         space = answer.removesuffix(answer.lstrip())

@@ -14,10 +14,13 @@ import xxhash
 
 from easydel_like.data.chat.messages import Chat, Message
 from easydel_like.data.chat.reasoning import REASONING_KEYS, Tags, split_reasoning
-from easydel_like.data.chat.template import Template, TemplateFault
+from easydel_like.data.chat.renderer import TemplateFault
+from easydel_like.data.chat.template import Template
 
 
 class Kind(enum.Enum):
+    """What a text is to its message."""
+
     CONTENT = enum.auto()
     REASONING = enum.auto()
     CALL = enum.auto()  # the function's name
@@ -41,6 +44,8 @@ class Place(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The texts of a chat that a rendering holds, and those that it lacks or has shortened."""
+
     places: list[Place]  # in the order of the rendering
     lost: list[Text]
 
@@ -68,7 +73,7 @@ def trace(template: Template, chat: Chat, rendering: str) -> Trace:
 
 
 def _trace_plain(template: Template, chat: Chat, rendering: str) -> Trace | None:
-    """Most renderings are the contents set in the gaps of a skeleton, which needs no second one."""
+    """Traces a rendering that is just the contents in a skeleton's gaps, as most are."""
     if chat.variables or any(len(message) > 2 for message in chat.messages):
         return None
     gaps = template.skeleton(tuple(message["role"] for message in chat.messages))
@@ -101,6 +106,7 @@ class _Marker:
         self._unmarked: list[Text] = []
 
     def message(self, index: int, message: Message) -> Message:
+        """Returns a copy of a message with its texts marked."""
         content = message["content"]
         if message["role"] != "assistant":
             marked = self._mark(content, index, Kind.CONTENT, _Detail.TURNS)
@@ -134,9 +140,10 @@ class _Marker:
         return value
 
     def _mark(self, given: str, index: int, kind: Kind, least: _Detail = _Detail.ANSWERS) -> str:
-        """The marks go inside the space around a text, so that it is trimmed as before."""
+        """Marks a text inside the space around it, so that it is trimmed as before."""
         text = Text(index, kind, given.strip())
-        if self._detail < (least if text.value else _Detail.BLANKS):
+        detail_needed = least if text.value else _Detail.BLANKS
+        if self._detail < detail_needed:
             self._unmarked.append(text)
             return given
         number = 2 * len(self._marked)
@@ -146,7 +153,7 @@ class _Marker:
         return given[:start] + inside + given[start + len(text.value) :]
 
     def read(self, marked: str) -> Trace | None:
-        """None if the marks changed anything else."""
+        """Reads the marks in a rendering. Returns None if they changed anything else."""
         pieces = re.split(self._stem + r"(\d+)~", marked)
         if "".join(pieces[::2]) != self._rendering:
             return None
@@ -168,11 +175,11 @@ class _Marker:
 
 
 def _seems_written(text: Text, rendering: str) -> bool:
-    """A weaker test, for a text without marks: escaping leaves its first word alone."""
+    """Whether an unmarked text's first word, which escaping leaves alone, is in the rendering."""
     word = re.search(r"[A-Za-z0-9]+", text.value)
     return word is None or word[0] in rendering
 
 
 def _visible_length(text: str) -> int:
-    """Escaping only lengthens a text, so a shorter one has lost something."""
+    """Counts characters other than space. Escaping only adds some, so fewer means a loss."""
     return sum(map(len, text.split()))

@@ -9,8 +9,10 @@ import re
 from typing import NamedTuple
 
 from easydel_like.data.chat.messages import Chat
-from easydel_like.data.chat.template import Header, Template, shared_length
+from easydel_like.data.chat.template import Header, Template
 from easydel_like.data.chat.tracing import Kind, Place
+from easydel_like.data.draft import Span
+from easydel_like.data.matching import common_prefix_length
 
 # A tag, a word or any other character: the units in which a template's own text is compared.
 UNIT = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
@@ -33,11 +35,13 @@ def find_turns(template: Template, chat: Chat, text: str, places: list[Place]) -
     """Returns the turns in the order of the text."""
     runs = [list(run) for _, run in itertools.groupby(places, lambda place: place.text.message)]
     limits = [run[0].start for run in runs[1:]] + [len(text)]
-    finder = _Finder(template, chat, text)
+    finder = _TurnFinder(template, chat, text)
     return [finder.next_turn(run, limit) for run, limit in zip(runs, limits, strict=False)]
 
 
-class _Finder:
+class _TurnFinder:
+    """Walks through one rendering, from turn to turn."""
+
     def __init__(self, template: Template, chat: Chat, text: str) -> None:
         self._template = template
         self._messages = chat.messages
@@ -47,14 +51,15 @@ class _Finder:
         self._seen: set[int] = set()
 
     def next_turn(self, run: list[Place], limit: int) -> Turn:
-        """The turn around a run of one message's texts. The next run starts at `limit`."""
+        """Returns the turn around a run of one message's texts. The next starts at `limit`."""
         index = run[0].text.message
-        body_end, end = self._ending(run[-1], limit)
-        self._previous = Turn(index, self._start(run[0]), body_end, end, run)
+        terminator = self._terminator(run[-1], limit)
+        self._previous = Turn(index, self._start(run[0]), terminator.start, terminator.end, run)
         self._seen.add(index)
         return self._previous
 
     def _start(self, first: Place) -> int:
+        """Returns where a turn's body starts: an answer's, right after its header."""
         index = first.text.message
         message = self._messages[index]
         if message["role"] != "assistant" or index in self._seen:
@@ -77,33 +82,34 @@ class _Finder:
             return max(start, previous.end)
         return start
 
-    def _ending(self, last: Place, limit: int) -> tuple[int, int]:
-        """Where the body ends, and where the terminator does."""
+    def _terminator(self, last: Place, limit: int) -> Span:
+        """Returns the span that closes a turn. With no terminator, it is empty."""
         template = self._template
         gap = self._text[last.end : limit]
         is_call = last.text.kind in (Kind.CALL, Kind.ARGUMENT)
         message = self._messages[last.text.message]
-        closing = template.answer_closings[limit == len(self._text)]
+        closings = template.answer_closings
+        closing = closings.last if limit == len(self._text) else closings.earlier
 
         own_space = message["content"].removeprefix(message["content"].rstrip())
         if "tool_calls" not in message:
             for space in (own_space, ""):
                 if gap.startswith(space + closing):
-                    return last.end + len(space), last.end + len(space + closing)
+                    return Span(last.end + len(space), last.end + len(space + closing))
         if found := template.terminator_pattern("tool_calls" in message).search(gap):
-            return last.end + found.start(), last.end + found.end()
+            return Span(last.end + found.start(), last.end + found.end())
         if is_call:
             end = last.end + _call_length(gap, template)
-            return end, end
+            return Span(end, end)
         if closing and closing in gap:
             start = last.end + gap.index(closing)
-            return start, start + len(closing)
-        end = last.end + shared_length(own_space, gap)
-        return end, end
+            return Span(start, start + len(closing))
+        end = last.end + common_prefix_length(own_space, gap)
+        return Span(end, end)
 
 
 def _header_length(gap: str, header: Header, is_adjacent: bool) -> int | None:
-    """How much of the text before an answer is not the model's to write; None with no header."""
+    """Returns how much of the text before an answer is its header, or None if there is none."""
     if is_adjacent and gap.startswith(header.common):
         end = len(header.common)
     else:
@@ -124,7 +130,7 @@ def _header_length(gap: str, header: Header, is_adjacent: bool) -> int | None:
 
 
 def _call_length(gap: str, template: Template) -> int:
-    """How much of the text after a call's last text is the call's, where no token ends it."""
+    """Returns how much of the gap after a call is the call's, where no token ends it."""
     closing, following = template.call_ending
     if following and gap.endswith(following):
         return len(gap) - len(following)
@@ -136,8 +142,8 @@ def _call_length(gap: str, template: Template) -> int:
 
 
 def _shared_units(first: str, second: str) -> int:
-    """The length of the start that two texts share, cut back to a whole tag or word."""
-    shared = shared_length(first, second)
+    """Returns the length of the start that two texts share, cut back to a whole tag or word."""
+    shared = common_prefix_length(first, second)
     if shared == len(first):
         return shared
     return next(unit.start() for unit in UNIT.finditer(first) if unit.end() > shared)

@@ -11,13 +11,16 @@ from easydel_like.data.terminal import printable
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
-TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it, or close what it leaves open."
+TOO_LARGE = (
+    f"is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
+    "Split it, or close what it leaves open."
+)
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
 
 @lru_cache(maxsize=1024)
-def folded(name: Any) -> str:
-    """A column's name without the differences that typing it again makes."""
+def folded(name: object) -> str:
+    """Returns a name without its case, and with underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
 
 
@@ -25,67 +28,86 @@ class Fields(dict[str, Any]):
     """Columns under their own names, and also under any other case or spacing of them."""
 
     _spellings: dict[str, str] | None = None
-    _used: frozenset[str | None] = frozenset()
+    _used: frozenset[str] = frozenset()
 
     def use(self, name: str) -> Any:
         """Returns a column, or None, and remembers that it was read for training."""
-        self._used |= {name if super().__contains__(name) else self._spelled(name)}
-        return self.get(name)
+        key = self._key(name)
+        if key is None:
+            return None
+        self._used |= {key}
+        return self[key]
 
     def mark_used(self, names: Iterable[str]) -> None:
         """Remembers that something else has read these columns for training."""
         self._used |= frozenset(names)
 
     def unused(self) -> dict[str, Any]:
+        """Returns the columns that were not read for training."""
         return {name: value for name, value in self.items() if name not in self._used}
 
-    def _spelled(self, name: Any) -> str | None:
-        if self._spellings is None:
-            self._spellings = {folded(key): key for key in self}
-        return self._spellings.get(folded(name))
-
-    def __missing__(self, name: str) -> Any:
-        if (spelled := self._spelled(name)) is None or spelled == name:
-            raise KeyError(name)
-        return self[spelled]
+    def get(self, name: str, default: Any = None) -> Any:
+        key = self._key(name)
+        return default if key is None else self[key]
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or super().__contains__(self._spelled(name))
+        return self._key(name) is not None
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+    def __missing__(self, name: str) -> Any:
+        key = self._key(name)
+        if key is None:
+            raise KeyError(name)
+        return self[key]
+
+    def _key(self, name: Any) -> str | None:
+        """Returns the row's own spelling of a column's name, or None if it has no such column."""
+        if super().__contains__(name):
+            return name
+        if self._spellings is None:
+            self._spellings = {folded(key): key for key in self}
+        key = self._spellings.get(folded(name))
+        # A user's function may have removed the column since.
+        return key if key is not None and super().__contains__(key) else None
 
 
 class Row(NamedTuple):
+    """A row's columns, read so that an error names the row."""
+
     fields: Fields
-    where: str
+    where: str  # such as "chats.jsonl, line 3"
 
     def error(self, problem: str) -> UserError:
+        """Returns an error about this row, for the caller to raise."""
         return UserError(printable(f"{self.where}: {problem}"))
 
     def use(self, name: str) -> Any:
-        """Returns an optional column. Any column that is not read so, or required, is reported."""
+        """Returns an optional column. A column that is neither used nor required is reported."""
         return self.fields.use(name)
 
     def first_of(self, names: Iterable[str]) -> str | None:
+        """Returns the first of the names whose column is there and not null."""
         return next((name for name in names if self.fields.get(name) is not None), None)
 
     def required(self, name: str) -> Any:
+        """Returns a column that must be there and not null."""
         if name not in self.fields:
             columns = list(map(str, self.fields))
-            hint = did_you_mean(name, columns) or " Add it, or name the right column in the data set's entry."
-            raise self.error(f"there is no column {name!r}, only {some_of(columns, 8) or 'none'}.{hint}")
+            present = some_of(columns, 8) or "none"
+            remedy = " Add it, or name the right column in the data set's entry."
+            hint = did_you_mean(name, columns) or remedy
+            raise self.error(f"there is no column {name!r}, only {present}.{hint}")
         if self.fields[name] is None:
             raise self.error(f"{name} is null. Fill it in, or remove the row.")
         return self.use(name)
 
     def text(self, name: str, optional: bool = False) -> str:
+        """Returns a column as text. An optional one that is missing or null is empty."""
         if optional and self.fields.get(name) is None:
             return ""
         return self.as_text(name, self.required(name))
 
-    def as_text(self, name: str, value: Any) -> str:
-        """A whole number has one spelling; 1.50 and true have lost theirs."""
+    def as_text(self, name: str, value: object) -> str:
+        """Returns a value as text. A whole number has one spelling; 1.50 and true lost theirs."""
         if isinstance(value, str):
             return value
         if type(value) is int:
@@ -93,7 +115,7 @@ class Row(NamedTuple):
         raise self.error(f"{name} is {value!r:.60}, where text is expected. Put it in quotes.")
 
     def parsed(self, name: str, value: Any) -> Any:
-        """Tables, and some data sets, hold lists and objects as JSON text."""
+        """Returns a list or an object, which tables and some data sets hold as JSON text."""
         if not isinstance(value, str):
             return value
         try:
@@ -101,24 +123,28 @@ class Row(NamedTuple):
         except RecursionError:
             raise self.error(f"{name} {TOO_DEEP}") from None
         except ValueError as error:
-            raise self.error(f"{name} is text, but not JSON ({error}): {value!r:.60}. Write it as JSON.") from None
+            problem = f"{name} is text, but not JSON ({error}): {value!r:.60}. Write it as JSON."
+            raise self.error(problem) from None
         if is_too_deep(result):
             raise self.error(f"{name} {TOO_DEEP}")
         return result
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: object) -> bool:
+    """Whether lists and dicts are nested in a value beyond `MAX_DEPTH`, or without end."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = {id(item): item for item in level if isinstance(item, dict | list)}.values()
         if not nested:
             return False
-        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for item in nested:
+            level.extend(item.values() if isinstance(item, dict) else item)
     return True
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    """Removes the null keys that Arrow gives each object in a column for those of the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
@@ -127,4 +153,5 @@ def without_nulls(value: Any) -> Any:
 
 
 def from_arrow(record: dict[str, Any], where: str) -> Row:
+    """Returns the row of a record that was stored by Arrow."""
     return Row(Fields({name: without_nulls(value) for name, value in record.items()}), where)
