@@ -11,14 +11,15 @@ from easydel_core.errors import did_you_mean
 
 SHAPES = (
     "chat_template", "sharegpt", "prompt_completion", "alpaca", "completion", "input_output", "pretokenized", "memmap",
-)  # fmt: skip
+)
 MAPPING_KEYS = (
     "field_instruction", "field_input", "field_output", "field_system", "system_prompt", "system_format", "format",
     "no_input_format",
-)  # fmt: skip
+)
 
 
-def _paths(value: Any) -> Any:
+def _paths(value: object) -> list[object]:
+    """Returns one path, or several, as a list of strings for pydantic to check."""
     items = value if isinstance(value, list | tuple) else [value]
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
@@ -36,11 +37,13 @@ class DatasetSpec(BaseModel):
     path: str | None = None
     """A file, a pattern such as `data/*.jsonl`, a folder or a hub id."""
     data: Any = Field(None, exclude=True)
-    """From Python, instead of `path`: a `datasets` object, a list of dicts or another iterable of them."""
+    """From Python, instead of `path`: a `datasets` object, a list of dicts or another iterable of
+    them."""
     name: str | None = None
     """A hub data set's subset."""
     split: str | None = None
-    """The split, or a slice such as `train[:10%]`. Unset, `train`; in `test_datasets`, `test` or `validation`."""
+    """The split, or a slice such as `train[:10%]`. Unset, `train`; in `test_datasets`, `test` or
+    `validation`."""
     data_files: Paths | dict[str, Paths] | None = None
     """Files or patterns within `path`, or a list of them for each split."""
     revision: str | None = None
@@ -57,22 +60,26 @@ class DatasetSpec(BaseModel):
     """What makes a row of a `.txt` file."""
 
     type: str | dict[str, str] | None = None
-    """The rows' shape, or a mapping of columns to a prompt. Unset, it is recognised by the columns."""
+    """The rows' shape, or a mapping of columns to a prompt. Unset, it is recognised by the
+    columns."""
     formatting_func: Callable[..., Any] | None = Field(None, exclude=True)
     """From Python: turns a row into text, into a list of texts, or into a row of a known shape."""
     train_on_inputs: bool | None = None
     """Supervise this entry's prompts too. Unset, it follows the run's `train_on_inputs`."""
     response_template: Marker | None = None
-    """Text or token ids; only what follows its last occurrence is supervised. Rows without it are dropped."""
+    """Text or token ids; only what follows its last occurrence is supervised. Rows without it are
+    dropped."""
     instruction_template: Marker | None = None
     """With it, each `response_template` starts a supervised stretch, and this ends it."""
 
     field: str | None = None
     """The column with plain text. Unset, `text`."""
     append_eos: bool = True
-    """End text and completions with EOS, unless they end with it or with a chat's end-of-turn token."""
+    """End text and completions with EOS, unless they end with it or with a chat's end-of-turn
+    token."""
     split_long_text: bool | None = None
-    """Cut long plain text into pieces, instead of `excess_length_strategy`. Unset, true for `type: completion`."""
+    """Cut long plain text into pieces, instead of `excess_length_strategy`. Unset, true for `type:
+    completion`."""
 
     field_messages: str | None = None
     """The column with a chat. Unset, `messages`, `conversations` or `conversation`."""
@@ -87,13 +94,15 @@ class DatasetSpec(BaseModel):
     message_field_content: str | None = None
     """The older spelling of `message_property_mappings.content`."""
     message_field_training: str | None = None
-    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight` or `loss`."""
+    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight` or
+    `loss`."""
     roles: dict[str, list[str]] = {}
     """The data's names for each role, such as `{user: [customer]}`, beside the usual ones."""
     roles_to_train: list[str] = ["assistant"]
     """The roles whose turns are supervised."""
     train_on_eos: Ends = "turn"
-    """Which end-of-turn tokens are supervised: those of trained turns, all, the last trained turn's, or none."""
+    """Which end-of-turn tokens are supervised: those of trained turns, all, the last trained
+    turn's, or none."""
     train_on_eot: Ends | None = None
     """The same for end-of-turn tokens other than EOS. Unset, it follows `train_on_eos`."""
     drop_system_message: bool = False
@@ -118,7 +127,8 @@ class DatasetSpec(BaseModel):
                 hint = did_you_mean(key, MAPPING_KEYS) or f" Use {', '.join(MAPPING_KEYS)}."
                 raise ValueError(f"{key!r} is no key of a mapping.{hint}")
         elif value is not None and value not in SHAPES:
-            raise ValueError(f"expected {', '.join(SHAPES)}, or a mapping of columns.{did_you_mean(value, SHAPES)}")
+            hint = did_you_mean(value, SHAPES)
+            raise ValueError(f"expected {', '.join(SHAPES)}, or a mapping of columns.{hint}")
         return value
 
     @field_validator("encoding")
@@ -140,5 +150,5 @@ class DatasetSpec(BaseModel):
         return self
 
     def changed(self, *keys: str) -> list[str]:
-        """Those of `keys` that differ from their defaults."""
+        """Returns those of `keys` that differ from their defaults."""
         return [key for key in keys if getattr(self, key) != DatasetSpec.model_fields[key].default]

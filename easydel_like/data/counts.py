@@ -1,9 +1,9 @@
 """What became of the rows."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+# The reasons for dropping a row. Each follows a count, as in "3 empty".
 TOO_LONG = "longer than sequence_len"
 CUT_OFF = "with nothing supervised within sequence_len"
 UNSUPERVISED = "with nothing supervised"
@@ -13,7 +13,10 @@ EMPTY = "empty"
 
 @dataclass
 class Counts:
-    """`kept`, `tokens` and `supervised_tokens` are of the training examples, so they leave out those `held_out`."""
+    """How many rows were read, kept and dropped.
+
+    `kept`, `tokens` and `supervised_tokens` are of the training examples, without those `held_out`.
+    """
 
     read: int = 0
     kept: int = 0
@@ -27,11 +30,14 @@ class Counts:
 
     @classmethod
     def total(cls, several: Iterable["Counts"]) -> "Counts":
+        """Returns the sum of several entries' counts."""
         result = cls()
         for counts in several:
             for name, value in vars(counts).items():
-                before = getattr(result, name)
-                setattr(result, name, dict(Counter(before) + Counter(value)) if name == "dropped" else before + value)
+                if name != "dropped":
+                    setattr(result, name, getattr(result, name) + value)
+            for reason, rows in counts.dropped.items():
+                result.drop(reason, rows)
         return result
 
     def drop(self, reason: str, rows: int = 1) -> None:
@@ -39,9 +45,11 @@ class Counts:
             self.dropped[reason] = self.dropped.get(reason, 0) + rows
 
     def reasons(self) -> str:
+        """Returns the counts of dropped rows, with their reasons, as a phrase."""
         return ", ".join(f"{rows:,} {reason}" for reason, rows in self.dropped.items())
 
     def summary(self) -> str:
+        """Returns all counts as one line."""
         events = [f"{self.read:,} rows read", f"{self.kept:,} examples kept"]
         others = {
             "added for earlier answers": self.added,

@@ -9,6 +9,8 @@ MOST_FINDINGS_SHOWN = 12
 
 @dataclass
 class _Finding:
+    """How many rows earn a finding, and the places of the first and the latest."""
+
     first: str
     last: str
     rows: int = 1
@@ -35,7 +37,7 @@ class Findings:
         _count(self._doubts, what, where)
 
     def warnings(self, source: str) -> dict[str, str]:
-        """One warning for all that is left out, and one for each doubt."""
+        """Returns one warning for all that is left out, and one for each doubt."""
         warnings = {what: f"{source}: {what}, {rows}." for what, rows in self._doubts.items()}
         lines = [f"{what}, {rows}" for what, rows in self._left_out.items()]
         if len(lines) > MOST_FINDINGS_SHOWN:
@@ -52,8 +54,8 @@ class Findings:
         return warnings
 
 
-def holds_something(value: Any) -> bool:
-    """False and 0 say something; null and empty values do not."""
+def holds_something(value: object) -> bool:
+    """Whether a value is neither null nor empty. False and 0 do say something."""
     if isinstance(value, str | list | dict):
         return len(value) > 0
     return value is not None

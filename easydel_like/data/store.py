@@ -61,7 +61,7 @@ def cache_key(settings: object, files: Iterable[Path]) -> str:
 
 
 def load(folder: Path) -> Stored | None:
-    """Maps a folder's tokens after checking every byte. Returns None if it is missing or damaged."""
+    """Maps a folder's tokens after checking every byte. Returns None if any is damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["checksum"] != _checksum(folder, manifest):

@@ -15,7 +15,7 @@ def batches_of(examples, sequence_len=128, rows=3, packing=False, padded=False, 
     return Batches(
         examples, sequence_len=sequence_len, rows_per_update=rows, packing=packing, pad_to_sequence_len=padded,
         shuffle=shuffle, seed=seed,
-    )  # fmt: skip
+    )
 
 
 def numbered(lengths):
@@ -44,7 +44,7 @@ def test_packed_examples_have_their_own_segments_and_no_loss_across_the_seam():
     batch = batches_of(examples, sequence_len=5, packing=True).rows(0, [0], 6)
     assert [array.tolist() for array in batch[:3]] == [
         [[3, 4, 5, 6, 7, 0]], [[-100, -100, 5, -100, 7, -100]], [[1, 1, 1, 2, 2, 0]],
-    ]  # fmt: skip
+    ]
     assert {array.dtype for array in batch[:3]} == {np.dtype(np.int32)}
 
 

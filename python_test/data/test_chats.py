@@ -180,7 +180,7 @@ def test_renamed_keys_flags_parts_and_the_system_column():
     entry = {
         "field_messages": "log", "message_property_mappings": {"role": "who"}, "message_field_content": "says",
         "message_field_training": "use",
-    }  # fmt: skip
+    }
     body = f"{USER}xy<close>\n{BOT}no<close>\n{BOT}⟦7<close>⟧\n"
     rows = [{"log": turns, "system": "s"}]
     assert learnt(rows, entry=entry) == [f"<bos><open>system:s<close>\n{body}"]

@@ -50,7 +50,7 @@ def test_label_masks_and_token_zero(tmp_path):
         ("uint32", "uint16", 50_000), ("uint32", "uint16", 150_000), ("uint16", "uint32", 50_000),
         ("uint64", "uint32", 150_000), ("uint64", "uint16", 50_000), ("uint16", "uint8", 32_000),
     ],
-)  # fmt: skip
+)
 def test_a_wrong_type_is_caught(tmp_path, written, claimed, vocab_size):
     np.random.default_rng(0).integers(vocab_size, size=400).astype(written).tofile(tmp_path / "a.bin")
     assert len(read(tmp_path, vocab_size, memmap_dtype=written).train) == 50

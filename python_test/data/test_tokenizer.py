@@ -29,7 +29,7 @@ NAMED = {
     "alpaca": (
         "<bos>s\n\n### Instruction:\nq\n\n### Response:\n⟦a<eos>⟧\n\n### Instruction:\nr\n\n### Response:\n⟦b<eos>⟧"
     ),
-}  # fmt: skip
+}
 
 
 def loaded(tokenizer=None, base_model="unused", **settings):
@@ -106,7 +106,7 @@ def test_a_sentencepiece_model_alone(tmp_path):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(["the cat sat on the mat", "the dog ran to the cat"] * 5), model_writer=model,
             vocab_size=290, model_type="bpe", byte_fallback=True, minloglevel=2,
-        )  # fmt: skip
+        )
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
     )

@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from easydel_core.errors import UserError, did_you_mean, some_of
 from easydel_like.config import DatasetSpec
@@ -16,22 +17,32 @@ FORMATS = {
     "json": "json", "jsonl": "json", "ndjson": "json", "csv": "table", "tsv": "table", "tab": "table",
     "parquet": "parquet", "pq": "parquet", "arrow": "arrow", "feather": "arrow", "txt": "text", "text": "text",
     "npy": "memmap", "bin": "memmap",
-}  # fmt: skip
+}
 SPREADSHEETS = ("xlsx", "xls", "ods", "numbers")
-LOADERS = ("json", "csv", "parquet", "arrow", "text")  # as `path`, with data_files, in the manner of `datasets`
+# Names that may stand as `path` beside `data_files`, as in `datasets.load_dataset`.
+LOADERS = ("json", "csv", "parquet", "arrow", "text")
 SPLIT_WORDS = {
     "train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test",
     "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation",
-}  # fmt: skip
+}
 NOT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?\.json", re.IGNORECASE)
 ARROW_BATCH_ROWS = 256
 
 
+class SplitFiles(NamedTuple):
+    """The files of one split."""
+
+    split: str  # empty if the files belong to none
+    paths: list[Path]
+
+
 def extension(path: Path) -> str:
+    """Returns a file's extension, in lower case and without that of its compression."""
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix[1:]
 
 
 def format_of(path: Path, spec: DatasetSpec) -> str:
+    """Returns the kind of reader for a file: one of the values of `FORMATS`."""
     if spec.type == "memmap":
         return "memmap"
     if extension(path) in SPREADSHEETS:
@@ -39,81 +50,108 @@ def format_of(path: Path, spec: DatasetSpec) -> str:
     loader = spec.path if spec.path in LOADERS and spec.data_files else None
     if found := FORMATS.get(spec.ds_type or loader or extension(path)):
         return found
-    raise UserError(f"The format of {path} is not known by its name. Set ds_type: json, csv, parquet, arrow or text.")
+    raise UserError(f"The format of {path} is not known by its name. "
+        "Set ds_type: json, csv, parquet, arrow or text.")
 
 
 def choose_split(available: Collection[str], wanted: str | None, preferred: Sequence[str], source: str) -> str:
+    """Returns the `wanted` split, or else the only one, or else the first `preferred` one."""
     if wanted is None and len(available) == 1:
         return next(iter(available))
-    for name in [wanted] if wanted else preferred:
+    candidates = [wanted] if wanted else preferred
+    for name in candidates:
         if name in available:
             return name
-    raise UserError(f"{source} has no split {wanted or preferred[0]!r}. Set split to one of {some_of(available, 8)}.")
+    raise UserError(f"{source} has no split {candidates[0]!r}. "
+        f"Set split to one of {some_of(available, 8)}.")
 
 
-def local_files(spec: DatasetSpec, split: str | None, preferred: Sequence[str]) -> dict[str, list[Path]] | None:
-    """The entry's files under the name of their split, which is empty if they have none. None for a hub id."""
+def local_files(spec: DatasetSpec, split: str | None, preferred: Sequence[str]) -> SplitFiles | None:
+    """Returns the files that an entry means, or None if its path is a hub id."""
     given = spec.path or ""
     root = Path(given).expanduser()
     if spec.data_files and (given in LOADERS or root.is_dir()):
-        patterns, name = spec.data_files, ""
+        patterns = spec.data_files
+        name = ""
         if isinstance(patterns, dict):
             name = choose_split(patterns, split, preferred, "data_files")
             patterns = patterns[name]
-        return {name: [path for pattern in patterns for path in matching(pattern, root if root.is_dir() else Path())]}
+        base = root if root.is_dir() else Path()
+        return SplitFiles(name, [path for pattern in patterns for path in matching(pattern, base)])
     if root.is_dir():
         splits = _folder_splits(root, spec, split)
-        name = "" if "" in splits else choose_split(splits, split and SPLIT_WORDS.get(split, split), preferred, given)
-        return {name: splits[name]}
+        name = ""
+        if name not in splits:
+            name = choose_split(splits, split and SPLIT_WORDS.get(split, split), preferred, given)
+        return SplitFiles(name, splits[name])
     if "://" in given:
         raise UserError(f"{given} is an address. Copy or mount the data, and give its local path.")
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and extension(root) not in (*FORMATS, *SPREADSHEETS)
-    if is_hub_id and not root.exists():
+    has_extension = extension(root) in (*FORMATS, *SPREADSHEETS)
+    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and not has_extension and not root.exists():
         return None
     if spec.data_files:
-        raise UserError(f"data_files needs a folder or a hub id as path, and {given} is neither. Keep one of them.")
-    return {"": matching(given, Path())}
+        raise UserError(
+            f"data_files needs a folder or a hub id as path, and {given} is neither. "
+            "Keep one of them."
+        )
+    return SplitFiles("", matching(given, Path()))
 
 
 def matching(pattern: str, root: Path) -> list[Path]:
+    """Returns the files that a path or pattern names, in `root` or else the working directory."""
     expanded = Path(pattern).expanduser()
     for base in (root, Path()):
         if (base / expanded).is_file():
             return [base / expanded]
-        found = [base / name for name in sorted(glob.glob(str(expanded), root_dir=base, recursive=True))]
-        if files := [path for path in found if path.is_file()]:
+        names = sorted(glob.glob(str(expanded), root_dir=base, recursive=True))
+        if files := [base / name for name in names if (base / name).is_file()]:
             return files
     missing = root / expanded
     hint = did_you_mean(missing.name, [path.name for path in missing.parent.glob("*")])
-    raise UserError(f"There is no file {missing}.{hint or f' A relative path starts at {Path.cwd()}.'}")
+    hint = hint or f" A relative path starts at {Path.cwd()}."
+    raise UserError(f"There is no file {missing}.{hint}")
 
 
 def _folder_splits(root: Path, spec: DatasetSpec, wanted: str | None) -> dict[str, list[Path]]:
-    """Files are told apart by words such as `train` and `test` in their paths, to keep test data out of training."""
+    """Returns a folder's data files by split, under "" if they belong to none.
+
+    Words such as `train` and `test` in their paths decide, which keeps test data out of training.
+    """
     splits: dict[str, list[Path]] = {}
-    names = {wanted.lower(): wanted} | SPLIT_WORDS if wanted else SPLIT_WORDS
+    split_of = {wanted.lower(): wanted} | SPLIT_WORDS if wanted else SPLIT_WORDS
     for path in sorted(root.rglob("*")):
         relative = path.relative_to(root)
-        hidden = any(part.startswith((".", "__")) for part in relative.parts) or NOT_DATA.match(path.name)
-        if path.is_file() and not hidden and (spec.ds_type or extension(path) in FORMATS):
+        is_hidden = any(part.startswith((".", "__")) for part in relative.parts)
+        if is_hidden or NOT_DATA.match(path.name) or not path.is_file():
+            continue
+        if spec.ds_type or extension(path) in FORMATS:
             words = re.findall(r"[a-z]+", str(relative.with_suffix("")).lower())
-            splits.setdefault(next((names[word] for word in words if word in names), ""), []).append(path)
+            split = next((split_of[word] for word in words if word in split_of), "")
+            splits.setdefault(split, []).append(path)
     if not splits:
         raise UserError(f"{root} holds no data files. Expected names that end in {', '.join(FORMATS)}.")
     if "" in splits and len(splits) > 1:
         unnamed = some_of(path.name for path in splits[""])
-        raise UserError(f"{root} holds files named after a split, and others: {unnamed}. Choose with data_files.")
+        raise UserError(
+            f"{root} holds files named after a split, and others: {unnamed}. "
+            "Choose with data_files."
+        )
     return splits
 
 
 def file_rows(path: Path, spec: DatasetSpec, columns: Collection[str]) -> Iterator[Row]:
+    """Yields a file's rows. `columns` are names that a table's header may hold."""
     kind = format_of(path, spec)
     if kind == "memmap":
-        raise UserError(f"{path} holds token ids, not rows. Give token files an entry of their own under datasets.")
+        raise UserError(
+            f"{path} holds token ids, not rows. "
+            "Give token files an entry of their own under datasets."
+        )
     if kind in ("parquet", "arrow"):
         yield from _arrow_rows(path, kind)
         return
-    with open_text(path, spec.encoding, ", or set the entry's encoding (Windows often writes cp1252)") as reader:
+    remedy = ", or set the entry's encoding (Windows often writes cp1252)"
+    with open_text(path, spec.encoding, remedy) as reader:
         if kind == "json":
             yield from json_rows(reader)
         elif kind == "table":
@@ -123,26 +161,32 @@ def file_rows(path: Path, spec: DatasetSpec, columns: Collection[str]) -> Iterat
 
 
 def _text_rows(reader: TextReader, spec: DatasetSpec) -> Iterator[Row]:
-    held: list[str] = []
-    first = size = 0
+    """Yields a row for each line or paragraph, or one for the document."""
+    lines: list[str] = []
+    first_line = 0
+    characters = 0
 
-    def finished() -> Iterator[Row]:
-        if held:
-            yield Row(Fields({spec.field or "text": "".join(held).rstrip("\n")}), f"{reader.path}, line {first}")
-        held.clear()
+    def finished_row() -> Row:
+        fields = Fields({spec.field or "text": "".join(lines).rstrip("\n")})
+        return Row(fields, f"{reader.path}, line {first_line}")
 
     for number, line in enumerate(reader.lines(MAX_ROW_CHARACTERS), start=1):
-        blank = not line.strip().strip("\x1a")
-        if spec.sample_by == "line" or (spec.sample_by == "paragraph" and blank):
-            yield from finished()
-        if not held:
-            first, size = number, 0
-        if held or not blank:
-            held.append(line)
-            size += len(line)
-        if size > MAX_ROW_CHARACTERS:
-            raise UserError(f"{reader.path}, line {first}: the {spec.sample_by} {TOO_LARGE}")
-    yield from finished()
+        is_blank = not line.strip().strip("\x1a")
+        ends_row = spec.sample_by == "line" or (spec.sample_by == "paragraph" and is_blank)
+        if lines and ends_row:
+            yield finished_row()
+            lines.clear()
+        if not lines:
+            if is_blank:
+                continue
+            first_line = number
+            characters = 0
+        lines.append(line)
+        characters += len(line)
+        if characters > MAX_ROW_CHARACTERS:
+            raise UserError(f"{reader.path}, line {first_line}: the {spec.sample_by} {TOO_LARGE}")
+    if lines:
+        yield finished_row()
 
 
 def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
@@ -163,7 +207,8 @@ def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
                 for batch in batches
                 for start in range(0, len(batch), ARROW_BATCH_ROWS)
             )
-            for number, record in enumerate((record for part in slices for record in part.to_pylist()), start=1):
+            records = (record for part in slices for record in part.to_pylist())
+            for number, record in enumerate(records, start=1):
                 yield from_arrow(record, f"{path}, row {number}")
         except pa.ArrowException as error:
             raise UserError(f"{path} is no sound {kind} file ({error}). Copy it again, or set ds_type.") from None

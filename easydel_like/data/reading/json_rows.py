@@ -1,4 +1,4 @@
-"""JSON rows, streamed: one to a line, spread over lines, or in an array, whatever the file is called."""
+"""JSON rows, streamed: one to a line, spread over lines, or in an array."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from easydel_like.config.text_file import TextReader
 from easydel_like.data.reading.row import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Fields, Row, is_too_deep
 
 CHUNK = 1 << 20
-LONGEST_LITERAL = 16  # an error this near the end of what has been read may only be a cut word or escape
+# An error this near the end of what has been read may only be a word or an escape that was cut.
+LONGEST_LITERAL = 16
 # Joining files leaves their byte-order marks and end-of-file marks between rows.
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
@@ -28,17 +29,23 @@ DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 class _Cursor:
+    """A position in a file, of which only the part around the current row is held."""
+
     def __init__(self, reader: TextReader) -> None:
-        self._reader, self._text, self._at, self._line = reader, "", 0, 1
+        self._reader = reader
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def where(self) -> str:
         return f"{self._reader.path}, line {self._line}"
 
     def peek(self) -> str:
-        """The next character that matters; empty at the end."""
+        """Moves to the next character that matters, and returns it, or "" at the end."""
         while True:
-            self.advance(BETWEEN_ROWS.match(self._text, self._at).end() - self._at)  # type: ignore[union-attr]
+            if skipped := BETWEEN_ROWS.match(self._text, self._at):
+                self.advance(skipped.end() - self._at)
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -47,13 +54,16 @@ class _Cursor:
         self._at += characters
 
     def row(self) -> Row:
+        """Reads the object that starts here."""
         if self._text[self._at] != "{":
             found = self._text[self._at : self._at + 40].partition("\n")[0]
-            raise UserError(f'{self.where}: found {found!r}, where a row such as {{"text": "..."}} should start.')
+            raise UserError(f'{self.where}: found {found!r}, where a row such as {{"text": "..."}} '
+            "should start.")
         value, end = self._decode()
         if end - self._at > MAX_ROW_CHARACTERS:
             raise UserError(f"{self.where}: the row {TOO_LARGE}")
-        if sum(self._text.count(bracket, self._at, end) for bracket in "[{") > MAX_DEPTH and is_too_deep(value):
+        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
+        if brackets > MAX_DEPTH and is_too_deep(value):
             raise UserError(f"{self.where}: the row {TOO_DEEP}")
         row = Row(Fields(value), self.where)
         self.advance(end - self._at)
@@ -64,10 +74,11 @@ class _Cursor:
             try:
                 return DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - LONGEST_LITERAL
-                if cut and len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                is_near_end = error.pos > len(self._text) - LONGEST_LITERAL
+                is_cut = is_near_end or error.msg.startswith("Unterminated")
+                if is_cut and len(self._text) - self._at > MAX_ROW_CHARACTERS:
                     raise UserError(f"{self.where}: the row {TOO_LARGE}") from None
-                if not cut or not self._read_more():
+                if not is_cut or not self._read_more():
                     raise UserError(f"{self.where}: {self._explain(error)}") from None
             except RecursionError:
                 raise UserError(f"{self.where}: the row {TOO_DEEP}") from None
@@ -87,12 +98,15 @@ class _Cursor:
         """Doubles what is held, so that a large row is parsed only a few times."""
         more = self._reader.read(max(CHUNK, len(self._text) - self._at))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
 
 def json_rows(reader: TextReader) -> Iterator[Row]:
-    cursor, in_array = _Cursor(reader), False
+    """Yields the objects of a JSON or JSONL file, leaving out empty ones."""
+    cursor = _Cursor(reader)
+    in_array = False
     while character := cursor.peek():
         if character == ("]" if in_array else "["):
             in_array = not in_array
