@@ -25,7 +25,16 @@ TEXT = (
 WORDS = TEXT.split()
 SEQUENCE_LEN = 2048
 ROWS_PER_UPDATE = 32
-COLUMNS = ("Rows", "Tokens", "Prepare", "CPU time", "Peak memory", "Pack", "Lay out unpacked", "Peak with both",)
+COLUMNS = (
+    "Rows",
+    "Tokens",
+    "Prepare",
+    "CPU time",
+    "Peak memory",
+    "Pack",
+    "Lay out unpacked",
+    "Peak with both",
+)
 
 
 def write_chats(path: Path, rows: int) -> None:
@@ -35,7 +44,10 @@ def write_chats(path: Path, rows: int) -> None:
         for _ in range(rows):
             turns = [("user", 12), ("assistant", 40)] * chance.randint(1, 2)
             messages = [
-                {"role": role, "content": " ".join(chance.choices(WORDS, k=chance.randint(1, most)))}
+                {
+                    "role": role,
+                    "content": " ".join(chance.choices(WORDS, k=chance.randint(1, most))),
+                }
                 for role, most in turns
             ]
             file.write(json.dumps({"messages": messages}) + "\n")
@@ -54,13 +66,23 @@ def measure(path: Path, tokenizer_name: str) -> str:
     started = time.perf_counter()
     cpu_started = time.process_time()
     data = prepare(config, tokenizer, len(tokenizer))
-    figures = [f"{len(data.train):,}", f"{data.counts.tokens:,}", f"{time.perf_counter() - started:.0f} s",
-        f"{time.process_time() - cpu_started:.0f} s", f"{peak_mib():.0f} MiB",]
+    figures = [
+        f"{len(data.train):,}",
+        f"{data.counts.tokens:,}",
+        f"{time.perf_counter() - started:.0f} s",
+        f"{time.process_time() - cpu_started:.0f} s",
+        f"{peak_mib():.0f} MiB",
+    ]
     for packing in (True, False):
         started = time.perf_counter()
         batches = Batches(
-            data.train, sequence_len=SEQUENCE_LEN, rows_per_update=ROWS_PER_UPDATE, packing=packing,
-            pad_to_sequence_len=False, shuffle=True, seed=0,
+            data.train,
+            sequence_len=SEQUENCE_LEN,
+            rows_per_update=ROWS_PER_UPDATE,
+            packing=packing,
+            pad_to_sequence_len=False,
+            shuffle=True,
+            seed=0,
         )
         batches.shape(batches.steps_per_epoch)
         figures.append(f"{time.perf_counter() - started:.1f} s")
@@ -75,7 +97,10 @@ def main() -> None:
     print(f"| {' | '.join(COLUMNS)} |")
     print("|---" * len(COLUMNS) + "|", flush=True)
     for rows in arguments.rows:
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
             path = Path(folder, "chats.jsonl")
             write_chats(path, rows)
             print(pool.submit(measure, path, arguments.tokenizer).result(), flush=True)

@@ -10,10 +10,23 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from easydel_core.errors import did_you_mean
 
 SHAPES = (
-    "chat_template", "sharegpt", "prompt_completion", "alpaca", "completion", "input_output", "pretokenized", "memmap",
+    "chat_template",
+    "sharegpt",
+    "prompt_completion",
+    "alpaca",
+    "completion",
+    "input_output",
+    "pretokenized",
+    "memmap",
 )
 MAPPING_KEYS = (
-    "field_instruction", "field_input", "field_output", "field_system", "system_prompt", "system_format", "format",
+    "field_instruction",
+    "field_input",
+    "field_output",
+    "field_system",
+    "system_prompt",
+    "system_format",
+    "format",
     "no_input_format",
 )
 

@@ -1,7 +1,7 @@
 """Each update's rows, as a pure function of the seed and the step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -30,24 +30,7 @@ class Batch(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
     segment_ids: np.ndarray
-    numbers: dict[str, np.ndarray] = {}  # noqa: RUF012
-
-
-# Bridge, for training/feed.py and training/objective.py, which loop over a batch's fields and
-# expect arrays. Delete it, and the default of `numbers`, once they take the fields by name.
-class _FieldNames:
-    def __get__(self, batch: Batch | None, owner: type) -> tuple[str, ...]:
-        arrays = ("input_ids", "labels", "segment_ids")
-        return arrays if batch is None else (*arrays, "numbers")
-
-
-def _token_arrays(batch: Batch) -> Iterator[np.ndarray]:
-    return iter(batch[:3])
-
-
-Batch._fields = _FieldNames()  # type: ignore
-Batch.__iter__ = _token_arrays  # type: ignore
-# End of the bridge.
+    numbers: dict[str, np.ndarray]
 
 
 class Batches:

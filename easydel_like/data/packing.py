@@ -76,7 +76,9 @@ def most_rows(updates: np.ndarray, capacity: int, at_least: int = 1) -> int:
     # An upper bound for all updates at once spares most of them the packing. Whichever example
     # opens the last row, each earlier row is too full for it, and holds only examples before it.
     tokens_before = np.cumsum(updates, axis=1, dtype=np.int64) - updates
-    earlier_rows = np.minimum(tokens_before // (capacity - updates + 1), np.arange(updates.shape[1]))
+    earlier_rows = np.minimum(
+        tokens_before // (capacity - updates + 1), np.arange(updates.shape[1])
+    )
     upper_bounds = np.where(updates > 0, earlier_rows + 1, 0).max(axis=1)
     most = at_least
     for index in np.argsort(-upper_bounds):

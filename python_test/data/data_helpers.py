@@ -32,23 +32,39 @@ def make_tokenizer(template=TEMPLATE, merges=(), markers=(), adds="<bos> $A"):
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens([*MARKERS, *markers])
-    framing = processors.TemplateProcessing(adds, special_tokens=[(m, core.token_to_id(m)) for m in MARKERS[:2]])
-    core.post_processor = processors.Sequence([processors.ByteLevel(add_prefix_space=False), framing])
+    framing = processors.TemplateProcessing(
+        adds, special_tokens=[(m, core.token_to_id(m)) for m in MARKERS[:2]]
+    )
+    core.post_processor = processors.Sequence(
+        [processors.ByteLevel(add_prefix_space=False), framing]
+    )
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<bos>", eos_token="<eos>", pad_token="<eos>", chat_template=template
+        tokenizer_object=core,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<eos>",
+        chat_template=template,
     )
 
 
 def run(source, tokenizer=None, entry=None, rows_needed=None, group_of=None, **settings):
     """Prepares a path or in-memory data; returns the result and the tokenizer."""
-    where = {"path": source} if isinstance(source, str) or hasattr(source, "is_file") else {"data": source}
+    where = (
+        {"path": source}
+        if isinstance(source, str) or hasattr(source, "is_file")
+        else {"data": source}
+    )
     config = load_config({"base_model": "unused", "datasets": [where | (entry or {})]} | settings)
     tokenizer = load_tokenizer(config, tokenizer or make_tokenizer())
-    return prepare(config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed, group_of=group_of), tokenizer
+    return prepare(
+        config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed, group_of=group_of
+    ), tokenizer
 
 
 def marked(example, tokenizer):
-    runs = itertools.groupby(zip(example.input_ids.tolist(), example.supervised, strict=True), lambda pair: pair[1])
+    runs = itertools.groupby(
+        zip(example.input_ids.tolist(), example.supervised, strict=True), lambda pair: pair[1]
+    )
     texts = [(on, tokenizer.decode([token for token, _ in pairs])) for on, pairs in runs]
     return "".join(f"⟦{text}⟧" if on else text for on, text in texts)
 

@@ -11,16 +11,25 @@ from easydel_like.data.packing import pack
 MODES = [(True, False), (False, True), (False, False)]
 
 
-def batches_of(examples, sequence_len=128, rows=3, packing=False, padded=False, shuffle=True, seed=0):
+def batches_of(
+    examples, sequence_len=128, rows=3, packing=False, padded=False, shuffle=True, seed=0
+):
     return Batches(
-        examples, sequence_len=sequence_len, rows_per_update=rows, packing=packing, pad_to_sequence_len=padded,
-        shuffle=shuffle, seed=seed,
+        examples,
+        sequence_len=sequence_len,
+        rows_per_update=rows,
+        packing=packing,
+        pad_to_sequence_len=padded,
+        shuffle=shuffle,
+        seed=seed,
     )
 
 
 def numbered(lengths):
     """Every token of example n is n + 1."""
-    return Examples.from_lists([([n + 1] * length, [True] * length) for n, length in enumerate(lengths)])
+    return Examples.from_lists(
+        [([n + 1] * length, [True] * length) for n, length in enumerate(lengths)]
+    )
 
 
 def members(batch):
@@ -43,22 +52,36 @@ def test_packed_examples_have_their_own_segments_and_no_loss_across_the_seam():
     examples = Examples.from_lists([([3, 4, 5], [1, 0, 1]), ([6, 7], [1, 1])])
     batch = batches_of(examples, sequence_len=5, packing=True).rows(0, [0], 6)
     assert [array.tolist() for array in batch[:3]] == [
-        [[3, 4, 5, 6, 7, 0]], [[-100, -100, 5, -100, 7, -100]], [[1, 1, 1, 2, 2, 0]],
+        [[3, 4, 5, 6, 7, 0]],
+        [[-100, -100, 5, -100, 7, -100]],
+        [[1, 1, 1, 2, 2, 0]],
     ]
     assert {array.dtype for array in batch[:3]} == {np.dtype(np.int32)}
 
 
 @pytest.mark.parametrize(("packing", "padded"), MODES)
-@given(lengths=st.lists(st.integers(1, 128), min_size=1, max_size=30), rows=st.integers(1, 8), shuffle=st.booleans())
-def test_each_epoch_holds_every_example_once_within_the_shape(packing, padded, lengths, rows, shuffle):
+@given(
+    lengths=st.lists(st.integers(1, 128), min_size=1, max_size=30),
+    rows=st.integers(1, 8),
+    shuffle=st.booleans(),
+)
+def test_each_epoch_holds_every_example_once_within_the_shape(
+    packing, padded, lengths, rows, shuffle
+):
     batches = batches_of(numbered(lengths), 128, rows, packing, padded, shuffle)
     steps = batches.steps_per_epoch
     height, length = batches.shape(3 * steps)
     updates = [batches.rows(step, range(height), length) for step in range(3 * steps)]
     for epoch in range(3):
-        seen = [member for update in updates[epoch * steps : (epoch + 1) * steps] for member in members(update)]
+        seen = [
+            member
+            for update in updates[epoch * steps : (epoch + 1) * steps]
+            for member in members(update)
+        ]
         assert sorted(seen) == list(enumerate(lengths))
-    assert [batches.examples_in(step) for step in range(3 * steps)] == [len(members(update)) for update in updates]
+    assert [batches.examples_in(step) for step in range(3 * steps)] == [
+        len(members(update)) for update in updates
+    ]
     if not packing and not padded:
         assert any(update.segment_ids[-1].any() for update in updates), "a row that no update needs"
         assert length == (64 if max(lengths) <= 64 else 128)
@@ -67,9 +90,13 @@ def test_each_epoch_holds_every_example_once_within_the_shape(packing, padded, l
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_sharing_rows_keeps_each_updates_examples(shuffle):
     examples = numbered([9, 30, 5, 60, 22, 8, 41])
-    shared, padded = (batches_of(examples, padded=padded, shuffle=shuffle) for padded in (False, True))
+    shared, padded = (
+        batches_of(examples, padded=padded, shuffle=shuffle) for padded in (False, True)
+    )
     for step in range(7):
-        assert sorted(members(shared.rows(step, range(3), 64))) == sorted(members(padded.rows(step, range(3), 128)))
+        assert sorted(members(shared.rows(step, range(3), 64))) == sorted(
+            members(padded.rows(step, range(3), 128))
+        )
     if not shuffle:
         assert members(padded.rows(4, range(3), 128)) == [(3, 60), (4, 22), (5, 8)]
         assert (shared.shape(1), shared.shape(2)) == ((1, 64), (2, 64))
@@ -105,7 +132,9 @@ def test_packing_is_best_fit_decreasing(lengths):
             loads.remove(max(fitting))
         loads.append(max(fitting, default=0) + length)
     packed = pack(np.array(lengths, np.int32), 20)
-    assert sorted(sum(lengths[i] for i in packed.row(row)) for row in range(packed.row_count)) == sorted(loads)
+    assert sorted(
+        sum(lengths[i] for i in packed.row(row)) for row in range(packed.row_count)
+    ) == sorted(loads)
 
 
 def test_a_million_examples_pack_tightly_in_seconds():

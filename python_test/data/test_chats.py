@@ -22,7 +22,8 @@ from easydel_core.errors import UserError
 # Keeps reasoning in the last answer only, and writes an empty block there if there is none.
 REASONING = template_with(
     "{% if turn.role == 'assistant' %}{% set parts = turn.content.split('</r>') %}"
-    "{% if loop.last %}<r>{{ turn.reasoning_content or (parts[0][3:] if parts[1:] else '') }}</r>{% endif %}"
+    "{% if loop.last %}<r>{{ turn.reasoning_content or (parts[0][3:] if parts[1:] else '') }}"
+    "</r>{% endif %}"
     "{{ parts[-1] }}{% else %}{{ turn.content }}{% endif %}"
 )
 
@@ -37,11 +38,17 @@ def test_bos_is_never_doubled_in_a_chat_or_its_rendering():
     tokenizer, chat = make_tokenizer(), dialogue("one", "two")
     expected = tokenizer.apply_chat_template(chat["messages"], return_dict=True)["input_ids"]
     rendered = {"text": tokenizer.apply_chat_template(chat["messages"], tokenize=False)}
-    assert [run([row])[0].train[0].input_ids.tolist() for row in (chat, rendered)] == [expected, expected]
+    assert [run([row])[0].train[0].input_ids.tolist() for row in (chat, rendered)] == [
+        expected,
+        expected,
+    ]
     assert learnt([{"text": "plain"}]) == ["<bos>⟦plain<eos>⟧"]
 
 
-awkward = st.lists(st.sampled_from(["<close>", "<open>", "assistant:", "<eos>", " ", "\n", "é", "😀", "x"]), max_size=4)
+awkward = st.lists(
+    st.sampled_from(["<close>", "<open>", "assistant:", "<eos>", " ", "\n", "é", "😀", "x"]),
+    max_size=4,
+)
 
 
 @pytest.mark.parametrize("trims", [False, True])
@@ -77,7 +84,10 @@ def test_a_last_turn_rendered_differently_shifts_nothing():
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [
-        ("{{ '<stop>' if loop.last and turn.role == 'assistant' else '<close>' }}", ["b<close>", "d<stop>"]),
+        (
+            "{{ '<stop>' if loop.last and turn.role == 'assistant' else '<close>' }}",
+            ["b<close>", "d<stop>"],
+        ),
         ("<close>{{ eos_token if loop.last }}", ["b<close>", "d<close>"]),
         (" {{ eos_token }}", ["b <eos>", "d <eos>"]),
         ("<stop>{{ eos_token }}", ["b<stop><eos>", "d<stop><eos>"]),
@@ -95,13 +105,18 @@ def test_an_ending_that_is_no_token_is_trained_and_reported(messages):
 
 
 def test_eot_tokens_name_the_terminator_of_a_template_that_has_none(messages):
-    tokenizer, chats = make_tokenizer(TEMPLATE.replace("<close>{{ '\\n' }}", "")), [dialogue("a", "b", "c")]
+    tokenizer, chats = (
+        make_tokenizer(TEMPLATE.replace("<close>{{ '\\n' }}", "")),
+        [dialogue("a", "b", "c")],
+    )
     assert trained_parts(chats, tokenizer) == [["b"]]
     assert "will not learn to stop" in messages.text
     assert trained_parts(chats, tokenizer, eot_tokens=["<open>"]) == [["b<open>"]]
 
 
-@pytest.mark.parametrize("body", ["{{ turn.content | length }}", "{{ turn.content }}={{ turn.content }}"])
+@pytest.mark.parametrize(
+    "body", ["{{ turn.content | length }}", "{{ turn.content }}={{ turn.content }}"]
+)
 def test_spans_that_cannot_be_found_stop_the_run(body):
     with pytest.raises(UserError, match=r"row 1: .*cannot be found"):
         run([dialogue("a", "b")], make_tokenizer(template_with(body)))
@@ -114,47 +129,74 @@ def test_a_template_that_refuses_a_chat_names_the_row():
 
 
 @pytest.mark.parametrize(
-    "written", ["call.function.arguments | tojson", "'' + call.function.arguments", "call.function.arguments"]
+    "written",
+    ["call.function.arguments | tojson", "'' + call.function.arguments", "call.function.arguments"],
 )
 def test_call_arguments_as_dict_or_text_give_the_same_ids(written):
-    expected = f'<bos>{USER}sum<close>\n{BOT}⟦@add{{"n": 3}}<close>⟧\n<open>tool:4<close>\n{BOT}⟦four<close>⟧\n'
-    assert learnt([tool_chat({"n": 3}), tool_chat('{"n":3}')], make_tokenizer(calling(written))) == [expected] * 2
+    expected = f'<bos>{USER}sum<close>\n{BOT}⟦@add{{"n": 3}}<close>⟧\n'
+    expected += f"<open>tool:4<close>\n{BOT}⟦four<close>⟧\n"
+    assert (
+        learnt([tool_chat({"n": 3}), tool_chat('{"n":3}')], make_tokenizer(calling(written)))
+        == [expected] * 2
+    )
 
 
 def test_schemas_are_kept_and_arrow_adds_no_null_arguments(tmp_path):
     import pyarrow as pa
     from pyarrow import parquet
 
-    rows = [tool_chat({"n": 3}, tools=[{"name": "add"}]), tool_chat({"to": "<close>"}, tools=[{"about": "sums"}])]
+    rows = [
+        tool_chat({"n": 3}, tools=[{"name": "add"}]),
+        tool_chat({"to": "<close>"}, tools=[{"about": "sums"}]),
+    ]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
-    first, second = learnt(tmp_path / "calls.parquet", make_tokenizer(calling("call.function.arguments | tojson")))
-    assert first.startswith(f'<bos>{USER}[{{"name": "add"}}]sum<close>\n{BOT}⟦@add{{"n": 3}}<close>⟧\n<open>tool:4<')
+    first, second = learnt(
+        tmp_path / "calls.parquet", make_tokenizer(calling("call.function.arguments | tojson"))
+    )
+    assert first.startswith(
+        f'<bos>{USER}[{{"name": "add"}}]sum<close>\n{BOT}⟦@add{{"n": 3}}<close>⟧\n<open>tool:4<'
+    )
     assert '[{"about": "sums"}]sum' in second
     assert '⟦@add{"to": "<close>"}<close>⟧' in second
 
 
 def test_a_call_may_end_with_a_token_of_its_own():
     template = calling("call.function.arguments | tojson")
-    tokenizer = make_tokenizer(template.replace("<close>", "{{ '<stop>' if turn.tool_calls else '<close>' }}"))
+    tokenizer = make_tokenizer(
+        template.replace("<close>", "{{ '<stop>' if turn.tool_calls else '<close>' }}")
+    )
     assert trained_parts([tool_chat({})], tokenizer) == [["@add{}<stop>", "four<close>"]]
-    assert run([tool_chat({})], tokenizer)[0].end_of_turn_ids == tokenizer.convert_tokens_to_ids(["<close>", "<stop>"])
+    assert run([tool_chat({})], tokenizer)[0].end_of_turn_ids == tokenizer.convert_tokens_to_ids(
+        ["<close>", "<stop>"]
+    )
 
 
 def test_what_a_template_leaves_out_is_reported(messages):
     with pytest.raises(UserError, match="leaves out the call of add"):
         run([tool_chat({"n": 3})])
     chat = dialogue("a", "b") | {"system": "Careful now", "tools": json.dumps([{"name": "add"}])}
-    run([chat], make_tokenizer(TEMPLATE.replace("in messages", "in messages if turn.role != 'system'")))
+    run(
+        [chat],
+        make_tokenizer(TEMPLATE.replace("in messages", "in messages if turn.role != 'system'")),
+    )
     assert "does not write tools" in messages.text
     assert "a system turn" in messages.text
 
 
 def test_sharegpt_speakers_are_mapped_and_unknown_ones_refused():
     def row(*speakers):
-        return {"conversations": [{"from": speaker, "value": str(n)} for n, speaker in enumerate(speakers)]}
+        return {
+            "conversations": [
+                {"from": speaker, "value": str(n)} for n, speaker in enumerate(speakers)
+            ]
+        }
 
     expected = f"<bos><open>system:0<close>\n{USER}1<close>\n{BOT}⟦2<close>⟧\n"
-    rows = [row("system", "human", "gpt"), row("system", "User", "assistant"), row("system", "narrator", "gpt")]
+    rows = [
+        row("system", "human", "gpt"),
+        row("system", "User", "assistant"),
+        row("system", "narrator", "gpt"),
+    ]
     with pytest.raises(UserError, match=r"row 3, message 2: the role 'narrator'"):
         run(rows)
     assert learnt(rows, entry={"roles": {"user": ["narrator"]}}) == [expected] * 3
@@ -166,8 +208,14 @@ def test_sharegpt_speakers_are_mapped_and_unknown_ones_refused():
         ({"roles_to_train": ["human"]}, ["a<close>", "c<close>"]),
         ({"train_on_eos": "none"}, ["b", "d"]),
         ({"train_on_eos": "last"}, ["b", "d<close>"]),
-        ({"train_on_eos": "none", "train_on_eot": "all"}, ["<close>", "b<close>", "<close>", "d<close>"]),
-        ({"train_on_inputs": True}, [f"{USER}a<close>\n{BOT}b<close>\n{USER}c<close>\n{BOT}d<close>\n"]),
+        (
+            {"train_on_eos": "none", "train_on_eot": "all"},
+            ["<close>", "b<close>", "<close>", "d<close>"],
+        ),
+        (
+            {"train_on_inputs": True},
+            [f"{USER}a<close>\n{BOT}b<close>\n{USER}c<close>\n{BOT}d<close>\n"],
+        ),
     ],
 )
 def test_options_choose_what_is_supervised(entry, expected):
@@ -176,9 +224,15 @@ def test_options_choose_what_is_supervised(entry, expected):
 
 def test_renamed_keys_flags_parts_and_the_system_column():
     parts = [{"type": "text", "text": "x"}, {"type": "text", "text": "y"}]
-    turns = [{"who": "user", "says": parts}, {"who": "bot", "says": "no", "use": False}, {"who": "bot", "says": 7}]
+    turns = [
+        {"who": "user", "says": parts},
+        {"who": "bot", "says": "no", "use": False},
+        {"who": "bot", "says": 7},
+    ]
     entry = {
-        "field_messages": "log", "message_property_mappings": {"role": "who"}, "message_field_content": "says",
+        "field_messages": "log",
+        "message_property_mappings": {"role": "who"},
+        "message_field_content": "says",
         "message_field_training": "use",
     }
     body = f"{USER}xy<close>\n{BOT}no<close>\n{BOT}⟦7<close>⟧\n"

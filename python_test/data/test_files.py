@@ -31,11 +31,15 @@ def column(name, path=None, /, **entry):
 
 
 def pairs(path, **entry):
-    return list(zip(column("prompt", path, **entry), column("completion", path, **entry), strict=True))
+    return list(
+        zip(column("prompt", path, **entry), column("completion", path, **entry), strict=True)
+    )
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.jsonl", LINES), ("a.csv", CSV)])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, name, text, encoding, newline):
     assert pairs(saved(tmp_path, name, text.replace("\n", newline).encode(encoding))) == PAIRS
@@ -81,7 +85,10 @@ BROKEN = {
     "one-column.csv": ("text\nfirst, second\n", "line 2 does not fit"),
     "open-quote.csv": (CSV + '"a,b\nc,d\n', "line 5: the quotes"),
     "same-name.csv": ("text,Text\na,b\n", "line 1: 2 columns"),
-    "known-cell.csv": ("question,kind\nwhy,text\nhow,code\n", "line 2: no known shape has the columns kind, question"),
+    "known-cell.csv": (
+        "question,kind\nwhy,text\nhow,code\n",
+        "line 2: no known shape has the columns kind, question",
+    ),
     "empty.csv": ("prompt,completion\n", "has no rows"),
     "sheet.xlsx": (b"PK\3\4", "Save it as CSV"),
     "rows.dat": (LINES, "Set ds_type"),
@@ -96,13 +103,17 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, name):
         run(saved(tmp_path, name, content))
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")])
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")]
+)
 def test_an_enormous_row_is_refused(tmp_path, name, start):
     with pytest.raises(UserError, match="over the limit"):
         run(saved(tmp_path, name, start + "x" * (MAX_ROW_CHARACTERS + 1)))
 
 
-values = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3))
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3)
+)
 
 
 @given(cells=st.lists(values, max_size=5), chunk=st.integers(1, 40), as_array=st.booleans())
@@ -123,14 +134,20 @@ def test_named_encoding_format_and_delimiter(tmp_path):
 def test_a_table_with_unknown_columns_and_json_cells(tmp_path):
     assert column("q", saved(tmp_path, "a.csv", "Quiz\n\nQ;A\n1,5;2\n3,5;4\n")) == ["1,5", "3,5"]
     cell = '"[{""from"": ""gpt"", ""value"": ""b""}]"'
-    assert learnt(saved(tmp_path, "b.csv", f"messages\n{cell}\n")) == ["<bos><open>assistant:⟦b<close>⟧\n"]
+    assert learnt(saved(tmp_path, "b.csv", f"messages\n{cell}\n")) == [
+        "<bos><open>assistant:⟦b<close>⟧\n"
+    ]
 
 
 @pytest.mark.parametrize(
-    ("unit", "expected"), [("line", ["a", " b", "c"]), ("paragraph", ["a\n b", "c"]), ("document", ["a\n b\n\nc"])]
+    ("unit", "expected"),
+    [("line", ["a", " b", "c"]), ("paragraph", ["a\n b", "c"]), ("document", ["a\n b\n\nc"])],
 )
 def test_text_files(tmp_path, unit, expected):
-    assert column("text", saved(tmp_path, "a.txt", "\na\r\n b\r\n\r\nc\r\n"), sample_by=unit) == expected
+    assert (
+        column("text", saved(tmp_path, "a.txt", "\na\r\n b\r\n\r\nc\r\n"), sample_by=unit)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("writer", ["new_file", "new_stream"])
@@ -146,9 +163,17 @@ def test_arrow_files(tmp_path, writer):
 def test_a_folder_keeps_its_splits_apart(tmp_path):
     for name in ("train-1", "train-0", "test"):
         write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
-    assert column("text", tmp_path) == column("text", tmp_path / "tr*.jsonl") == ["train-0", "train-1"]
-    assert column("text", tmp_path, split="test") == column("text", tmp_path, data_files="test.jsonl") == ["test"]
-    assert column("text", "json", data_files={"train": tmp_path / "train-1.jsonl", "test": "unread"}) == ["train-1"]
+    assert (
+        column("text", tmp_path) == column("text", tmp_path / "tr*.jsonl") == ["train-0", "train-1"]
+    )
+    assert (
+        column("text", tmp_path, split="test")
+        == column("text", tmp_path, data_files="test.jsonl")
+        == ["test"]
+    )
+    assert column(
+        "text", "json", data_files={"train": tmp_path / "train-1.jsonl", "test": "unread"}
+    ) == ["train-1"]
     assert len(run(tmp_path, test_datasets=[tmp_path])[0].eval) == 1
     with pytest.raises(UserError, match="one of test, train"):
         column("text", tmp_path, split="holdout")
@@ -160,7 +185,8 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("split", "expected"), [("train[:30%]", [0, 1, 2]), ("train[-2:]", [8, 9]), ("train[4:6]", [4, 5])]
+    ("split", "expected"),
+    [("train[:30%]", [0, 1, 2]), ("train[-2:]", [8, 9]), ("train[4:6]", [4, 5])],
 )
 def test_slices(split, expected):
     assert column("n", data={"n": list(range(10))}, split=split) == expected
@@ -172,7 +198,13 @@ def test_datasets_objects_and_saved_folders(tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
     both = datasets.DatasetDict(train=rows, test=rows.select([1]))
     both.save_to_disk(tmp_path)
-    for data in (rows, both, rows.with_format("numpy"), rows.to_iterable_dataset(), rows.to_pandas()):
+    for data in (
+        rows,
+        both,
+        rows.with_format("numpy"),
+        rows.to_iterable_dataset(),
+        rows.to_pandas(),
+    ):
         assert pairs(None, data=data) == PAIRS
     assert pairs(tmp_path) == PAIRS
     assert pairs(tmp_path, split="test") == PAIRS[1:]

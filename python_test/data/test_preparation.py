@@ -6,7 +6,16 @@ import sys
 
 import pytest
 
-from data.data_helpers import VOCAB_SIZE, dialogue, learnt, make_tokenizer, marked, run, template_with, write_rows
+from data.data_helpers import (
+    VOCAB_SIZE,
+    dialogue,
+    learnt,
+    make_tokenizer,
+    marked,
+    run,
+    template_with,
+    write_rows,
+)
 from easydel_core.errors import UserError
 from easydel_like.config import load_config
 from easydel_like.data import prepare, store
@@ -24,7 +33,12 @@ def texts(examples, tokenizer):
 def test_rows_left_with_nothing_to_learn_are_dropped_and_counted(strategy, messages):
     settings = {"sequence_len": 16, "excess_length_strategy": strategy}
     counts = run([LONG, SHORT], **settings)[0].counts
-    assert (counts.read, counts.kept, sum(counts.dropped.values()), counts.truncated) == (2, 1, 1, 0)
+    assert (counts.read, counts.kept, sum(counts.dropped.values()), counts.truncated) == (
+        2,
+        1,
+        1,
+        0,
+    )
     assert (counts.tokens, counts.supervised_tokens) == (4, 2)
     assert "1 of 2 rows dropped" in messages.text
     with pytest.raises(UserError, match=r"Nothing is left.*row 1.*Raise sequence_len"):
@@ -41,7 +55,9 @@ def test_long_rows_are_cut_only_as_asked_and_reported():
         run([row], max_seq_length=2048, sequence_len=1024)
     with pytest.raises(UserError, match="row 1 has 1,500 tokens"):
         run([row], sequence_len=1024, excess_length_strategy="raise")
-    assert learnt([LONG], sequence_len=6, excess_length_strategy="truncate_start") == ["pp⟦abc<eos>⟧"]
+    assert learnt([LONG], sequence_len=6, excess_length_strategy="truncate_start") == [
+        "pp⟦abc<eos>⟧"
+    ]
 
 
 def test_a_misspelt_key_of_an_entry_is_refused():
@@ -50,7 +66,11 @@ def test_a_misspelt_key_of_an_entry_is_refused():
 
 
 def test_completion_splits_long_text():
-    assert learnt(["abcdefgh"], entry={"type": "completion"}, sequence_len=4) == ["<bos>⟦abc⟧", "d⟦efg⟧", "h⟦<eos>⟧"]
+    assert learnt(["abcdefgh"], entry={"type": "completion"}, sequence_len=4) == [
+        "<bos>⟦abc⟧",
+        "d⟦efg⟧",
+        "h⟦<eos>⟧",
+    ]
 
 
 def test_unanswered_and_empty_chats_are_dropped():
@@ -94,7 +114,8 @@ def test_the_fingerprint_follows_tokens_and_masks_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"), [({}, 7), ({"val_set_size": 3}, 7), ({"sample_packing": True, "sequence_len": 8}, 14)]
+    ("settings", "expected"),
+    [({}, 7), ({"val_set_size": 3}, 7), ({"sample_packing": True, "sequence_len": 8}, 14)],
 )
 def test_an_endless_stream_is_read_as_far_as_needed(settings, expected):
     assert len(run(itertools.repeat(SHORT), rows_needed=7, **settings)[0].train) == expected
@@ -111,7 +132,9 @@ class TestCache:
             write_rows(tmp_path / "rows.jsonl", [dialogue("a", "b"), dialogue("c")]),
             tmp_path / "c",
         )
-        return lambda *args, **settings: learnt(self.path, *args, dataset_prepared_path=self.folder, **settings)
+        return lambda *args, **settings: learnt(
+            self.path, *args, dataset_prepared_path=self.folder, **settings
+        )
 
     def test_a_second_run_tokenises_nothing_and_still_warns(self, cached, monkeypatch, messages):
         first = cached()
@@ -132,7 +155,10 @@ class TestCache:
     )
     def test_a_changed_setting_is_seen(self, cached, change):
         cached()
-        fresh, stored = run(self.path, **change)[0], run(self.path, dataset_prepared_path=self.folder, **change)[0]
+        fresh, stored = (
+            run(self.path, **change)[0],
+            run(self.path, dataset_prepared_path=self.folder, **change)[0],
+        )
         assert stored.fingerprint == fresh.fingerprint != run(self.path)[0].fingerprint
 
     def test_an_edit_that_keeps_size_and_time_is_seen(self, cached):
@@ -179,7 +205,9 @@ class TestCache:
         assert not list(self.folder.iterdir())
 
     def test_a_function_is_never_cached(self, cached):
-        results = [cached(entry={"formatting_func": lambda row, word=word: word})[0] for word in "xy"]
+        results = [
+            cached(entry={"formatting_func": lambda row, word=word: word})[0] for word in "xy"
+        ]
         assert results == ["<bos>⟦x<eos>⟧", "<bos>⟦y<eos>⟧"]
 
 
@@ -191,9 +219,16 @@ from easydel_like.config import load_config
 from easydel_like.data import load_tokenizer, prepare
 os.register_at_fork(before=lambda: print("forked"))
 config = load_config(base_model=sys.argv[1], datasets=[sys.argv[2]], dataset_num_proc=2)
-print(len(prepare(config, load_tokenizer(config), 320).train), {"datasets", "jax", "torch"} & set(sys.modules))
+data = prepare(config, load_tokenizer(config), 320)
+print(len(data.train), {"datasets", "jax", "torch"} & set(sys.modules))
 """
-    command = [sys.executable, "-c", script, tmp_path, write_rows(tmp_path / "rows.jsonl", [dialogue("a", "b")])]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        tmp_path,
+        write_rows(tmp_path / "rows.jsonl", [dialogue("a", "b")]),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "1 set()\n"
     assert "PyTorch" not in done.stderr

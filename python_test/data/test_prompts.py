@@ -6,7 +6,8 @@ from easydel_like.config import load_config
 from easydel_like.data import encode_prompt, prepare
 
 WITH_TOOLS = "{{ mood }}{{ tools | tojson }}" + template_with(
-    "{{ turn.content }}{% for call in turn.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}"
+    "{{ turn.content }}{% for call in turn.tool_calls %}"
+    "{{ call.function.name + call.function.arguments }}{% endfor %}"
 )
 
 
@@ -33,14 +34,17 @@ def test_a_prompt_is_the_start_of_its_training_example():
     row = {"prompt": messages, "completion": "four", "tools": tools}
     data, tokenizer = run([row], make_tokenizer(WITH_TOOLS), {"chat_template_kwargs": variables})
     ids, supervised = data.train[0]
-    prompt = encode_prompt(tokenizer, messages, chat=True, tools=tools, chat_template_kwargs=data.chat_template_kwargs)
+    prompt = encode_prompt(
+        tokenizer, messages, chat=True, tools=tools, chat_template_kwargs=data.chat_template_kwargs
+    )
     assert prompt == ids[: supervised.argmax()].tolist()
     assert tokenizer.decode(prompt).startswith('glad[{"name": "add"}]<bos>')
 
 
 def test_only_undisputed_template_variables_are_remembered():
     entries = [
-        {"data": [dialogue("a", "b")], "chat_template_kwargs": {"mood": mood, "day": 1}} for mood in ("glad", "grim")
+        {"data": [dialogue("a", "b")], "chat_template_kwargs": {"mood": mood, "day": 1}}
+        for mood in ("glad", "grim")
     ]
     data = prepare(load_config(base_model="unused", datasets=entries), make_tokenizer(), VOCAB_SIZE)
     assert data.chat_template_kwargs == {"day": 1}

@@ -47,7 +47,9 @@ def chat_with_a_call():
     return {"messages": [question, request, result, *rest], "tools": tools}
 
 
-@pytest.mark.parametrize("name", [*WITH_TOOLS, "deepseekv3", "deepseek_r1_distill", "mistral_large_4"])
+@pytest.mark.parametrize(
+    "name", [*WITH_TOOLS, "deepseekv3", "deepseek_r1_distill", "mistral_large_4"]
+)
 def test_calls_and_answers_are_trained_and_nothing_else(name):
     tokenizer = tokenizer_for(name)
     row = chat_with_a_call()
@@ -73,12 +75,17 @@ def test_glm_learns_to_stop_as_with_its_training_template():
     np.testing.assert_array_equal(supervised, expected["assistant_masks"])
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5_think", "mistral_medium_3_5", "idefics3", "llava_next"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "gemma4", "qwen3_5_think", "mistral_medium_3_5", "idefics3", "llava_next"]
+)
 def test_multimodal_templates_take_plain_text(name):
     tokenizer = tokenizer_for(name)
     data = prepared(CHAT, tokenizer)
     assert trained_words(data, tokenizer) == ["ANSWER1", "ANSWER2"]
-    as_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT["messages"]]
+    as_parts = [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in CHAT["messages"]
+    ]
     expected = tokenizer.apply_chat_template(as_parts, return_dict=True)
     assert data.train[0].input_ids.tolist() == expected["input_ids"]
 
@@ -97,7 +104,9 @@ def test_reasoning_is_trained_right_after_the_generation_prompt(name):
 @pytest.mark.parametrize("name", [*WITH_TOOLS, "deepseekv3"])
 def test_generation_markers_give_the_mask_of_transformers(name):
     tokenizer = tokenizer_for(f"{name}_training")
-    expected = tokenizer.apply_chat_template(CHAT["messages"], return_dict=True, return_assistant_tokens_mask=True)
+    expected = tokenizer.apply_chat_template(
+        CHAT["messages"], return_dict=True, return_assistant_tokens_mask=True
+    )
     [(ids, supervised)] = prepared(CHAT, tokenizer).train
     assert ids.tolist() == expected["input_ids"]
     np.testing.assert_array_equal(supervised, expected["assistant_masks"])

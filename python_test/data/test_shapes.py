@@ -8,7 +8,9 @@ from easydel_like.data import Example, prepare, preview
 
 
 def tokens(rows, entry=None, **settings):
-    config = load_config(base_model="unused", datasets=[{"data": rows, **(entry or {})}], **settings)
+    config = load_config(
+        base_model="unused", datasets=[{"data": rows, **(entry or {})}], **settings
+    )
     examples = prepare(config, None, VOCAB_SIZE).train
     return [(ids.tolist(), ids[supervised].tolist()) for ids, supervised in examples]
 
@@ -30,7 +32,9 @@ def test_prompt_and_completion_are_tokenised_as_one_text(prompt, completion, exp
     assert learnt([{"prompt": prompt, "completion": completion}], tokenizer) == [expected]
 
 
-@pytest.mark.parametrize(("adds", "expected"), [("$A", "h⟦i<eos>⟧"), ("<bos> $A <eos>", "<bos>⟦hi<eos>⟧")])
+@pytest.mark.parametrize(
+    ("adds", "expected"), [("$A", "h⟦i<eos>⟧"), ("<bos> $A <eos>", "<bos>⟦hi<eos>⟧")]
+)
 def test_text_gets_one_eos_and_bos_only_where_the_tokenizer_adds_it(adds, expected):
     assert learnt(["hi"], make_tokenizer(adds=adds)) == [expected]
 
@@ -40,7 +44,9 @@ def test_a_named_text_column_without_eos():
 
 
 def test_alpaca_outranks_a_text_column_and_tokenises_the_output_apart():
-    rows = [{"instruction": "I", "input": given, "output": "b", "text": "unused"} for given in ("", "X")]
+    rows = [
+        {"instruction": "I", "input": given, "output": "b", "text": "unused"} for given in ("", "X")
+    ]
     bare, full = learnt(rows, make_tokenizer(merges=[("Ċ", "b")]))
     assert "paired with an input" not in bare
     assert bare.endswith("completes the request.\n\n### Instruction:\nI\n\n### Response:\n⟦b<eos>⟧")
@@ -53,16 +59,25 @@ def test_alpaca_outranks_a_text_column_and_tokenises_the_output_apart():
     [
         ({}, "{why} "),
         ({"field_input": "hint"}, "{why} h "),
-        ({"format": "Q: {instruction}\nA:", "system_prompt": "Be brief. "}, "Be brief. Q: {why}\nA:"),
+        (
+            {"format": "Q: {instruction}\nA:", "system_prompt": "Be brief. "},
+            "Be brief. Q: {why}\nA:",
+        ),
     ],
 )
 def test_a_mapping_of_columns(mapping, prompt):
     entry = {"type": {"field_instruction": "q", "field_output": "a", **mapping}}
-    assert learnt([{"q": "{why}", "a": "so", "hint": "h"}], entry=entry) == [f"<bos>{prompt}⟦so<eos>⟧"]
+    assert learnt([{"q": "{why}", "a": "so", "hint": "h"}], entry=entry) == [
+        f"<bos>{prompt}⟦so<eos>⟧"
+    ]
 
 
 def test_segments_are_supervised_as_labelled():
-    segments = [{"text": "<bos>a", "label": False}, {"text": "b", "label": True}, {"text": "c", "label": False}]
+    segments = [
+        {"text": "<bos>a", "label": False},
+        {"text": "b", "label": True},
+        {"text": "c", "label": False},
+    ]
     assert learnt([{"segments": segments}]) == ["<bos>a⟦b⟧c"]
 
 
@@ -85,20 +100,31 @@ def test_a_response_template(as_ids):
 
     rows, entry = ["Q:a A:b Q:c A:d", "no answer"], {"response_template": marker("A:")}
     assert learnt(rows, entry=entry) == ["<bos>Q:a A:b Q:c A:⟦d<eos>⟧"]
-    assert learnt(rows, entry=entry | {"instruction_template": marker("Q:")}) == ["<bos>Q:a A:⟦b ⟧Q:c A:⟦d<eos>⟧"]
+    assert learnt(rows, entry=entry | {"instruction_template": marker("Q:")}) == [
+        "<bos>Q:a A:⟦b ⟧Q:c A:⟦d<eos>⟧"
+    ]
     assert run(rows, entry=entry)[0].counts.dropped == {"without response_template": 1}
 
 
 def test_padding_is_stripped_by_the_mask_and_never_by_id():
     rows = [
         {"input_ids": [5, 6, 2, 2], "attention_mask": [1, 1, 1, 0]},
-        {"input_ids": np.array([2, 2, 5, 2]), "attention_mask": [0, 0, 1, 1], "labels": [-100, -100, 5, 2]},
+        {
+            "input_ids": np.array([2, 2, 5, 2]),
+            "attention_mask": [0, 0, 1, 1],
+            "labels": [-100, -100, 5, 2],
+        },
     ]
     assert tokens(rows) == [([5, 6, 2], [6, 2]), ([5, 2], [2])]
 
 
 @pytest.mark.parametrize(
-    "mask", [{"labels": [-100, -100, 0, 9]}, {"completion_mask": [0, 0, 1, 1]}, {"assistant_masks": [0, 0, 1, 1]}]
+    "mask",
+    [
+        {"labels": [-100, -100, 0, 9]},
+        {"completion_mask": [0, 0, 1, 1]},
+        {"assistant_masks": [0, 0, 1, 1]},
+    ],
 )
 def test_given_masks_and_token_zero(mask):
     rows = [{"input_ids": [7, 8, 0, 9], **mask}]
@@ -162,4 +188,6 @@ def test_preview_marks_the_supervised_tokens():
     data, tokenizer = run([{"prompt": "é", "completion": "b"}])
     assert preview(data.train[0], tokenizer, colour=False) == "<bos>é«b<eos>»"
     assert "\x1b[1;32mb<eos>\x1b[0m" in preview(data.train[0], tokenizer, colour=True)
-    assert preview(Example(np.array([4, 5]), np.array([False, True])), None, colour=False) == "4« 5»"
+    assert (
+        preview(Example(np.array([4, 5]), np.array([False, True])), None, colour=False) == "4« 5»"
+    )

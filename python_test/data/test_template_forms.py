@@ -74,4 +74,6 @@ def test_the_next_roles_token_ends_an_answer_that_has_no_other():
 
 def test_no_role_token_is_added_against_eot_tokens():
     tokenizer = make_tokenizer(BY_ROLE, markers=ROLE_TOKENS)
-    assert learnt([dialogue("a", "b")], tokenizer, eot_tokens=["<stop>"]) == ["<user>a<assistant>⟦b⟧"]
+    assert learnt([dialogue("a", "b")], tokenizer, eot_tokens=["<stop>"]) == [
+        "<user>a<assistant>⟦b⟧"
+    ]

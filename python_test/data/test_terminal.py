@@ -21,7 +21,9 @@ def test_a_preview_shows_control_codes_and_the_tokens_keep_them():
     assert tokenizer.decode(data.train[0].input_ids).count(CODES) == 2
 
 
-@pytest.mark.parametrize("row", [{CODES: "a", "b": "c"}, {"messages": [{"role": CODES, "content": "a"}]}])
+@pytest.mark.parametrize(
+    "row", [{CODES: "a", "b": "c"}, {"messages": [{"role": CODES, "content": "a"}]}]
+)
 def test_an_error_that_quotes_a_row_holds_no_control_code(row):
     with pytest.raises(UserError, match="title") as caught:
         run([row])

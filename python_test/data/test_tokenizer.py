@@ -16,7 +16,12 @@ NAMED = {
     ),
     "llama3": (
         "<bos>{system}s<|eot_id|>{user}q<|eot_id|>{assistant}⟦a<|eot_id|>⟧{user}r<|eot_id|>{assistant}⟦b<|eot_id|>⟧"
-    ).format(**{role: f"<|start_header_id|>{role}<|end_header_id|>\n\n" for role in ("system", "user", "assistant")}),
+    ).format(
+        **{
+            role: f"<|start_header_id|>{role}<|end_header_id|>\n\n"
+            for role in ("system", "user", "assistant")
+        }
+    ),
     "gemma": (
         "<bos><start_of_turn>user\ns\n\nq<end_of_turn>\n<start_of_turn>model\n⟦a<end_of_turn>⟧\n"
         "<start_of_turn>user\nr<end_of_turn>\n<start_of_turn>model\n⟦b<end_of_turn>⟧\n"
@@ -27,7 +32,8 @@ NAMED = {
     ),
     "mistral": "<bos>[INST] s\n\nq [/INST]⟦ a<eos>⟧[INST] r [/INST]⟦ b<eos>⟧",
     "alpaca": (
-        "<bos>s\n\n### Instruction:\nq\n\n### Response:\n⟦a<eos>⟧\n\n### Instruction:\nr\n\n### Response:\n⟦b<eos>⟧"
+        "<bos>s\n\n### Instruction:\nq\n\n### Response:\n⟦a<eos>⟧\n\n"
+        "### Instruction:\nr\n\n### Response:\n⟦b<eos>⟧"
     ),
 }
 
@@ -44,10 +50,16 @@ def test_named_templates(name):
 
 def test_the_choice_of_template(tmp_path):
     (tmp_path / "mine.jinja").write_text("{{ messages }}", encoding="utf-16")
-    own, bare, fallback = make_tokenizer(), make_tokenizer(None), "tokenizer_default_fallback_chatml"
+    own, bare, fallback = (
+        make_tokenizer(),
+        make_tokenizer(None),
+        "tokenizer_default_fallback_chatml",
+    )
     assert loaded(own, chat_template=fallback).chat_template == TEMPLATE
     assert "<|im_start|>" in loaded(bare, chat_template=fallback).chat_template
-    assert "[INST]" in loaded(own, datasets=[{"path": "a", "chat_template": "mistral"}]).chat_template
+    assert (
+        "[INST]" in loaded(own, datasets=[{"path": "a", "chat_template": "mistral"}]).chat_template
+    )
     mine = loaded(own, chat_template="jinja", chat_template_jinja=tmp_path / "mine.jinja")
     assert (mine.chat_template, own.chat_template) == ("{{ messages }}", TEMPLATE)
 
@@ -73,7 +85,9 @@ def test_wrong_settings_are_refused(settings, cause):
 def test_new_tokens_are_trained_and_saved(tmp_path):
     original = make_tokenizer()
     special = {"bos_token": "<go>", "eos_token": "<halt>", "additional_special_tokens": ["<tag>"]}
-    data, tokenizer = run(["<tag>word"], original, special_tokens=special, tokens=["word"], chat_template="chatml")
+    data, tokenizer = run(
+        ["<tag>word"], original, special_tokens=special, tokens=["word"], chat_template="chatml"
+    )
     first = len(original)
     assert data.train[0].input_ids.tolist() == [first, first + 2, first + 3, first + 1]
     assert data.end_of_turn_ids == [first + 1]
@@ -94,7 +108,9 @@ def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(MissingTokenizer):
         loaded(base_model=tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
     with pytest.raises(UserError, match="cannot be loaded"):
         loaded(base_model=tmp_path)
 
@@ -104,15 +120,23 @@ def test_a_sentencepiece_model_alone(tmp_path):
 
     with (tmp_path / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(["the cat sat on the mat", "the dog ran to the cat"] * 5), model_writer=model,
-            vocab_size=290, model_type="bpe", byte_fallback=True, minloglevel=2,
+            sentence_iterator=iter(["the cat sat on the mat", "the dog ran to the cat"] * 5),
+            model_writer=model,
+            vocab_size=290,
+            model_type="bpe",
+            byte_fallback=True,
+            minloglevel=2,
         )
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
     )
-    data, tokenizer = run([{"prompt": "the cat", "completion": " sat on"}], loaded(base_model=tmp_path))
+    data, tokenizer = run(
+        [{"prompt": "the cat", "completion": " sat on"}], loaded(base_model=tmp_path)
+    )
     reference = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
-    assert data.train[0].input_ids.tolist() == reference.encode("the cat sat on", add_bos=True, add_eos=True)
+    assert data.train[0].input_ids.tolist() == reference.encode(
+        "the cat sat on", add_bos=True, add_eos=True
+    )
     assert preview(data.train[0], tokenizer, colour=False).endswith("the cat« sat on</s>»")
 
 

@@ -105,7 +105,9 @@ class Masker:
         for turn in unwanted:
             mask.set(turn.start, turn.end, False)
 
-    def _handle_inner_terminators(self, mask: _Mask, text: str, turn: Turn, message: Message) -> None:
+    def _handle_inner_terminators(
+        self, mask: _Mask, text: str, turn: Turn, message: Message
+    ) -> None:
         """Handles terminators that the template writes between the texts of one answer."""
         holds_results = "tool_responses" in message  # Gemma's own form
         pattern = self._template.terminator_pattern(of_calls=holds_results)

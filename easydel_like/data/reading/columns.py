@@ -17,9 +17,19 @@ SIGNATURES = [
 ]
 # The keys of an entry that apply only to chats.
 CHAT_KEYS = (
-    "field_messages", "field_tools", "field_system", "message_property_mappings", "message_field_role",
-    "message_field_content", "message_field_training", "roles", "roles_to_train", "train_on_eos", "train_on_eot",
-    "drop_system_message", "chat_template_kwargs",
+    "field_messages",
+    "field_tools",
+    "field_system",
+    "message_property_mappings",
+    "message_field_role",
+    "message_field_content",
+    "message_field_training",
+    "roles",
+    "roles_to_train",
+    "train_on_eos",
+    "train_on_eot",
+    "drop_system_message",
+    "chat_template_kwargs",
 )
 
 

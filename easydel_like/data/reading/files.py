@@ -14,16 +14,34 @@ from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields,
 from easydel_like.data.reading.table_rows import table_rows
 
 FORMATS = {
-    "json": "json", "jsonl": "json", "ndjson": "json", "csv": "table", "tsv": "table", "tab": "table",
-    "parquet": "parquet", "pq": "parquet", "arrow": "arrow", "feather": "arrow", "txt": "text", "text": "text",
-    "npy": "memmap", "bin": "memmap",
+    "json": "json",
+    "jsonl": "json",
+    "ndjson": "json",
+    "csv": "table",
+    "tsv": "table",
+    "tab": "table",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+    "txt": "text",
+    "text": "text",
+    "npy": "memmap",
+    "bin": "memmap",
 }
 SPREADSHEETS = ("xlsx", "xls", "ods", "numbers")
 # Names that may stand as `path` beside `data_files`, as in `datasets.load_dataset`.
 LOADERS = ("json", "csv", "parquet", "arrow", "text")
 SPLIT_WORDS = {
-    "train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test",
-    "validation": "validation", "valid": "validation", "val": "validation", "dev": "validation",
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "eval": "test",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
 }
 NOT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?\.json", re.IGNORECASE)
 ARROW_BATCH_ROWS = 256
@@ -50,11 +68,15 @@ def format_of(path: Path, spec: DatasetSpec) -> str:
     loader = spec.path if spec.path in LOADERS and spec.data_files else None
     if found := FORMATS.get(spec.ds_type or loader or extension(path)):
         return found
-    raise UserError(f"The format of {path} is not known by its name. "
-        "Set ds_type: json, csv, parquet, arrow or text.")
+    raise UserError(
+        f"The format of {path} is not known by its name. "
+        "Set ds_type: json, csv, parquet, arrow or text."
+    )
 
 
-def choose_split(available: Collection[str], wanted: str | None, preferred: Sequence[str], source: str) -> str:
+def choose_split(
+    available: Collection[str], wanted: str | None, preferred: Sequence[str], source: str
+) -> str:
     """Returns the `wanted` split, or else the only one, or else the first `preferred` one."""
     if wanted is None and len(available) == 1:
         return next(iter(available))
@@ -62,11 +84,14 @@ def choose_split(available: Collection[str], wanted: str | None, preferred: Sequ
     for name in candidates:
         if name in available:
             return name
-    raise UserError(f"{source} has no split {candidates[0]!r}. "
-        f"Set split to one of {some_of(available, 8)}.")
+    raise UserError(
+        f"{source} has no split {candidates[0]!r}. Set split to one of {some_of(available, 8)}."
+    )
 
 
-def local_files(spec: DatasetSpec, split: str | None, preferred: Sequence[str]) -> SplitFiles | None:
+def local_files(
+    spec: DatasetSpec, split: str | None, preferred: Sequence[str]
+) -> SplitFiles | None:
     """Returns the files that an entry means, or None if its path is a hub id."""
     given = spec.path or ""
     root = Path(given).expanduser()
@@ -129,7 +154,9 @@ def _folder_splits(root: Path, spec: DatasetSpec, wanted: str | None) -> dict[st
             split = next((split_of[word] for word in words if word in split_of), "")
             splits.setdefault(split, []).append(path)
     if not splits:
-        raise UserError(f"{root} holds no data files. Expected names that end in {', '.join(FORMATS)}.")
+        raise UserError(
+            f"{root} holds no data files. Expected names that end in {', '.join(FORMATS)}."
+        )
     if "" in splits and len(splits) > 1:
         unnamed = some_of(path.name for path in splits[""])
         raise UserError(
@@ -211,4 +238,6 @@ def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
             for number, record in enumerate(records, start=1):
                 yield from_arrow(record, f"{path}, row {number}")
         except pa.ArrowException as error:
-            raise UserError(f"{path} is no sound {kind} file ({error}). Copy it again, or set ds_type.") from None
+            raise UserError(
+                f"{path} is no sound {kind} file ({error}). Copy it again, or set ds_type."
+            ) from None

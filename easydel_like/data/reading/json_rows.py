@@ -8,7 +8,15 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.config.text_file import TextReader
-from easydel_like.data.reading.row import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Fields, Row, is_too_deep
+from easydel_like.data.reading.row import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Fields,
+    Row,
+    is_too_deep,
+)
 
 CHUNK = 1 << 20
 # An error this near the end of what has been read may only be a word or an escape that was cut.
@@ -57,8 +65,10 @@ class _Cursor:
         """Reads the object that starts here."""
         if self._text[self._at] != "{":
             found = self._text[self._at : self._at + 40].partition("\n")[0]
-            raise UserError(f'{self.where}: found {found!r}, where a row such as {{"text": "..."}} '
-            "should start.")
+            raise UserError(
+                f'{self.where}: found {found!r}, where a row such as {{"text": "..."}} '
+                "should start."
+            )
         value, end = self._decode()
         if end - self._at > MAX_ROW_CHARACTERS:
             raise UserError(f"{self.where}: the row {TOO_LARGE}")
@@ -114,4 +124,6 @@ def json_rows(reader: TextReader) -> Iterator[Row]:
         elif (row := cursor.row()).fields:
             yield row
     if in_array:
-        raise UserError(f"{cursor.where}: the file ends before its array is closed. Was it copied whole?")
+        raise UserError(
+            f"{cursor.where}: the file ends before its array is closed. Was it copied whole?"
+        )

@@ -60,12 +60,14 @@ def note_unused(keys: Sequence[str], source: str) -> None:
 
 
 def open_source(spec: DatasetSpec, preferred: Sequence[str] = TRAINING_SPLITS) -> Source:
-    """Finds an entry's rows. If it names no split, the first `preferred` one that exists is read."""
+    """Finds an entry's rows. If it names no split, the first of the `preferred` ones is read."""
     if not spec.split:
         return _whole_source(spec, None, preferred)
     split = SPLIT.fullmatch(spec.split.replace(" ", ""))
     if not split:
-        raise UserError(f"split is {spec.split!r}: expected a name, or one slice such as 'train[:10%]'.")
+        raise UserError(
+            f"split is {spec.split!r}: expected a name, or one slice such as 'train[:10%]'."
+        )
     source = _whole_source(spec, split["name"], preferred)
     if split["start"] is None and split["stop"] is None:
         return source
@@ -163,16 +165,23 @@ def _records(data: Any) -> Iterable[object]:
     if isinstance(data, Mapping):
         holds_lists = all(isinstance(column, list) for column in data.values())
         if not holds_lists or len(set(map(len, data.values()))) != 1:
-            raise UserError("data is a dict, but not of columns of one length. Pass a list of rows.")
+            raise UserError(
+                "data is a dict, but not of columns of one length. Pass a list of rows."
+            )
         return [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return data
-    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str | bytes):
+    if (
+        isinstance(data, Sized)
+        and hasattr(data, "__getitem__")
+        and not isinstance(data, str | bytes)
+    ):
         return [data[index] for index in range(len(data))]
     if callable(data):
         return _records(data())
-    raise UserError(f"data is {data!r:.60}. "
-        "Pass a `datasets` object or an iterable of dicts, or give a path.")
+    raise UserError(
+        f"data is {data!r:.60}. Pass a `datasets` object or an iterable of dicts, or give a path."
+    )
 
 
 def as_row(record: object, where: str) -> Row:
@@ -194,8 +203,10 @@ def _sliced(source: Source, start: str | None, stop: str | None) -> Iterator[Row
     total = 0
     if any(bound and (bound.endswith("%") or bound.startswith("-")) for bound in (start, stop)):
         if source.is_stream:
-            raise UserError(f"{source.name} is a stream of unknown length. "
-                "Slice it by rows, as in 'train[:1000]'.")
+            raise UserError(
+                f"{source.name} is a stream of unknown length. "
+                "Slice it by rows, as in 'train[:1000]'."
+            )
         total = sum(1 for _ in source.rows())
 
     def position(bound: str | None) -> int | None:

@@ -32,7 +32,9 @@ class Header(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def table_rows(reader: TextReader, delimiter: str | None, columns: Collection[str]) -> Iterator[Row]:
+def table_rows(
+    reader: TextReader, delimiter: str | None, columns: Collection[str]
+) -> Iterator[Row]:
     """Yields a table's rows. The names in `columns` tell its header from a title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = (line for line in reader.lines(MAX_ROW_CHARACTERS) if line != "\x1a")
@@ -103,7 +105,9 @@ def _records(
             ) from None
 
 
-def _find_header(head: list[str], delimiters: Iterable[str], known_names: set[str]) -> Header | None:
+def _find_header(
+    head: list[str], delimiters: Iterable[str], known_names: set[str]
+) -> Header | None:
     """Returns the likeliest header among a file's first lines, or None if they hold no word.
 
     That is a line with known names, or else the first that is as wide as the lines below it.
