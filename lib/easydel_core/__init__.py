@@ -1,4 +1,7 @@
-"""Numerics that know no model family, file format or trainer. The public names are listed in `__init__.pyi`."""
+"""Numerics that know no model family, file format or trainer.
+
+The public names are listed in `__init__.pyi`, and each is imported when it is first used.
+"""
 
 import lazy_loader
 

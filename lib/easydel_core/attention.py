@@ -1,26 +1,52 @@
-"""Causal attention on a mesh, by any mechanism. All give the same numbers."""
+"""Causal attention on a mesh, by any of four mechanisms that all give the same numbers."""
 
 import dataclasses
 import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core.errors import UserError
 from easydel_core.kernels import blockwise, flash, ring, splash
-from easydel_core.kernels.blockwise import HEAD_STRIDE, Options, Queries
-from easydel_core.mesh import layout, mesh_axes_in, on_tpu, pad_axis, per_device, round_up, shards_of
+from easydel_core.kernels.blocks import (
+    HEAD_STRIDE,
+    BlockKernel,
+    KeyIndices,
+    Options,
+    Queries,
+    QueryArray,
+)
+from easydel_core.kernels.common import LANES
+from easydel_core.kernels.splash import ExampleIds
+from easydel_core.mesh import (
+    layout,
+    mesh_axes_in,
+    on_tpu,
+    pad_axis,
+    per_device,
+    round_up,
+    shards_of,
+)
 
 MECHANISMS = ("vanilla", "flash", "splash", "ring")
-NEVER = 2**30  # the index of a padding key
+NEVER = 2**30  # the index of a padding key, which no query reaches
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionKernel:
-    """How attention is computed. Without `pallas`, `flash`, `splash` and `ring` use the plain blockwise twin."""
+    """How attention is computed.
+
+    Attributes:
+      mechanism: One of `MECHANISMS`.
+      pallas: Whether to use a Pallas kernel. Otherwise all but "vanilla" use `blockwise`.
+      block_q: The queries in a block. By default it follows the length.
+      block_k: The keys in a block, likewise.
+      block_k_major: The keys that splash fetches at a time. By default it is `block_k`.
+    """
 
     mechanism: str = "flash"
     pallas: bool = False
@@ -30,110 +56,226 @@ class AttentionKernel:
 
     def __post_init__(self) -> None:
         if self.mechanism not in MECHANISMS:
-            raise UserError(f"attn_mechanism is {self.mechanism!r}: expected auto or one of {', '.join(MECHANISMS)}.")
+            raise UserError(
+                f"attn_mechanism is {self.mechanism!r}: "
+                f"expected auto or one of {', '.join(MECHANISMS)}."
+            )
         for name in ("block_q", "block_k", "block_k_major"):
-            if self.pallas and (getattr(self, name) or 0) % flash.LANES:
-                raise UserError(f"{name} is {getattr(self, name)}: Pallas kernels need a multiple of {flash.LANES}.")
-        if self.block_k and (self.block_k_major or 0) % self.block_k:
-            raise UserError(f"block_k_major ({self.block_k_major}) must be a multiple of block_k ({self.block_k}).")
+            size = getattr(self, name)
+            if self.pallas and size and size % LANES:
+                raise UserError(f"{name} is {size}: Pallas kernels need a multiple of {LANES}.")
+        if self.block_k and self.block_k_major and self.block_k_major % self.block_k:
+            raise UserError(
+                f"block_k_major ({self.block_k_major}) must be a multiple of "
+                f"block_k ({self.block_k})."
+            )
 
     @property
     def is_splash(self) -> bool:
+        """Whether JAX's splash kernel runs."""
         return self.pallas and self.mechanism == "splash"
 
     def block(self, chosen: int | None, length: int) -> int:
-        """By default the largest block, up to 512, that wastes little on padding; a CPU's cache likes less."""
-        unit = flash.LANES if self.pallas else 8
+        """Returns the block size for `length` tokens.
+
+        That is `chosen`, or else the largest size that wastes little on padding.
+        """
+        multiple = LANES if self.pallas else 8
         if chosen:
-            return min(chosen, round_up(length, unit))
-        largest = 512 if self.pallas or length > 2048 else 128
-        return round_up(math.ceil(length / math.ceil(length / largest)), unit)
+            return min(chosen, round_up(length, multiple))
+        largest = 512 if self.pallas or length > 2048 else 128  # small blocks suit a CPU's cache
+        blocks = math.ceil(length / largest)
+        return round_up(math.ceil(length / blocks), multiple)
+
+
+class _Operands(NamedTuple):
+    """The arrays that a kernel takes.
+
+    q, k and v start as [batch, length, heads, depth], and get their heads first on each device.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    queries: Queries
+    keys: KeyIndices
+    examples: ExampleIds
+
+    def padded(self, query_multiple: int, key_multiple: int, token_axis: int) -> "_Operands":
+        """Adds queries that see nothing, and keys that nothing sees."""
+        return _Operands(
+            q=pad_axis(self.q, token_axis, query_multiple),
+            k=pad_axis(self.k, token_axis, key_multiple),
+            v=pad_axis(self.v, token_axis, key_multiple),
+            queries=Queries(
+                first=pad_axis(self.queries.first, 1, query_multiple, NEVER),
+                last=pad_axis(self.queries.last, 1, query_multiple, -1),
+                seeds=pad_axis(self.queries.seeds, 1, query_multiple),
+            ),
+            keys=pad_axis(self.keys, 1, key_multiple, NEVER),
+            examples=ExampleIds(
+                of_queries=pad_axis(self.examples.of_queries, 1, query_multiple, -1),
+                of_keys=pad_axis(self.examples.of_keys, 1, key_multiple, -2),
+            ),
+        )
+
+    def with_heads_first(self) -> "_Operands":
+        q, k, v = (x.swapaxes(1, 2) for x in (self.q, self.k, self.v))
+        return self._replace(q=q, k=k, v=v)
+
+    def with_seeds_offset(self, head_axis: str) -> "_Operands":
+        """Gives a device's heads the dropout seeds that they have in the whole array."""
+        first_head = lax.axis_index(head_axis) * self.q.shape[1]
+        seeds = self.queries.seeds + first_head * HEAD_STRIDE
+        return self._replace(queries=self.queries._replace(seeds=seeds))
+
+    def with_all_keys(self, sequence_axis: str) -> "_Operands":
+        """All-gathers the keys and values, whose heads come first."""
+        k, v = lax.all_gather((self.k, self.v), sequence_axis, axis=2, tiled=True)
+        keys = lax.all_gather(self.keys, sequence_axis, axis=1, tiled=True)
+        of_keys = lax.all_gather(self.examples.of_keys, sequence_axis, axis=1, tiled=True)
+        return self._replace(k=k, v=v, keys=keys, examples=self.examples._replace(of_keys=of_keys))
 
 
 def attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    index: jax.Array,
-    position: jax.Array,
+    q: Float[Array, "batch length heads depth"],
+    k: Float[Array, "batch length kv_heads depth"],
+    v: Float[Array, "batch length kv_heads depth"],
+    index: Int[Array, "batch length"],
+    position: Int[Array, "batch length"],
     kernel: AttentionKernel,
     *,
     window: int | None = None,
-    windowed: jax.Array | bool = True,
+    windowed: Bool[Array, "..."] | bool = True,
     soft_cap: float | None = None,
     dropout: float = 0.0,
-    seeds: jax.Array | None = None,
-) -> jax.Array:
-    """q: [batch, length, heads, depth], already scaled; k, v: [batch, length, kv_heads, depth].
+    seeds: Int[Array, "batch length"] | None = None,
+) -> Float[Array, "batch length heads depth"]:
+    """Computes `softmax(q @ k.T) @ v`, where a token sees its own example up to itself.
 
-    `index` [batch, length] is each token's place in its row, and `position` its place in its own example. A token sees
-    its example up to itself; where `windowed`, only the last `window` tokens. Only `ring` may reorder a row.
+    Args:
+      q: The queries, already scaled.
+      k: The keys. Each key head serves `heads // kv_heads` neighbouring query heads.
+      v: The values.
+      index: Each token's place in its row. Only for "ring" may a row be out of order.
+      position: Each token's place in its own example.
+      kernel: How to compute it.
+      window: If given, a token sees only the last `window` tokens, itself included.
+      windowed: Whether the window applies. It may be traced, so layers can share a program.
+      soft_cap: If given, scores are `soft_cap * tanh(scores / soft_cap)`.
+      dropout: The probability of dropping an attention weight.
+      seeds: Each token's dropout seed. Without seeds there is no dropout.
+
+    Returns:
+      The weighted sums of the values, in the dtype of `q`.
     """
-    length, heads, kv_heads = q.shape[1], q.shape[2], k.shape[2]
-    index, dropout = jnp.asarray(index), 0.0 if seeds is None else dropout
+    _, length, heads, _ = q.shape
+    index = jnp.asarray(index)
+    if seeds is None:
+        dropout = 0.0
     if dropout and kernel.is_splash:
-        raise UserError("Splash attention has no dropout, and this model uses it. Set attn_mechanism: flash or auto.")
-    if heads % shards_of("heads") == 0 and kv_heads % shards_of("heads"):
-        k, v = (jnp.repeat(x, math.lcm(kv_heads, shards_of("heads")) // kv_heads, axis=2) for x in (k, v))
+        raise UserError(
+            "Splash attention has no dropout, and this model uses it. "
+            "Set attn_mechanism: flash or auto."
+        )
+    k = _repeated_for_mesh(k, heads)
+    v = _repeated_for_mesh(v, heads)
     queries = visible_range(index, position, window, windowed, seeds)
-    inputs = _padded(q, k, v, queries, index, (index - position,) * 2, (shards_of("length"),) * 2, 1)
-    spec = layout(inputs[1].shape, ("batch", "length", "heads", None))
-    tokens = PartitionSpec(*spec[:2])
+    example_start = index - position
+    operands = _Operands(q, k, v, queries, index, ExampleIds(example_start, example_start))
+    operands = operands.padded(shards_of("length"), shards_of("length"), token_axis=1)
 
-    def local(
-        q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: jax.Array, examples: tuple[jax.Array, ...]
-    ) -> jax.Array:
-        length, sequence_axis = q.shape[1], next(iter(mesh_axes_in(spec[1])), None)
-        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-        for axis in mesh_axes_in(spec[2]):
-            queries = queries._replace(seeds=queries.seeds + lax.axis_index(axis) * q.shape[1] * HEAD_STRIDE)
-        if sequence_axis and kernel.mechanism != "ring":
-            k, v = lax.all_gather((k, v), sequence_axis, axis=2, tiled=True)
-            keys, of_keys = lax.all_gather((keys, examples[1]), sequence_axis, axis=1, tiled=True)
-            examples, sequence_axis = (examples[0], of_keys), None
-        block_q, block_k = kernel.block(kernel.block_q, length), kernel.block(kernel.block_k, k.shape[2])
-        fetched = round_up(kernel.block(kernel.block_k_major or block_k, k.shape[2]), block_k)
-        options = Options(block_q, fetched if kernel.is_splash else block_k, soft_cap, dropout, not on_tpu())
-        if kernel.mechanism == "vanilla":
-            return checkpoint_name(blockwise.whole(q, k, v, queries, keys, options), ring.ATTENTION).swapaxes(1, 2)
-        *inputs, examples = _padded(q, k, v, queries, keys, examples, (options.block_q, options.block_k), 2)
-        if kernel.is_splash:
-            out = splash.attend(*inputs, examples, window, options, block_k)  # type: ignore[call-arg]
-        else:
-            out = ring.attend(*inputs, options, flash if kernel.pallas else blockwise, sequence_axis)
-        return out[:, :, :length].swapaxes(1, 2)
+    spec = layout(operands.k.shape, ("batch", "length", "heads", None))
+    batch_entry, length_entry, heads_entry, _ = spec
+    per_token = PartitionSpec(batch_entry, length_entry)
+    in_specs = (spec, spec, spec, per_token, per_token, per_token)
 
-    return per_device(local, (spec, spec, spec, tokens, tokens, tokens), spec)(*inputs)[:, :length]
+    def on_device(*arrays: Array) -> Array:
+        shards = _Operands._make(arrays).with_heads_first()
+        for axis in mesh_axes_in(heads_entry):
+            shards = shards.with_seeds_offset(axis)
+        ring_axis = next(iter(mesh_axes_in(length_entry)), None)
+        if ring_axis and kernel.mechanism != "ring":
+            shards = shards.with_all_keys(ring_axis)
+            ring_axis = None
+        out = _run_kernel(
+            shards, kernel, ring_axis, window=window, soft_cap=soft_cap, dropout=dropout
+        )
+        return out.swapaxes(1, 2)
+
+    return per_device(on_device, in_specs, spec)(*operands)[:, :length]
 
 
 def visible_range(
-    index: jax.Array,
-    position: jax.Array,
+    index: Int[Array, "batch length"],
+    position: Int[Array, "batch length"],
     window: int | None,
-    windowed: jax.Array | bool,
-    seeds: jax.Array | None = None,
+    windowed: Bool[Array, "..."] | bool,
+    seeds: Int[Array, "batch length"] | None = None,
 ) -> Queries:
-    reach = position if window is None else jnp.where(windowed, jnp.minimum(position, window - 1), position)
-    return Queries(index - reach, index, jnp.zeros_like(index) if seeds is None else seeds)
-
-
-def _padded(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    queries: Queries,
-    keys: jax.Array,
-    examples: tuple[jax.Array, ...],
-    multiples: tuple[int, int],
-    axis: int,
-) -> tuple:
-    """Adds queries that see nothing and keys that nothing sees."""
-    per_q, per_k = multiples
-    return (
-        pad_axis(q, axis, per_q),
-        pad_axis(k, axis, per_k),
-        pad_axis(v, axis, per_k),
-        Queries(*(pad_axis(field, 1, per_q, fill) for field, fill in zip(queries, (NEVER, -1, 0), strict=True))),
-        pad_axis(keys, 1, per_k, NEVER),
-        (pad_axis(examples[0], 1, per_q, -1), pad_axis(examples[1], 1, per_k, -2)),
+    """Returns the range of keys that each token sees. The arguments are those of `attention`."""
+    reach = position
+    if window is not None:
+        reach = jnp.where(windowed, jnp.minimum(position, window - 1), position)
+    return Queries(
+        first=index - reach,
+        last=index,
+        seeds=jnp.zeros_like(index) if seeds is None else seeds,
     )
+
+
+def _repeated_for_mesh(
+    x: Float[Array, "batch length kv_heads depth"], heads: int
+) -> Float[Array, "batch length repeated_heads depth"]:
+    """Repeats key or value heads until the mesh can split them as it splits the query heads."""
+    kv_heads = x.shape[2]
+    shards = shards_of("heads")
+    if heads % shards or kv_heads % shards == 0:
+        return x
+    return jnp.repeat(x, math.lcm(kv_heads, shards) // kv_heads, axis=2)
+
+
+def _run_kernel(
+    operands: _Operands,
+    kernel: AttentionKernel,
+    ring_axis: str | None,
+    *,
+    window: int | None,
+    soft_cap: float | None,
+    dropout: float,
+) -> QueryArray:
+    """Pads one device's operands to whole blocks, and runs the chosen kernel on them."""
+    query_length = operands.q.shape[2]
+    key_length = operands.k.shape[2]
+    block_k = kernel.block(kernel.block_k, key_length)
+    block_k_major = round_up(kernel.block(kernel.block_k_major or block_k, key_length), block_k)
+    options = Options(
+        block_q=kernel.block(kernel.block_q, query_length),
+        block_k=block_k_major if kernel.is_splash else block_k,
+        soft_cap=soft_cap,
+        dropout=dropout,
+        interpret=not on_tpu(),
+    )
+    if kernel.mechanism == "vanilla":
+        q, k, v, queries, keys, _ = operands
+        return checkpoint_name(blockwise.whole(q, k, v, queries, keys, options), ring.ATTENTION)
+
+    q, k, v, queries, keys, examples = operands.padded(
+        options.block_q, options.block_k, token_axis=2
+    )
+    if kernel.is_splash:
+        out = splash.attend(
+            q,
+            k,
+            v,
+            queries,
+            keys,
+            options,
+            examples=examples,
+            window=window,
+            block_k_compute=block_k,
+        )
+    else:
+        block_kernel: BlockKernel = flash if kernel.pallas else blockwise
+        out = ring.attend(q, k, v, queries, keys, options, block_kernel, ring_axis)
+    return out[:, :, :query_length]

@@ -6,20 +6,22 @@ late, after the caller's `with` block has ended. So each such rule sets the prec
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
+
+Pullback = Callable[[Array], tuple[PyTree, ...]]
 
 
-def precision_for(dtype: DTypeLike) -> AbstractContextManager[Any]:
-    """A context in which matmuls keep all the bits of `dtype`."""
+def precision_for(dtype: DTypeLike) -> AbstractContextManager[None]:
+    """Returns a context in which matmuls keep all the bits of `dtype`."""
     return jax.default_matmul_precision("highest" if jnp.dtype(dtype) == jnp.float32 else None)
 
 
-def with_precision_for(dtype: DTypeLike, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with both passes under `precision_for(dtype)`, for a `custom_vjp` of JAX's own.
+def with_precision_for(dtype: DTypeLike, function: Callable[..., PyTree]) -> Callable[..., Array]:
+    """Wraps a `custom_vjp` of JAX's own, so that both passes run under `precision_for(dtype)`.
 
     Every traced value must reach `function` as an argument, and none through its closure.
     """
@@ -27,15 +29,15 @@ def with_precision_for(dtype: DTypeLike, function: Callable[..., Any]) -> Callab
         return function
 
     @jax.custom_vjp
-    def precise(*arguments: Any) -> jax.Array:
+    def precise(*arguments: PyTree) -> Array:
         with precision_for(dtype):
             return function(*arguments)
 
-    def forward(*arguments: Any) -> tuple[jax.Array, Callable[..., Any]]:
+    def forward(*arguments: PyTree) -> tuple[Array, Pullback]:
         with precision_for(dtype):
             return jax.vjp(function, *arguments)
 
-    def backward(pullback: Callable[..., Any], cotangent: jax.Array) -> tuple[Any, ...]:
+    def backward(pullback: Pullback, cotangent: Array) -> tuple[PyTree, ...]:
         with precision_for(dtype):
             return pullback(cotangent)
 

@@ -5,7 +5,7 @@ import pytest
 
 from easydel_core import UserError
 from easydel_core.attention import AttentionKernel, attention
-from easydel_core.kernels.blockwise import Queries, live_blocks
+from easydel_core.kernels.blocks import Queries, live_blocks
 from easydel_core.kernels.ring import balanced_order
 from easydel_core.mesh import make_mesh
 
@@ -17,7 +17,10 @@ def packed(rows):
 
 def operands(shape, heads, kv_heads, depth=16):
     rng = np.random.default_rng(0)
-    return [rng.normal(size=(*shape, n, depth)).astype("float32") / 2 for n in (heads, kv_heads, kv_heads, heads)]
+    return [
+        rng.normal(size=(*shape, n, depth)).astype("float32") / 2
+        for n in (heads, kv_heads, kv_heads, heads)
+    ]
 
 
 def textbook(q, k, v, position, window, cap):
@@ -27,7 +30,9 @@ def textbook(q, k, v, position, window, cap):
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
     scores = cap * jnp.tanh(scores / cap) if cap else scores
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v)
+    return jnp.einsum(
+        "bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v
+    )
 
 
 def with_gradients(function, q, k, v, cotangent):
@@ -42,7 +47,14 @@ def mesh_of(sizes):
     return jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)]))
 
 
-KERNELS = [("vanilla", False), ("flash", False), ("ring", False), ("flash", True), ("splash", True), ("ring", True)]
+KERNELS = [
+    ("vanilla", False),
+    ("flash", False),
+    ("ring", False),
+    ("flash", True),
+    ("splash", True),
+    ("ring", True),
+]
 
 
 @pytest.mark.parametrize(("mechanism", "pallas"), KERNELS)
@@ -54,14 +66,20 @@ KERNELS = [("vanilla", False), ("flash", False), ("ring", False), ("flash", True
         ((1, 2, 2, 2), (3, 1), 37, False, None),
     ],
 )
-def test_values_and_gradients_equal_the_textbook(mechanism, pallas, sizes, heads, window, windowed, cap):
+def test_values_and_gradients_equal_the_textbook(
+    mechanism, pallas, sizes, heads, window, windowed, cap
+):
     index, position = packed([[150, 1, 1, 149], [5, 290, 6]])
     inputs = operands(index.shape, *heads)
     kernel = AttentionKernel(mechanism, pallas, 128, 128)
     options = {"window": window, "windowed": jnp.array(windowed), "soft_cap": cap}
     with mesh_of(sizes):
-        got = with_gradients(lambda *qkv: attention(*qkv, index, position, kernel, **options), *inputs)
-    expected = with_gradients(lambda *qkv: textbook(*qkv, position, window if windowed else None, cap), *inputs)
+        got = with_gradients(
+            lambda *qkv: attention(*qkv, index, position, kernel, **options), *inputs
+        )
+    expected = with_gradients(
+        lambda *qkv: textbook(*qkv, position, window if windowed else None, cap), *inputs
+    )
     for ours, theirs in zip(got, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
@@ -75,7 +93,9 @@ def test_a_ring_in_balanced_order_drops_the_same_weights_as_vanilla(pallas):
     def run(kernel, order, rate):
         def function(*qkv):
             tokens = [x[:, order] for x in (*qkv, index, position)]
-            return attention(*tokens, kernel, dropout=rate, seeds=seeds[:, order])[:, np.argsort(order)]
+            return attention(*tokens, kernel, dropout=rate, seeds=seeds[:, order])[
+                :, np.argsort(order)
+            ]
 
         return with_gradients(function, q, k, v, cotangent)
 
@@ -101,7 +121,9 @@ def test_a_ring_passes_keys_on_and_never_gathers_them():
     index, position = packed([[64]])
     q, k, v, _ = operands(index.shape, 2, 2)
     with mesh_of((1, 1, 1, 4)):
-        loss = jax.grad(lambda k: attention(q, k, v, index, position, AttentionKernel("ring")).sum())
+        loss = jax.grad(
+            lambda k: attention(q, k, v, index, position, AttentionKernel("ring")).sum()
+        )
         text = str(jax.make_jaxpr(loss)(k))
     assert "ppermute" in text
     assert "all_gather" not in text
@@ -111,7 +133,9 @@ def test_memory_is_linear_in_length():
     def temporary_bytes(length):
         index, position = packed([[length]])
         x = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)
-        loss = jax.grad(lambda *qkv: attention(*qkv, index, position, AttentionKernel("flash")).sum(), (0, 1, 2))
+        loss = jax.grad(
+            lambda *qkv: attention(*qkv, index, position, AttentionKernel("flash")).sum(), (0, 1, 2)
+        )
         return jax.jit(loss).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 4.5 * temporary_bytes(4096)

@@ -6,7 +6,11 @@ import pytest
 
 from easydel_core import UserError
 from easydel_core.linear_loss import linear_cross_entropy
-from easydel_core.loss import Objective, compute_weighted_cross_entropy_and_accuracy, next_token_targets
+from easydel_core.loss import (
+    Objective,
+    compute_weighted_cross_entropy_and_accuracy,
+    next_token_targets,
+)
 from easydel_core.mesh import make_mesh
 
 
@@ -14,16 +18,25 @@ def problem(batch=4, length=70, width=32, vocabulary=1101):
     rng = np.random.default_rng(0)
     x, table = rng.normal(size=(batch, length, width)), rng.normal(size=(vocabulary, width)) / 4
     targets = np.where(
-        rng.random((batch, length)) < 0.3, (x @ table.T).argmax(-1), rng.integers(vocabulary, size=length)
+        rng.random((batch, length)) < 0.3,
+        (x @ table.T).argmax(-1),
+        rng.integers(vocabulary, size=length),
     )
     weights = rng.choice([0.0, 0.0, 1.0, 3.0], size=(batch, length))
-    return x.astype("float32"), table.astype("float32"), targets.astype("int32"), weights.astype("float32")
+    return (
+        x.astype("float32"),
+        table.astype("float32"),
+        targets.astype("int32"),
+        weights.astype("float32"),
+    )
 
 
 def plain(x, table, targets, weights, smoothing=0.0, z_loss=0.0, cap=None):
     logits = cap * jnp.tanh(x @ table.T / cap) if cap else x @ table.T
     labels = optax.smooth_labels(jax.nn.one_hot(targets, len(table)), smoothing)
-    losses = optax.softmax_cross_entropy(logits, labels) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    losses = (
+        optax.softmax_cross_entropy(logits, labels) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    )
     return (weights * losses).sum(), logits
 
 
@@ -37,7 +50,14 @@ def test_value_and_gradients_equal_the_plain_loss(pallas, sizes, smoothing, z_lo
 
     def ours(x, table):
         total, scores = linear_cross_entropy(
-            x, table, targets, weights, Objective(smoothing, z_loss), soft_cap=cap, pallas=pallas, chunk_tokens=128
+            x,
+            table,
+            targets,
+            weights,
+            Objective(smoothing, z_loss),
+            soft_cap=cap,
+            pallas=pallas,
+            chunk_tokens=128,
         )
         return total / 7, scores
 
@@ -66,7 +86,9 @@ def test_many_bfloat16_chunks_give_the_gradient_of_one():
 
     def gradient(chunk):
         def loss(table):
-            return linear_cross_entropy(x.astype(jnp.bfloat16), table, targets, weights, chunk_tokens=chunk)[0]
+            return linear_cross_entropy(
+                x.astype(jnp.bfloat16), table, targets, weights, chunk_tokens=chunk
+            )[0]
 
         return jax.grad(loss)(table)
 
@@ -75,12 +97,17 @@ def test_many_bfloat16_chunks_give_the_gradient_of_one():
 
 def compiled(argnums, length=4096, vocabulary=32768):
     targets, weights = jnp.zeros((2, length), jnp.int32), jnp.ones((2, length))
-    loss = jax.grad(lambda x, table: linear_cross_entropy(x, table, targets, weights, chunk_tokens=64)[0], argnums)
+    loss = jax.grad(
+        lambda x, table: linear_cross_entropy(x, table, targets, weights, chunk_tokens=64)[0],
+        argnums,
+    )
     return jax.jit(loss).lower(jnp.zeros((2, length, 8)), jnp.zeros((vocabulary, 8)))
 
 
 def test_all_logits_never_exist_at_once():
-    assert compiled((0, 1)).compile().memory_analysis().temp_size_in_bytes < 2 * 4096 * 32768 * 4 / 20
+    assert (
+        compiled((0, 1)).compile().memory_analysis().temp_size_in_bytes < 2 * 4096 * 32768 * 4 / 20
+    )
 
 
 def test_a_frozen_head_costs_one_matmul_less():
@@ -91,7 +118,9 @@ def test_unsupervised_tokens_are_not_projected():
     x, table, targets, weights = problem(batch=1, length=64)
     weights = (np.arange(64) % 8 == 0).astype("float32")[None]
     x = np.where(weights[..., None] == 0, np.nan, x)
-    gradient = jax.grad(lambda table: linear_cross_entropy(x, table, targets, weights, chunk_tokens=8)[0])(table)
+    gradient = jax.grad(
+        lambda table: linear_cross_entropy(x, table, targets, weights, chunk_tokens=8)[0]
+    )(table)
     assert np.isfinite(gradient).all()
 
 
@@ -110,15 +139,27 @@ def test_t5x_loss_is_the_divergence_from_the_smoothed_target(factor):
     q = np.where(np.eye(11)[targets] == 1, 0.9, 0.1 / 10)
     z_term = 0.01 * jax.nn.logsumexp(logits, -1) ** 2
     losses = (q * (np.log(q) - jax.nn.log_softmax(logits))).sum(-1) + z_term
-    divisor = {None: 1, "NUM_REAL_TARGET_TOKENS": weights.sum(), "NUM_TOTAL_TARGET_TOKENS": targets.size}.get(factor, 5)
+    divisor = {
+        None: 1,
+        "NUM_REAL_TARGET_TOKENS": weights.sum(),
+        "NUM_TOTAL_TARGET_TOKENS": targets.size,
+    }.get(factor, 5)
     accuracy = (weights * (logits.argmax(-1) == targets)).sum() / weights.sum()
-    expected = ((weights * losses).sum() / divisor, (weights * z_term).sum() / divisor, weights.sum(), accuracy)
+    expected = (
+        (weights * losses).sum() / divisor,
+        (weights * z_term).sum() / divisor,
+        weights.sum(),
+        accuracy,
+    )
     got = compute_weighted_cross_entropy_and_accuracy(logits, targets, weights, 0.1, 0.01, factor)
     np.testing.assert_allclose(got, expected, rtol=1e-5)
 
 
 def test_no_weight_gives_zero_and_not_nan():
     got = compute_weighted_cross_entropy_and_accuracy(
-        jnp.ones((1, 2, 3)), jnp.zeros((1, 2), int), jnp.zeros((1, 2)), loss_normalizing_factor="AVERAGE_PER_SEQUENCE"
+        jnp.ones((1, 2, 3)),
+        jnp.zeros((1, 2), int),
+        jnp.zeros((1, 2)),
+        loss_normalizing_factor="AVERAGE_PER_SEQUENCE",
     )
     np.testing.assert_array_equal(got, [0, 0, 0, 0])

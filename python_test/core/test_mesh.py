@@ -15,7 +15,9 @@ def test_the_open_size_takes_what_is_left_and_dp_takes_the_slices():
     assert resolve_mesh_shape((1, -1, 1, 1), 32, slices=2) == (2, 16, 1, 1)
 
 
-@pytest.mark.parametrize("sizes", [(1, 3, 1, 1), (1, -1, 3, 1), (-1, -1, 1, 1), (0, 8, 1, 1), (1, -1, 16, 1)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 3, 1, 1), (1, -1, 3, 1), (-1, -1, 1, 1), (0, 8, 1, 1), (1, -1, 16, 1)]
+)
 def test_sizes_that_do_not_fit_are_refused(sizes):
     with pytest.raises(UserError, match="sharding_array"):
         resolve_mesh_shape(sizes, 8)

@@ -1,195 +1,224 @@
-"""Attention block by block in plain `jax.numpy`: the twin of `flash`, with memory linear in length.
+"""Attention block by block in plain `jax.numpy`: the reference for `flash`.
 
-Queries are [batch, heads, queries, depth] and already scaled; keys and values are [batch, kv_heads, keys, depth].
+The forward pass is an online softmax. A block of queries walks over the blocks of keys that it
+sees, and keeps a running max of its scores, a sum of exponentials and a weighted sum of values.
+When the max grows, both sums are rescaled. The backward pass computes each tile of scores again,
+and gets its softmax from the saved log-sum-exp. So memory is linear in the length.
+
+In einsum patterns, b is the batch, h a key head, g one of the query heads that share it, q a
+query, k a key and d the depth.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core import noise
+from easydel_core.kernels.blocks import (
+    HEAD_STRIDE,
+    Gradients,
+    KeyIndices,
+    KeyValueArray,
+    Options,
+    Queries,
+    QueryArray,
+    QueryStatistic,
+    assert_operands,
+    live_blocks,
+    span,
+)
+from easydel_core.kernels.common import MASKED, capped, through_cap
 from easydel_core.precision import precision_for
 
-MASKED = -1e30  # finite, so that a query which sees nothing in one block gives no NaN
-HEAD_STRIDE = 0x2545F491
+GroupedQueries: TypeAlias = Float[Array, "batch kv_heads group queries depth"]
+BlockNumber: TypeAlias = Int[Array, ""]
 
 
-class Queries(NamedTuple):
-    """A query sees the keys whose index is from `first` to `last`: causality, packing and windows in one rule."""
+class _Tile(NamedTuple):
+    """Some queries against some keys."""
 
-    first: jax.Array
-    last: jax.Array
-    seeds: jax.Array  # for dropout; head h adds h * HEAD_STRIDE
-
-    def see(self, keys: jax.Array) -> jax.Array:
-        return (self.first <= keys) & (keys <= self.last)
+    scores: Float[Array, "batch kv_heads group queries keys"]  # capped, but not masked
+    visible: Bool[Array, "batch 1 1 queries keys"]
+    dropout_factor: Float[Array, "batch kv_heads group queries keys"] | float
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    block_q: int
-    block_k: int
-    soft_cap: float | None = None
-    dropout: float = 0.0
-    interpret: bool = False
+class _OnlineSoftmax(NamedTuple):
+    """The state of a block of queries. Both sums are relative to `exp(max_score)`."""
+
+    weighted_values: GroupedQueries
+    max_score: Float[Array, "batch kv_heads group queries 1"]
+    sum_exp: Float[Array, "batch kv_heads group queries 1"]
 
 
-def assert_operands(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+class _KeyValueGradients(NamedTuple):
+    """Running sums, kept transposed, which spares a CPU from transposing each tile."""
+
+    k: Float[Array, "batch kv_heads depth keys"]
+    v: Float[Array, "batch kv_heads depth keys"]
+
+
+def whole(
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
     queries: Queries,
-    keys: jax.Array,
+    keys: KeyIndices,
     options: Options,
-) -> None:
-    """What every block kernel assumes. On a TPU, a block past an array's end is read in silence."""
-    chex.assert_rank([q, k, v], 4)
-    batch, heads, length, depth = q.shape
-    chex.assert_shape([k, v], (batch, k.shape[1], keys.shape[1], depth))
-    chex.assert_shape(list(queries), (batch, length))
-    chex.assert_shape(keys, (batch, None))
-    chex.assert_type([k, v], q.dtype)
-    chex.assert_type([*queries, keys], int)
-    chex.assert_is_divisible(heads, k.shape[1])
-    chex.assert_is_divisible(length, options.block_q)
-    chex.assert_is_divisible(keys.shape[1], options.block_k)
-
-
-def live_blocks(queries: Queries, keys: jax.Array, block_q: int, block_k: int) -> jax.Array:
-    """bool [batch, query blocks, key blocks]: false where no query can see any key."""
-    batch = keys.shape[0]
-    first = queries.first.reshape(batch, -1, 1, block_q).min(-1)
-    last = queries.last.reshape(batch, -1, 1, block_q).max(-1)
-    keys = keys.reshape(batch, 1, -1, block_k)
-    return (keys.min(-1) <= last) & (first <= keys.max(-1))
-
-
-def span(live: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The start and end of the true entries along the last axis; equal if there are none."""
-    return live.argmax(-1), jnp.where(live.any(-1), live.shape[-1] - live[..., ::-1].argmax(-1), 0)
-
-
-def capped(scores: jax.Array, soft_cap: float | None) -> jax.Array:
-    return scores if soft_cap is None else jnp.tanh(scores / soft_cap) * soft_cap
-
-
-def through_cap(gradient: jax.Array, capped_scores: jax.Array, soft_cap: float | None) -> jax.Array:
-    return gradient if soft_cap is None else gradient * (1 - jnp.square(capped_scores / soft_cap))
-
-
-def _grouped(x: jax.Array, kv_heads: int) -> jax.Array:
-    return x.reshape(x.shape[0], kv_heads, -1, *x.shape[2:])
-
-
-def _dot(pattern: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    with precision_for(y.dtype):
-        return jnp.einsum(pattern, x.astype(y.dtype), y, preferred_element_type=jnp.float32)
-
-
-def _tile(
-    q: jax.Array, k: jax.Array, queries: Queries, keys: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array, jax.Array | float]:
-    """Capped scores, their mask and dropout's factors, [batch, kv_heads, group, queries, keys]."""
-    queries = Queries(*(field[:, None, None, :, None] for field in queries))
-    keys = keys[:, None, None, None, :]
-    kept: jax.Array | float = 1.0
-    if options.dropout:
-        heads = jnp.arange(q.shape[1] * q.shape[2]).reshape(*q.shape[1:3], 1, 1)
-        kept = noise.dropout_factor(queries.seeds + heads * HEAD_STRIDE, keys, options.dropout)
-    return capped(_dot("bhgqd,bhkd->bhgqk", q, k), options.soft_cap), queries.see(keys), kept
-
-
-def whole(q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: jax.Array, options: Options) -> jax.Array:
-    """Vanilla attention, with all scores at once."""
-    scores, visible, kept = _tile(_grouped(q, k.shape[1]), k, queries, keys, options)
-    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED)) * kept
+) -> QueryArray:
+    """Computes vanilla attention, with all scores at once."""
+    tile = _tile(_grouped(q, k.shape[1]), k, queries, keys, options)
+    weights = jax.nn.softmax(jnp.where(tile.visible, tile.scores, MASKED)) * tile.dropout_factor
     return _dot("bhgqk,bhkd->bhgqd", weights, v).reshape(q.shape).astype(q.dtype)
 
 
-def _block(x: jax.Array, number: jax.Array, size: int, axis: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, number * size, size, axis)
-
-
-def _joined(blocks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.moveaxis(blocks, 0, 3).reshape(shape)
-
-
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: jax.Array, options: Options
-) -> tuple[jax.Array, jax.Array]:
-    """The output, and each query's log-sum-exp."""
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
+    queries: Queries,
+    keys: KeyIndices,
+    options: Options,
+) -> tuple[QueryArray, QueryStatistic]:
+    """Computes the output, and the log-sum-exp of each query's scores."""
     assert_operands(q, k, v, queries, keys, options)
-    block_q, block_k = options.block_q, options.block_k
-    starts, ends = span(live_blocks(queries, keys, block_q, block_k).any(0))
+    kv_heads = k.shape[1]
+    block_q = options.block_q
+    block_k = options.block_k
+    live = span(live_blocks(queries, keys, block_q, block_k).any(0))
 
-    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q_i = _block(_grouped(q, k.shape[1]), i, block_q, 3)
-        queries_i = Queries(*(_block(field, i, block_q, 1) for field in queries))
+    def query_block(i: BlockNumber) -> tuple[Array, Array]:
+        q_i = _block(_grouped(q, kv_heads), i, block_q, axis=3)
+        queries_i = Queries(*(_block(field, i, block_q, axis=1) for field in queries))
 
-        def key_block(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            out, peak, total = carry
-            scores, visible, kept = _tile(
-                q_i, _block(k, j, block_k, 2), queries_i, _block(keys, j, block_k, 1), options
+        def key_block(j: BlockNumber, state: _OnlineSoftmax) -> _OnlineSoftmax:
+            k_j = _block(k, j, block_k, axis=2)
+            keys_j = _block(keys, j, block_k, axis=1)
+            tile = _tile(q_i, k_j, queries_i, keys_j, options)
+            scores = jnp.where(tile.visible, tile.scores, MASKED)
+            max_score = jnp.maximum(state.max_score, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - max_score)
+            rescale = jnp.exp(state.max_score - max_score)
+            earlier_values = rescale * state.weighted_values
+            kept_weights = weights * tile.dropout_factor
+            values = _dot("bhgqk,bhkd->bhgqd", kept_weights, _block(v, j, block_k, axis=2))
+            return _OnlineSoftmax(
+                weighted_values=earlier_values + values,
+                max_score=max_score,
+                sum_exp=rescale * state.sum_exp + weights.sum(-1, keepdims=True),
             )
-            scores = jnp.where(visible, scores, MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            out = fade * out + _dot("bhgqk,bhkd->bhgqd", weights * kept, _block(v, j, block_k, 2))
-            return out, new_peak, fade * total + weights.sum(-1, keepdims=True)
 
-        column = jnp.ones((*q_i.shape[:-1], 1))
-        out, peak, total = lax.fori_loop(starts[i], ends[i], key_block, (jnp.zeros(q_i.shape), MASKED * column, column))
-        return (out / total).astype(q.dtype), peak + jnp.log(total)
+        # The sum starts at 1, so that a block with no keys to visit does not divide by zero.
+        # The first real score rescales that 1 to nothing.
+        ones = jnp.ones((*q_i.shape[:-1], 1))
+        start = live.starts[i]
+        end = live.ends[i]
+        empty = _OnlineSoftmax(jnp.zeros(q_i.shape), max_score=MASKED * ones, sum_exp=ones)
+        state = lax.fori_loop(start, end, key_block, empty)
+        out_i = (state.weighted_values / state.sum_exp).astype(q.dtype)
+        return out_i, state.max_score + jnp.log(state.sum_exp)
 
-    out, lse = lax.map(query_block, jnp.arange(len(starts)))
+    out, lse = lax.map(query_block, jnp.arange(len(live.starts)))
     return _joined(out, q.shape), _joined(lse, q.shape[:-1])
 
 
 def backward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
     queries: Queries,
-    keys: jax.Array,
-    lse: jax.Array,
-    delta: jax.Array,
-    d_out: jax.Array,
+    keys: KeyIndices,
+    lse: QueryStatistic,
+    delta: QueryStatistic,
+    d_out: QueryArray,
     options: Options,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of q, k and v. `lse` and `delta = sum(out * d_out)` may cover more keys than these."""
+) -> Gradients:
+    """Computes the gradients of q, k and v, as `BlockKernel.backward` describes."""
     assert_operands(q, k, v, queries, keys, options)
     chex.assert_shape([lse, delta], q.shape[:-1])
     chex.assert_equal_shape([q, d_out])
-    block_q, block_k = options.block_q, options.block_k
-    starts, ends = span(live_blocks(queries, keys, block_q, block_k).any(0))
+    kv_heads = k.shape[1]
+    block_q = options.block_q
+    block_k = options.block_k
+    live = span(live_blocks(queries, keys, block_q, block_k).any(0))
 
-    def add_block(total: jax.Array, j: jax.Array, part: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(total, _block(total, j, block_k, 3) + part, j * block_k, 3)
+    def add_to_block(total: Array, j: BlockNumber, part: Array) -> Array:
+        updated = _block(total, j, block_k, axis=3) + part
+        return lax.dynamic_update_slice_in_dim(total, updated, j * block_k, axis=3)
 
-    def query_block(d_kv: Any, i: jax.Array) -> tuple[Any, jax.Array]:
-        q_i, d_out_i, lse_i, delta_i = (_block(_grouped(x, k.shape[1]), i, block_q, 3) for x in (q, d_out, lse, delta))
-        queries_i = Queries(*(_block(field, i, block_q, 1) for field in queries))
+    def query_block(
+        d_kv: _KeyValueGradients, i: BlockNumber
+    ) -> tuple[_KeyValueGradients, GroupedQueries]:
+        q_i, d_out_i, lse_i, delta_i = (
+            _block(_grouped(x, kv_heads), i, block_q, axis=3) for x in (q, d_out, lse, delta)
+        )
+        queries_i = Queries(*(_block(field, i, block_q, axis=1) for field in queries))
 
-        def key_block(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            d_q, d_k, d_v = carry
-            k_j, v_j = _block(k, j, block_k, 2), _block(v, j, block_k, 2)
-            scores, visible, kept = _tile(q_i, k_j, queries_i, _block(keys, j, block_k, 1), options)
-            weights = jnp.where(visible, jnp.exp(scores - lse_i[..., None]), 0)
-            d_weights = _dot("bhgqd,bhkd->bhgqk", d_out_i, v_j) * kept
-            d_scores = through_cap(weights * (d_weights - delta_i[..., None]), scores, options.soft_cap)
-            return (
-                d_q + _dot("bhgqk,bhkd->bhgqd", d_scores, k_j),
-                add_block(d_k, j, _dot("bhgqd,bhgqk->bhdk", q_i, d_scores.astype(q.dtype))),
-                add_block(d_v, j, _dot("bhgqd,bhgqk->bhdk", d_out_i, (weights * kept).astype(q.dtype))),
-            )
+        def key_block(
+            j: BlockNumber, sums: tuple[GroupedQueries, _KeyValueGradients]
+        ) -> tuple[GroupedQueries, _KeyValueGradients]:
+            d_q_i, d_kv = sums
+            k_j = _block(k, j, block_k, axis=2)
+            v_j = _block(v, j, block_k, axis=2)
+            tile = _tile(q_i, k_j, queries_i, _block(keys, j, block_k, axis=1), options)
+            weights = jnp.where(tile.visible, jnp.exp(tile.scores - lse_i[..., None]), 0)
+            d_weights = _dot("bhgqd,bhkd->bhgqk", d_out_i, v_j) * tile.dropout_factor
+            d_capped = weights * (d_weights - delta_i[..., None])
+            d_scores = through_cap(d_capped, tile.scores, options.soft_cap)
+            d_q_i += _dot("bhgqk,bhkd->bhgqd", d_scores, k_j)
+            d_k_j = _dot("bhgqd,bhgqk->bhdk", q_i, d_scores.astype(q.dtype))
+            d_k = add_to_block(d_kv.k, j, d_k_j)
+            kept_weights = (weights * tile.dropout_factor).astype(q.dtype)
+            d_v = add_to_block(d_kv.v, j, _dot("bhgqd,bhgqk->bhdk", d_out_i, kept_weights))
+            return d_q_i, _KeyValueGradients(d_k, d_v)
 
-        d_q, d_k, d_v = lax.fori_loop(starts[i], ends[i], key_block, (jnp.zeros(q_i.shape), *d_kv))
-        return (d_k, d_v), d_q.astype(q.dtype)
+        d_q_i, d_kv = lax.fori_loop(
+            live.starts[i], live.ends[i], key_block, (jnp.zeros(q_i.shape), d_kv)
+        )
+        return d_kv, d_q_i.astype(q.dtype)
 
-    # Gradients of keys and values add up as [depth, keys], which spares a CPU from transposing each tile.
-    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape)), jnp.arange(len(starts)))
-    return _joined(d_q, q.shape), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype)
+    zeros = _KeyValueGradients(jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape))
+    d_kv, d_q = lax.scan(query_block, zeros, jnp.arange(len(live.starts)))
+    return Gradients(_joined(d_q, q.shape), d_kv.k.mT.astype(k.dtype), d_kv.v.mT.astype(v.dtype))
+
+
+def _tile(
+    q: GroupedQueries, k: KeyValueArray, queries: Queries, keys: KeyIndices, options: Options
+) -> _Tile:
+    queries = Queries(*(field[:, None, None, :, None] for field in queries))
+    keys = keys[:, None, None, None, :]
+    dropout_factor: Array | float = 1.0
+    if options.dropout:
+        kv_heads, group = q.shape[1:3]
+        heads = jnp.arange(kv_heads * group).reshape(kv_heads, group, 1, 1)
+        seeds = queries.seeds + heads * HEAD_STRIDE
+        dropout_factor = noise.dropout_factor(seeds, keys, options.dropout)
+    scores = capped(_dot("bhgqd,bhkd->bhgqk", q, k), options.soft_cap)
+    return _Tile(scores, queries.see(keys), dropout_factor)
+
+
+def _dot(pattern: str, x: Array, y: Array) -> Array:
+    """Multiplies in the dtype of `y`, and accumulates in float32."""
+    with precision_for(y.dtype):
+        return jnp.einsum(pattern, x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+
+
+def _grouped(
+    x: Float[Array, "batch heads *rest"], kv_heads: int
+) -> Float[Array, "batch kv_heads group *rest"]:
+    """Groups the query heads by the key head that they share."""
+    return x.reshape(x.shape[0], kv_heads, -1, *x.shape[2:])
+
+
+def _block(x: Array, number: BlockNumber, size: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, number * size, size, axis)
+
+
+def _joined(
+    blocks: Float[Array, "blocks batch kv_heads group block_q depth"], shape: tuple[int, ...]
+) -> Array:
+    """Joins the results of the query blocks, and undoes the grouping of heads."""
+    return jnp.moveaxis(blocks, 0, 3).reshape(shape)

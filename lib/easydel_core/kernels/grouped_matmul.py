@@ -1,51 +1,85 @@
-"""Rows sorted by expert, each times its own expert's matrix: megablox `gmm`, and its plain twin."""
+"""Multiplies rows that are sorted by expert, each by its own expert's matrix.
+
+`pallas` is megablox's `gmm`, and `plain` is its reference. In both, `group_sizes` counts each
+expert's rows, and sums to the number of rows.
+"""
 
 import math
 from functools import partial
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import megablox
+from jaxtyping import Array, Float, Int
 
+from easydel_core.kernels.common import LANES
 from easydel_core.mesh import on_tpu, pad_axis, round_up
 from easydel_core.precision import precision_for, with_precision_for
 
-LANES = 128
+MOST_TILE_ROWS = 512
+MOST_TILE_ROW_BYTES = 2048
 
 
-def _assert_operands(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> None:
+def pallas(
+    x: Float[Array, "rows inputs"],
+    matrices: Float[Array, "experts inputs outputs"],
+    group_sizes: Int[Array, " experts"],
+) -> Float[Array, "rows outputs"]:
+    """Runs the Pallas kernel, which visits a tile of rows once for each expert that it holds."""
+    _assert_operands(x, matrices, group_sizes)
+    experts, inputs, outputs = matrices.shape
+    # A tile that two experts share is computed twice, so tiles stay well below the mean group.
+    half_a_group = len(x) // experts // 2
+    tile_rows = min(max(half_a_group // LANES, 1) * LANES, MOST_TILE_ROWS)
+    # The backward pass swaps inputs and outputs, so one width must serve both.
+    widest = MOST_TILE_ROW_BYTES // x.dtype.itemsize
+    tile_width = min(_even_tile(inputs, widest), _even_tile(outputs, widest))
+    gmm = partial(
+        megablox.gmm,
+        preferred_element_type=x.dtype,
+        tiling=(tile_rows, tile_width, tile_width),
+        interpret=not on_tpu(),
+    )
+    padded = pad_axis(x, 0, tile_rows)
+    return with_precision_for(x.dtype, gmm)(padded, matrices, group_sizes)[: len(x)]
+
+
+def plain(
+    x: Float[Array, "rows inputs"],
+    matrices: Float[Array, "experts inputs outputs"],
+    group_sizes: Int[Array, " experts"],
+) -> Float[Array, "rows outputs"]:
+    """Pads each group to whole tiles, and multiplies all tiles in one batched matmul.
+
+    A tile has about the mean group's size, so the padding at most doubles the work.
+    """
+    _assert_operands(x, matrices, group_sizes)
+    rows, inputs = x.shape
+    experts = len(matrices)
+    tile_rows = max(rows // experts, 1)
+    tiles = min(rows, math.ceil(rows / tile_rows) + experts)
+    group_ends = jnp.cumsum(group_sizes)
+    tiles_per_group = -(-group_sizes // tile_rows)
+    tile_ends = jnp.cumsum(tiles_per_group)
+    expert_of_row = jnp.searchsorted(group_ends, jnp.arange(rows), side="right")
+    expert_of_tile = jnp.searchsorted(tile_ends, jnp.arange(tiles), side="right")
+    expert_of_tile = jnp.minimum(expert_of_tile, experts - 1)  # the last tiles may be unused
+    padding_so_far = tile_ends * tile_rows - group_ends
+    slots = jnp.arange(rows) + jnp.pad(padding_so_far, (1, 0))[expert_of_row]
+    padded = jnp.zeros((tiles * tile_rows, inputs), x.dtype).at[slots].set(x, unique_indices=True)
+    with precision_for(x.dtype):
+        products = padded.reshape(tiles, tile_rows, -1) @ matrices[expert_of_tile]
+    return products.reshape(tiles * tile_rows, -1)[slots]
+
+
+def _even_tile(size: int, widest: int) -> int:
+    """Returns the width, in whole lanes, that cuts `size` into the fewest and most even tiles."""
+    tiles = math.ceil(size / widest)
+    return round_up(math.ceil(size / tiles), LANES)
+
+
+def _assert_operands(x: Array, matrices: Array, group_sizes: Array) -> None:
     chex.assert_rank(x, 2)
     chex.assert_shape(matrices, (len(group_sizes), x.shape[1], None))
     chex.assert_type(matrices, x.dtype)
     chex.assert_type(group_sizes, int)
-
-
-def pallas(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """x: [rows, inputs]; matrices: [experts, inputs, outputs]; `group_sizes` [experts] sums to the rows."""
-    _assert_operands(x, matrices, group_sizes)
-    # A tile that two experts share is computed twice, so tiles stay well below the mean group.
-    rows = min(max(len(x) // len(matrices) // 2 // LANES, 1) * LANES, 512)
-    widest = 2048 // x.dtype.itemsize
-    inputs, outputs = (round_up(math.ceil(size / math.ceil(size / widest)), LANES) for size in matrices.shape[1:])
-    tiling = (rows, min(inputs, outputs), min(inputs, outputs))  # the backward pass swaps the last two
-    interpret = not on_tpu()
-    gmm = partial(megablox.gmm, preferred_element_type=x.dtype, tiling=tiling, interpret=interpret)
-    return with_precision_for(x.dtype, gmm)(pad_axis(x, 0, rows), matrices, group_sizes)[: len(x)]
-
-
-def plain(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """Pads each group to whole tiles of about the mean group's size, which at most doubles the routed work."""
-    _assert_operands(x, matrices, group_sizes)
-    rows, experts = len(x), len(matrices)
-    size = max(rows // experts, 1)
-    tiles = min(rows, math.ceil(rows / size) + experts)
-    group_ends, tile_ends = jnp.cumsum(group_sizes), jnp.cumsum(-(-group_sizes // size))
-    expert_of_row = jnp.searchsorted(group_ends, jnp.arange(rows), side="right")
-    expert_of_tile = jnp.minimum(jnp.searchsorted(tile_ends, jnp.arange(tiles), side="right"), experts - 1)
-    padding = tile_ends * size - group_ends
-    slots = jnp.arange(rows) + jnp.pad(padding, (1, 0))[expert_of_row]
-    spread = jnp.zeros((tiles * size, x.shape[1]), x.dtype).at[slots].set(x, unique_indices=True)
-    with precision_for(x.dtype):
-        products = spread.reshape(tiles, size, -1) @ matrices[expert_of_tile]
-    return products.reshape(tiles * size, -1)[slots]

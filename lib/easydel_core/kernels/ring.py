@@ -1,95 +1,156 @@
-"""Joins a forward and a backward block kernel into differentiable attention, on one device or round a ring."""
+"""Joins a block kernel's two passes into differentiable attention, on one device or round a ring.
+
+In a ring, each device keeps its queries while the shards of keys and values pass from neighbour
+to neighbour. The device attends to each shard in turn, and merges the partial outputs by their
+log-sum-exps. In the backward pass a shard's gradient travels too, and every device adds to it.
+"""
 
 from functools import partial
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Int
 
-from easydel_core.kernels.blockwise import MASKED, Options, Queries
+from easydel_core.kernels.blocks import (
+    BlockKernel,
+    Gradients,
+    KeyIndices,
+    KeyValueArray,
+    Options,
+    Queries,
+    QueryArray,
+    QueryStatistic,
+)
+from easydel_core.kernels.common import MASKED
 
-ATTENTION = "attention"  # the name of the output and its log-sum-exp to a recomputation policy
+ATTENTION = "attention"  # what a recomputation policy calls the output and its log-sum-exp
+
+_Arrays = TypeVar("_Arrays")
 
 
-def balanced_order(length: int, devices: int) -> np.ndarray:
-    """An order of tokens that gives device i chunks i and 2n-1-i of 2n, so that all have equal causal work."""
+class _Shard(NamedTuple):
+    """One device's keys and values."""
+
+    k: KeyValueArray
+    v: KeyValueArray
+    keys: KeyIndices
+
+
+class _Partial(NamedTuple):
+    """Attention to the shards that a device has seen so far."""
+
+    out: QueryArray
+    lse: QueryStatistic
+
+
+class _Residuals(NamedTuple):
+    q: QueryArray
+    k: KeyValueArray
+    v: KeyValueArray
+    queries: Queries
+    keys: KeyIndices
+    out: QueryArray
+    lse: QueryStatistic
+
+
+def balanced_order(length: int, devices: int) -> Int[np.ndarray, " length"]:
+    """Returns an order of tokens that gives every device the same causal work.
+
+    A row is cut into 2n chunks, and device i of n gets chunks i and 2n - 1 - i.
+    """
     chunks = np.arange(length).reshape(2 * devices, -1)
-    return np.stack([chunks[:devices], chunks[: devices - 1 : -1]], axis=1).ravel()
-
-
-def _pass_on(tree: Any, axis: str) -> Any:
-    size = lax.axis_size(axis)
-    return lax.ppermute(tree, axis, [(source, (source + 1) % size) for source in range(size)])
+    early = chunks[:devices]
+    late = chunks[devices:][::-1]
+    return np.stack([early, late], axis=1).ravel()
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
     queries: Queries,
-    keys: jax.Array,
+    keys: KeyIndices,
     options: Options,
-    kernel: ModuleType,
+    kernel: BlockKernel,
     axis: str | None,
-) -> jax.Array:
-    """`kernel` is `flash` or `blockwise`. Keys and values travel round the mesh axis `axis`, if there is one."""
-    return _forward(q, k, v, queries, keys, options, kernel, axis)[0]
+) -> QueryArray:
+    """Computes attention with `kernel`, round the mesh axis `axis` if there is one."""
+    out, _ = _forward(q, k, v, queries, keys, options, kernel, axis)
+    return out
+
+
+def _pass_on(arrays: _Arrays, axis: str) -> _Arrays:
+    """Sends arrays to the next device of the ring, and returns those of the previous one."""
+    size = lax.axis_size(axis)
+    return lax.ppermute(arrays, axis, [(source, (source + 1) % size) for source in range(size)])
 
 
 def _forward(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
     queries: Queries,
-    keys: jax.Array,
+    keys: KeyIndices,
     options: Options,
-    kernel: ModuleType,
+    kernel: BlockKernel,
     axis: str | None,
-) -> tuple[jax.Array, tuple[Any, ...]]:
-    def absorb(so_far: tuple[jax.Array, jax.Array], visitor: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        (out, lse), (k, v, keys) = so_far, visitor
-        part, part_lse = kernel.forward(q, k, v, queries, keys, options)
-        joint = jnp.logaddexp(lse, part_lse)
-        return out * jnp.exp(lse - joint)[..., None] + part * jnp.exp(part_lse - joint)[..., None], joint
-
+) -> tuple[QueryArray, _Residuals]:
     if axis is None:
         out, lse = kernel.forward(q, k, v, queries, keys, options)
     else:
+        out, lse = _forward_round_ring(q, _Shard(k, v, keys), queries, options, kernel, axis)
+    out = checkpoint_name(out.astype(q.dtype), ATTENTION)
+    lse = checkpoint_name(lse, ATTENTION)
+    return out, _Residuals(q, k, v, queries, keys, out, lse)
+
+
+def _forward_round_ring(
+    q: QueryArray, own: _Shard, queries: Queries, options: Options, kernel: BlockKernel, axis: str
+) -> _Partial:
+    def merge(so_far: _Partial, shard: _Shard) -> _Partial:
+        out, lse = kernel.forward(q, shard.k, shard.v, queries, shard.keys, options)
+        joint_lse = jnp.logaddexp(so_far.lse, lse)
+        earlier = so_far.out * jnp.exp(so_far.lse - joint_lse)[..., None]
+        latest = out * jnp.exp(lse - joint_lse)[..., None]
+        return _Partial(earlier + latest, joint_lse)
+
+    def step(_: Array, carry: tuple[_Partial, _Shard]) -> tuple[_Partial, _Shard]:
+        so_far, shard = carry
         # The kernel does not depend on the transfer beside it, so the two overlap.
-        so_far, last = lax.fori_loop(
-            0,
-            lax.axis_size(axis) - 1,
-            lambda _, carry: (absorb(*carry), _pass_on(carry[1], axis)),
-            ((jnp.zeros(q.shape), jnp.full(q.shape[:-1], MASKED)), (k, v, keys)),
-        )
-        out, lse = absorb(so_far, last)
-    out, lse = checkpoint_name(out.astype(q.dtype), ATTENTION), checkpoint_name(lse, ATTENTION)
-    return out, (q, k, v, queries, keys, out, lse)
+        return merge(so_far, shard), _pass_on(shard, axis)
+
+    empty = _Partial(jnp.zeros(q.shape), jnp.full(q.shape[:-1], MASKED))
+    so_far, last_shard = lax.fori_loop(0, lax.axis_size(axis) - 1, step, (empty, own))
+    return merge(so_far, last_shard)
 
 
 def _backward(
-    options: Options, kernel: ModuleType, axis: str | None, saved: tuple[Any, ...], d_out: jax.Array
-) -> tuple[Any, ...]:
+    options: Options, kernel: BlockKernel, axis: str | None, saved: _Residuals, d_out: QueryArray
+) -> tuple[QueryArray, KeyValueArray, KeyValueArray, None, None]:
     q, k, v, queries, keys, out, lse = saved
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
     if axis is None:
-        return *kernel.backward(q, k, v, queries, keys, lse, delta, d_out, options), None, None
+        d_q, d_k, d_v = kernel.backward(q, k, v, queries, keys, lse, delta, d_out, options)
+        return d_q, d_k, d_v, None, None
 
-    def visit(_: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A block's gradient follows one step behind it, so that its transfer overlaps the kernel too."""
-        d_q, d_kv, (k, v, keys) = carry
-        d_k, d_v = _pass_on(d_kv, axis)
-        parts = kernel.backward(q, k, v, queries, keys, lse, delta, d_out, options)
-        return d_q + parts[0], (d_k + parts[1], d_v + parts[2]), _pass_on((k, v, keys), axis)
+    def step(_: Array, carry: tuple[Gradients, _Shard]) -> tuple[Gradients, _Shard]:
+        sums, shard = carry
+        # A shard's gradient follows one step behind it, so its transfer overlaps the kernel too.
+        d_k, d_v = _pass_on((sums.k, sums.v), axis)
+        part = kernel.backward(q, shard.k, shard.v, queries, shard.keys, lse, delta, d_out, options)
+        return Gradients(sums.q + part.q, d_k + part.k, d_v + part.v), _pass_on(shard, axis)
 
-    start = (jnp.zeros(q.shape), (jnp.zeros(k.shape), jnp.zeros(v.shape)), (k, v, keys))
-    d_q, (d_k, d_v), _ = lax.fori_loop(0, lax.axis_size(axis), visit, start)
-    return d_q.astype(q.dtype), *_pass_on((d_k.astype(k.dtype), d_v.astype(v.dtype)), axis), None, None
+    zeros = Gradients(jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape))
+    sums, _ = lax.fori_loop(0, lax.axis_size(axis), step, (zeros, _Shard(k, v, keys)))
+    d_q = sums.q.astype(q.dtype)
+    # One more step brings each gradient home.
+    d_k, d_v = _pass_on((sums.k.astype(k.dtype), sums.v.astype(v.dtype)), axis)
+    return d_q, d_k, d_v, None, None
 
 
 attend.defvjp(_forward, _backward)

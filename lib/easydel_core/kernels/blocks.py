@@ -1,0 +1,131 @@
+"""What the attention kernels share: their operands, the mask rule, and which blocks to skip."""
+
+import dataclasses
+from typing import NamedTuple, Protocol, TypeAlias
+
+import chex
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+# Inside the kernels, heads come before tokens. Queries are already scaled.
+QueryArray: TypeAlias = Float[Array, "batch heads queries depth"]
+KeyValueArray: TypeAlias = Float[Array, "batch kv_heads keys depth"]
+KeyIndices: TypeAlias = Int[Array, "batch keys"]  # each key's index in its row
+QueryStatistic: TypeAlias = Float[Array, "batch heads queries"]
+
+HEAD_STRIDE = 0x2545F491  # head h adds h * HEAD_STRIDE to a query's dropout seed
+
+
+class Queries(NamedTuple):
+    """Each query's mask and dropout seed.
+
+    A query sees the keys whose index is from `first` to `last`, both included. That one rule
+    covers causality, packing and sliding windows.
+    """
+
+    first: Int[Array, "batch queries"]
+    last: Int[Array, "batch queries"]
+    seeds: Int[Array, "batch queries"]
+
+    def see(self, keys: Int[Array, "..."]) -> Bool[Array, "..."]:
+        """Returns the mask for key indices that broadcast against the fields."""
+        return (self.first <= keys) & (keys <= self.last)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The settings that an attention kernel is compiled for."""
+
+    block_q: int
+    block_k: int
+    soft_cap: float | None = None
+    dropout: float = 0.0
+    interpret: bool = False
+
+
+class Gradients(NamedTuple):
+    """The gradients of attention's three inputs."""
+
+    q: QueryArray
+    k: KeyValueArray
+    v: KeyValueArray
+
+
+class BlockKernel(Protocol):
+    """The two passes of attention, as the modules `blockwise` and `flash` provide them."""
+
+    def forward(
+        self,
+        q: QueryArray,
+        k: KeyValueArray,
+        v: KeyValueArray,
+        queries: Queries,
+        keys: KeyIndices,
+        options: Options,
+    ) -> tuple[QueryArray, QueryStatistic]:
+        """Returns the output, and the log-sum-exp of each query's scores."""
+
+    def backward(
+        self,
+        q: QueryArray,
+        k: KeyValueArray,
+        v: KeyValueArray,
+        queries: Queries,
+        keys: KeyIndices,
+        lse: QueryStatistic,
+        delta: QueryStatistic,
+        d_out: QueryArray,
+        options: Options,
+    ) -> Gradients:
+        """Returns the gradients that flow through these keys.
+
+        The log-sum-exp `lse` and `delta = sum(out * d_out, -1)` may cover more keys than these,
+        as they do in a ring.
+        """
+
+
+class Span(NamedTuple):
+    """Half-open ranges of block numbers."""
+
+    starts: Int[Array, "..."]
+    ends: Int[Array, "..."]
+
+
+def assert_operands(
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
+    queries: Queries,
+    keys: KeyIndices,
+    options: Options,
+) -> None:
+    """Checks what every kernel assumes. A TPU reads a block past an array's end in silence."""
+    chex.assert_rank([q, k, v], 4)
+    batch, heads, length, depth = q.shape
+    kv_heads = k.shape[1]
+    chex.assert_shape([k, v], (batch, kv_heads, keys.shape[1], depth))
+    chex.assert_shape(list(queries), (batch, length))
+    chex.assert_shape(keys, (batch, None))
+    chex.assert_type([k, v], q.dtype)
+    chex.assert_type([*queries, keys], int)
+    chex.assert_is_divisible(heads, kv_heads)
+    chex.assert_is_divisible(length, options.block_q)
+    chex.assert_is_divisible(keys.shape[1], options.block_k)
+
+
+def live_blocks(
+    queries: Queries, keys: KeyIndices, block_q: int, block_k: int
+) -> Bool[Array, "batch query_blocks key_blocks"]:
+    """Marks the pairs of blocks that need computing. In the others, no query sees any key."""
+    batch = keys.shape[0]
+    first = queries.first.reshape(batch, -1, 1, block_q).min(-1)
+    last = queries.last.reshape(batch, -1, 1, block_q).max(-1)
+    keys = keys.reshape(batch, 1, -1, block_k)
+    return (keys.min(-1) <= last) & (first <= keys.max(-1))
+
+
+def span(live: Bool[Array, "... blocks"]) -> Span:
+    """Finds the range that holds the true entries of the last axis. It is empty if none is."""
+    starts = live.argmax(-1)
+    ends = jnp.where(live.any(-1), live.shape[-1] - live[..., ::-1].argmax(-1), 0)
+    return Span(starts, ends)
