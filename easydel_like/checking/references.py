@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from einops import rearrange
 
 from easydel_core import noise
-from easydel_core.kernels.blockwise import HEAD_STRIDE
+from easydel_core.kernels.blocks import HEAD_STRIDE
 from easydel_core.loss import Objective
 from easydel_core.mesh import constrain
 
