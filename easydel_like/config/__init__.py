@@ -1,4 +1,4 @@
-"""The run configuration, and the YAML door into it."""
+"""The run configuration, and the YAML front end that reads axolotl's keys into it."""
 
 from easydel_core.errors import UserError
 from easydel_like.config.dataset import DatasetSpec

@@ -1,8 +1,9 @@
-"""The YAML door: axolotl's spellings, translated into the run configuration's keys."""
+"""The YAML front end: axolotl's spellings, translated into the run configuration's keys."""
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from easydel_core.errors import UserError
@@ -12,49 +13,70 @@ from easydel_like.config.refusals import Refusals
 from easydel_like.config.schema import AdapterKeys, RunConfig
 from easydel_like.console import log
 
-Keys = dict[str, Any]
+Keys = dict[str, Any]  # values as the user gave them, not yet checked
 SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
 SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+# The keys that an adapter's own configuration would set.
+LORA_KEYS = [key for key in AdapterKeys.model_fields if re.match("lora_(?!model_dir)|peft_", key)]
 
 
 def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: Refusals) -> Keys:
-    """The run configuration's keys, from axolotl's.
+    """Returns the run configuration's keys, given axolotl's.
 
     Each key is honoured, noted as having no effect, or left out and added to `refusals`. Unknown
     ones are kept, for the schema to refuse.
     """
-    merged = _renamed(keys, refusals) | _renamed(overrides, refusals)
+    merged = _renamed(keys, known.RENAMED, refusals) | _renamed(overrides, known.RENAMED, refusals)
     # A key with an empty value is unset.
-    result = {key: value for key, value in merged.items() if not _is_empty(value) or not _is_known(key)}
-    idle: list[str] = []
-    for flatten in (_counts, _fsdp, _optimizer, _schedule, _plugins, _drop_foreign):
-        flatten(result, idle, refusals)
+    result = {
+        key: value for key, value in merged.items() if not _is_empty(value) or not _is_known(key)
+    }
+    no_effect: list[str] = []
+    _translate_counts(result)
+    _translate_batch_size(result, refusals)
+    _translate_fsdp(result, no_effect, refusals)
+    _translate_optimizer(result, no_effect, refusals)
+    _translate_schedule(result, refusals)
+    _drop_plugins(result, no_effect, refusals)
+    _drop_foreign_keys(result, no_effect, refusals)
     for key in ("datasets", "test_datasets"):
         if key in result:
-            result[key] = _sources(key, result[key], idle, refusals)
+            result[key] = _dataset_entries(key, result[key], no_effect, refusals)
     for key, convert in CONVERSIONS.items():
         if key in result:
             with refusals.collecting():
                 result[key] = convert(key, result.pop(key))
-    idle += _overruled(result)
-    if idle and not refusals:
-        note_no_effect(list(dict.fromkeys(idle)))
+    no_effect += _overruled(result)
+    if not refusals:
+        note_no_effect(no_effect)
     return result
 
 
-def note_no_effect(names: list[str]) -> None:
-    log.info("No effect here: %s.", ", ".join(names))
+def note_no_effect(names: Iterable[str]) -> None:
+    """Tells the user which settings change nothing here, if there are any."""
+    if distinct := list(dict.fromkeys(names)):
+        log.info("No effect here: %s.", ", ".join(distinct))
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
 def _is_known(key: str) -> bool:
-    return key in RunConfig.model_fields or key in known.NO_EFFECT or key in known.UNSUPPORTED or key in known.DERIVED
+    tables = (RunConfig.model_fields, known.NO_EFFECT, known.UNSUPPORTED, known.DERIVED)
+    return any(key in table for table in tables)
 
 
-def _renamed(keys: Mapping[str, Any], refusals: Refusals, spellings: Mapping[str, str] = known.RENAMED) -> Keys:
+def _without_empty(block: Mapping[str, Any]) -> Keys:
+    return {key: value for key, value in block.items() if not _is_empty(value)}
+
+
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _renamed(keys: Mapping[str, Any], spellings: Mapping[str, str], refusals: Refusals) -> Keys:
+    """Returns the keys under our names, and refuses two spellings of one key that differ."""
     result: Keys = {}
     for given, value in keys.items():
         key = spellings.get(given, str(given))
@@ -66,191 +88,254 @@ def _renamed(keys: Mapping[str, Any], refusals: Refusals, spellings: Mapping[str
     return result
 
 
-def _drop_foreign(keys: Keys, idle: list[str], refusals: Refusals) -> None:
-    for key in list(keys):
-        if key in known.NO_EFFECT:
-            idle.append(key)
-            del keys[key]
-        elif key in known.UNSUPPORTED and keys.pop(key):
-            refusals.add(f"{key} is not supported. {known.UNSUPPORTED[key] or 'Remove it.'}")
-
-
-def _block(keys: Keys, name: str, refusals: Refusals) -> Keys:
+def _pop_block(keys: Keys, name: str, refusals: Refusals) -> Keys:
+    """Removes a nested block, such as `optim_args`, and returns the keys that it sets."""
     block = keys.pop(name, {})
     if not isinstance(block, Mapping):
         refusals.add(f"{name} is {block!r}: expected keys and values.")
         return {}
-    return {key: value for key, value in block.items() if not _is_empty(value)}
+    return _without_empty(block)
 
 
-def _counts(keys: Keys, idle: list[str], refusals: Refusals) -> None:
+# The steps of `translate`. Each changes `keys` in place.
+
+
+def _translate_counts(keys: Keys) -> None:
     for key in known.UNSET_AT_ZERO:
-        if keys.get(key) in ((0, -1) if key == "max_steps" else (0,)):
+        if keys.get(key) == 0:
             del keys[key]
-    if keys.get("save_strategy") == "steps" and not keys.keys() & {"save_steps", "saves_per_epoch"}:
+    if keys.get("max_steps") == -1:
+        del keys["max_steps"]
+    has_interval = "save_steps" in keys or "saves_per_epoch" in keys
+    if keys.get("save_strategy") == "steps" and not has_interval:
         keys["save_steps"] = known.DEFAULT_SAVE_STEPS
-    if (rows := keys.pop("batch_size", None)) is None:
-        return
-    # It is the rows of one device in an update.
-    passes, micro = keys.get("gradient_accumulation_steps"), keys.get("micro_batch_size")
-    divisor = micro or passes or 1
-    if (
-        not (isinstance(rows, int) and isinstance(divisor, int))
-        or rows % divisor
-        or (micro and passes and micro * passes != rows)
-    ):
-        refusals.add(f"batch_size is {rows!r}, but it is micro_batch_size × gradient_accumulation_steps. Remove it.")
-        return
-    keys["micro_batch_size" if passes and not micro else "gradient_accumulation_steps"] = rows // divisor
 
 
-def _fsdp(keys: Keys, idle: list[str], refusals: Refusals) -> None:
+def _translate_batch_size(keys: Keys, refusals: Refusals) -> None:
+    """Splits `batch_size`, which is one device's rows in an update, into micro-batches."""
+    rows = keys.pop("batch_size", None)
+    if rows is None:
+        return
+    size = keys.get("micro_batch_size")
+    accumulation = keys.get("gradient_accumulation_steps")
+    divisor = size or accumulation or 1
+    divides = isinstance(rows, int) and isinstance(divisor, int) and rows % divisor == 0
+    if not divides or (size and accumulation and size * accumulation != rows):
+        refusals.add(
+            f"batch_size is {rows!r}, but it is micro_batch_size × gradient_accumulation_steps. "
+            "Remove it."
+        )
+    elif accumulation and not size:
+        keys["micro_batch_size"] = rows // divisor
+    else:
+        keys["gradient_accumulation_steps"] = rows // divisor
+
+
+def _translate_fsdp(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
     modes = keys.pop("fsdp", [])
-    modes = modes.split() if isinstance(modes, str) else modes if isinstance(modes, list) else []
-    block = {key.removeprefix("fsdp_"): (key, value) for key, value in _block(keys, "fsdp_config", refusals).items()}
-    if block.pop("offload_params", ("", False))[1] or "offload" in modes:
-        keys.setdefault("fsdp_offload_params", True)
-    if block.pop("activation_checkpointing", ("", False))[1]:
-        keys.setdefault("gradient_checkpointing", True)
-    for name, (spelled, _) in block.items():
-        if name not in known.FSDP_NO_EFFECT:
-            refusals.add(f"fsdp_config.{spelled} is not supported. Remove it; sharding_array sets the sharding.")
+    if isinstance(modes, str):
+        modes = modes.split()
+    elif not isinstance(modes, list):
+        modes = []
     if modes:
-        idle.append("fsdp (sharding_array sets the sharding, which is full by default)")
-    idle += [f"fsdp_config.{spelled}" for spelled, _ in block.values()]
+        no_effect.append("fsdp (sharding_array sets the sharding, which is full by default)")
+    if "offload" in modes:
+        keys.setdefault("fsdp_offload_params", True)
+    for spelled, value in _pop_block(keys, "fsdp_config", refusals).items():
+        name = spelled.removeprefix("fsdp_")
+        if name in known.FSDP_SWITCHES:
+            if value:
+                keys.setdefault(known.FSDP_SWITCHES[name], True)
+        elif name in known.FSDP_NO_EFFECT:
+            no_effect.append(f"fsdp_config.{spelled}")
+        else:
+            refusals.add(
+                f"fsdp_config.{spelled} is not supported. "
+                "Remove it; sharding_array sets the sharding."
+            )
 
 
-def _optimizer(keys: Keys, idle: list[str], refusals: Refusals) -> None:
+def _translate_optimizer(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
     name = keys.get("optimizer")
     if name is not None and not isinstance(name, str):
         keys["optax_transform"] = keys.pop("optimizer")
     elif name in known.OPTIMIZERS:
-        keys["optimizer"] = known.OPTIMIZERS[name]
-        if re.search("bit|paged", name):
-            idle.append(f"the paging or quantised state of {name} (it runs as plain {keys['optimizer']})")
-    for key, value in _block(keys, "optim_args", refusals).items():
+        plain = known.OPTIMIZERS[name]
+        keys["optimizer"] = plain
+        if "bit" in name or "paged" in name:
+            no_effect.append(f"the paging or quantised state of {name} (it runs as plain {plain})")
+    for key, value in _pop_block(keys, "optim_args", refusals).items():
         if key == "momentum":
             keys[key] = value
         else:
-            refusals.add(f"optim_args.{key} is not supported. From Python, pass an optax transform as optimizer.")
+            refusals.add(
+                f"optim_args.{key} is not supported. "
+                "From Python, pass an optax transform as optimizer."
+            )
 
 
-def _schedule(keys: Keys, idle: list[str], refusals: Refusals) -> None:
+def _translate_schedule(keys: Keys, refusals: Refusals) -> None:
     name = keys.get("lr_scheduler")
     if isinstance(name, str):
         keys["lr_scheduler"] = known.SCHEDULERS.get(name, name)
-    for key, value in _block(keys, "lr_scheduler_kwargs", refusals).items():
+    for key, value in _pop_block(keys, "lr_scheduler_kwargs", refusals).items():
         if key in known.SCHEDULER_ARGUMENTS:
             keys[known.SCHEDULER_ARGUMENTS[key]] = value
         else:
-            refusals.add(f"lr_scheduler_kwargs.{key} is not supported. Use {', '.join(known.SCHEDULER_ARGUMENTS)}.")
+            valid = ", ".join(known.SCHEDULER_ARGUMENTS)
+            refusals.add(f"lr_scheduler_kwargs.{key} is not supported. Use {valid}.")
     warmup = keys.get("warmup_steps")
     if isinstance(warmup, float) and 0 < warmup < 1 and "warmup_ratio" not in keys:
         keys["warmup_ratio"] = keys.pop("warmup_steps")
 
 
-def _plugins(keys: Keys, idle: list[str], refusals: Refusals) -> None:
-    for plugin in _listed("plugins", keys.pop("plugins", [])):
-        if not str(plugin).endswith(known.KERNEL_PLUGINS):
+def _drop_plugins(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
+    for plugin in _as_list(keys.pop("plugins", [])):
+        if str(plugin).endswith(known.KERNEL_PLUGINS):
+            no_effect.append(f"{plugin} (the loss is always fused, and XLA fuses the rest)")
+        else:
             refusals.add(f"The plugin {plugin} is not supported. Remove it.")
-        idle.append(f"{plugin} (the loss is always fused, and XLA fuses the rest)")
+
+
+def _drop_foreign_keys(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
+    for key in list(keys):
+        if key in known.NO_EFFECT:
+            no_effect.append(key)
+            del keys[key]
+        elif key in known.UNSUPPORTED:
+            value = keys.pop(key)
+            if value:
+                refusals.add(f"{key} is not supported. {known.UNSUPPORTED[key] or 'Remove it.'}")
 
 
 def _overruled(keys: Keys) -> list[str]:
-    """Valid keys that another key's value leaves with nothing to do."""
+    """Returns the valid keys that another key's value leaves with no effect, and why."""
+    found: list[str] = []
+
+    def overrule(names: Iterable[str], reason: str) -> None:
+        found.extend(f"{name} ({reason})" for name in names if keys.get(name))
+
     optimizer = keys.get("optimizer", "adamw")
     schedule = keys.get("lr_scheduler")
-    factors = [key for key in AdapterKeys.model_fields if re.match("lora_(?!model_dir)|peft_", key)]
-    rules = [
-        ("there is no adapter", "adapter" not in keys, factors),
-        ("lora_model_dir sets it", "lora_model_dir" in keys, factors),
-        ("max_steps is set", "max_steps" in keys, ["num_epochs"]),
-        (f"{optimizer} does not use it", optimizer != "adamw", ["adam_epsilon"]),
-        (f"{optimizer} does not use it", optimizer not in ("adamw", "lion"), ["adam_beta1", "adam_beta2"]),
-        (f"{optimizer} does not use it", optimizer != "sgd", ["momentum"]),
-        ("the optax transform sets it", "optax_transform" in keys, known.BUILT_IN_OPTIMIZER_KEYS),
-        ("only warmup_stable_decay uses it", schedule != "warmup_stable_decay", known.DECAY_KEYS),
-        ("the rate is constant", schedule in ("constant", "constant_with_warmup"), ["min_lr_ratio"]),
-        ("loraplus_lr_ratio is unset", "loraplus_lr_ratio" not in keys, ["loraplus_lr_embedding"]),
-        ("use_scan_mlp is off", not keys.get("use_scan_mlp"), ["scan_mlp_chunk_size"]),
-    ]
-    return [f"{key} ({why})" for why, applies, names in rules if applies for key in names if keys.get(key)]
+    if "adapter" not in keys:
+        overrule(LORA_KEYS, "there is no adapter")
+    if "lora_model_dir" in keys:
+        overrule(LORA_KEYS, "lora_model_dir sets it")
+    if "max_steps" in keys:
+        overrule(["num_epochs"], "max_steps is set")
+    if optimizer != "adamw":
+        overrule(["adam_epsilon"], f"{optimizer} does not use it")
+    if optimizer not in ("adamw", "lion"):
+        overrule(["adam_beta1", "adam_beta2"], f"{optimizer} does not use it")
+    if optimizer != "sgd":
+        overrule(["momentum"], f"{optimizer} does not use it")
+    if "optax_transform" in keys:
+        overrule(known.BUILT_IN_OPTIMIZER_KEYS, "the optax transform sets it")
+    if schedule != "warmup_stable_decay":
+        overrule(known.DECAY_KEYS, "only warmup_stable_decay uses it")
+    if schedule in ("constant", "constant_with_warmup"):
+        overrule(["min_lr_ratio"], "the rate is constant")
+    if "loraplus_lr_ratio" not in keys:
+        overrule(["loraplus_lr_embedding"], "loraplus_lr_ratio is unset")
+    if not keys.get("use_scan_mlp"):
+        overrule(["scan_mlp_chunk_size"], "use_scan_mlp is off")
+    return found
 
 
-def _listed(key: str, value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+# Entries of `datasets` and `test_datasets`.
 
 
-def _sources(key: str, value: Any, idle: list[str], refusals: Refusals) -> list[Any]:
-    """Accepts entries, paths and in-memory data; a list of dicts that name no source is itself the rows."""
-
-    def is_entry(item: Any) -> bool:
-        return isinstance(item, dict) and bool({"path", "data"} & item.keys())
-
-    def entry(item: Any) -> Any:
-        if isinstance(item, str | os.PathLike):
-            return {"path": os.fspath(item)}
-        if is_entry(item):
-            return _entry(key, item, idle, refusals)
-        return item if isinstance(item, DatasetSpec) else {"data": item}
-
-    items = _listed(key, value)
-    if items and type(items[0]) is dict and not is_entry(items[0]):
-        if items[0].keys() <= DatasetSpec.model_fields.keys():
+def _dataset_entries(
+    key: str, value: object, no_effect: list[str], refusals: Refusals
+) -> list[Keys | DatasetSpec]:
+    """Returns the entries for a value, which may hold entries, paths and data in memory."""
+    items = _as_list(value)
+    first = items[0] if items else None
+    if type(first) is dict and not _is_entry(first):  # the list is itself the rows
+        if first.keys() <= DatasetSpec.model_fields.keys():
             refusals.add(f"The first entry of {key} has no path. Add one.")
         return [{"data": items}]
-    return [entry(item) for item in items]
+    entries: list[Keys | DatasetSpec] = []
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            entries.append({"path": os.fspath(item)})
+        elif _is_entry(item):
+            entries.append(_translate_entry(key, item, no_effect, refusals))
+        elif isinstance(item, DatasetSpec):
+            entries.append(item)
+        else:
+            entries.append({"data": item})
+    return entries
 
 
-def _entry(key: str, given: Keys, idle: list[str], refusals: Refusals) -> Keys:
-    entry = _filled(key, _renamed(given, refusals, known.ENTRY_RENAMED))
+def _is_entry(item: object) -> bool:
+    return isinstance(item, dict) and ("path" in item or "data" in item)
+
+
+def _translate_entry(key: str, given: Keys, no_effect: list[str], refusals: Refusals) -> Keys:
+    entry = _without_empty(_renamed(given, known.ENTRY_RENAMED, refusals))
     for name, remedy in known.ENTRY_UNSUPPORTED.items():
         if entry.pop(name, None):
             refusals.add(f"{name} in {key} is not supported. {remedy or 'Remove it.'}")
-    idle += [f"{name} in {key}" for name in known.ENTRY_NO_EFFECT if entry.pop(name, None) is not None]
-    for name, convert in (("type", _filled), ("chat_template", _template)):
-        if name in entry:
-            entry[name] = convert(name, entry[name])
+    for name in known.ENTRY_NO_EFFECT:
+        if entry.pop(name, None) is not None:
+            no_effect.append(f"{name} in {key}")
+    if "type" in entry:
+        entry["type"] = _convert_block("type", entry["type"])
+    if "chat_template" in entry:
+        entry["chat_template"] = _convert_template("chat_template", entry["chat_template"])
     return entry
 
 
-def _filled(key: str, block: Any) -> Any:
-    return {name: value for name, value in block.items() if not _is_empty(value)} if isinstance(block, dict) else block
+# Conversions of one key's value. What they do not recognise is left for the schema to refuse.
 
 
-def _template(key: str, name: Any) -> Any:
-    if name not in known.FAMILY_TEMPLATES:
-        return name
-    log.info("%s: %s stands for the tokenizer's own template.", key, name)
+def _convert_block(key: str, value: object) -> object:
+    return _without_empty(value) if isinstance(value, dict) else value
+
+
+def _convert_template(key: str, value: object) -> object:
+    if value not in known.FAMILY_TEMPLATES:
+        return value
+    log.info("%s: %s stands for the tokenizer's own template.", key, value)
     return "tokenizer_default"
 
 
-def _seconds(key: str, value: Any) -> Any:
+def _convert_time(key: str, value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", value.strip().lower())
-    if not match or (match[2] and match[2] not in SECONDS):
-        raise UserError(f"{key} is {value!r}: expected seconds, or a time such as '50min' or '23h'.")
-    return float(match[1]) * SECONDS.get(match[2], 1)
+    match = re.fullmatch(r"(?P<number>\d+(?:\.\d+)?) *(?P<unit>[a-z]*)", value.strip().lower())
+    if not match or (match["unit"] or "s") not in SECONDS:
+        raise UserError(
+            f"{key} is {value!r}: expected seconds, or a time such as '50min' or '23h'."
+        )
+    return float(match["number"]) * SECONDS[match["unit"] or "s"]
 
 
-def _spelled(spellings: Mapping[Any, Any]) -> Callable[[str, Any], Any]:
-    return lambda key, value: spellings.get(value, value) if isinstance(value, str | bool) else value
+def _convert_axes(key: str, value: object) -> object:
+    if isinstance(value, str) and "," in value:
+        return value.strip("()[] ").split(",")
+    return value
 
 
-def _axes(key: str, value: Any) -> Any:
-    return value.strip("()[] ").split(",") if isinstance(value, str) and "," in value else value
+def _convert_list(key: str, value: object) -> object:
+    return _as_list(value)
 
 
-CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
-    "special_tokens": _filled,
-    "chat_template": _template,
-    "save_interval": _seconds,
-    "training_time": _seconds,
-    "sharding_array": _axes,
-    "sample_prompts": _listed,
-    "attn_mechanism": _spelled(known.ATTENTION_MECHANISMS),
-    "gradient_checkpointing": _spelled(known.RECOMPUTATION_POLICIES),
-    "eval_strategy": _spelled({False: "no"}),  # YAML reads a bare `no` as false
-    "save_strategy": _spelled({False: "no"}),
+def _convert_spelling(spellings: Mapping[Any, object], key: str, value: object) -> object:
+    return spellings.get(value, value) if isinstance(value, str | bool) else value
+
+
+CONVERSIONS: dict[str, Callable[[str, object], object]] = {
+    "special_tokens": _convert_block,
+    "chat_template": _convert_template,
+    "save_interval": _convert_time,
+    "training_time": _convert_time,
+    "sharding_array": _convert_axes,
+    "sample_prompts": _convert_list,
+    "attn_mechanism": partial(_convert_spelling, known.ATTENTION_MECHANISMS),
+    "gradient_checkpointing": partial(_convert_spelling, known.RECOMPUTATION_POLICIES),
+    # YAML reads a bare `no` as false.
+    "eval_strategy": partial(_convert_spelling, {False: "no"}),
+    "save_strategy": partial(_convert_spelling, {False: "no"}),
 }

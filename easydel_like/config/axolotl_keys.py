@@ -12,84 +12,129 @@ RENAMED = {
 }
 # Axolotl takes 0 in these, and -1 in max_steps, for unset.
 UNSET_AT_ZERO = (
-    "max_steps", "eval_steps", "evals_per_epoch", "save_steps", "saves_per_epoch", "early_stopping_patience",
+    "max_steps",
+    "eval_steps",
+    "evals_per_epoch",
+    "save_steps",
+    "saves_per_epoch",
+    "early_stopping_patience",
     "logging_steps",
-)  # fmt: skip
-DEFAULT_SAVE_STEPS = 500  # transformers'
+)
+DEFAULT_SAVE_STEPS = 500  # as in transformers
 
-# Of an entry of `datasets`.
+# Keys of an entry of `datasets`.
 ENTRY_RENAMED = {"train_on_split": "split", "conversation": "chat_template"}
 ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict")
 ENTRY_UNSUPPORTED = {
     **dict.fromkeys(("shards", "shards_idx"), "Take a part with split, such as 'train[:10%]'."),
     **dict.fromkeys(("field_human", "field_model"), "Name the speakers under roles."),
     **dict.fromkeys(("field_chosen", "field_rejected"), "Only SFT is."),
-    **dict.fromkeys(("message_field_training_detail", "split_thinking", "input_transform", "skip"), ""),
+    **dict.fromkeys(
+        ("message_field_training_detail", "split_thinking", "input_transform", "skip"), ""
+    ),
 }
 # Axolotl's copies of templates that these families' tokenizers carry.
-FAMILY_TEMPLATES = ("qwen_25", "qwen3", "phi_35", "phi_4", "llama3_2_vision", "mistral_v2v3", "mistral_v3_tekken")
+FAMILY_TEMPLATES = (
+    "qwen_25",
+    "qwen3",
+    "phi_35",
+    "phi_4",
+    "llama3_2_vision",
+    "mistral_v2v3",
+    "mistral_v3_tekken",
+)
 
 # Keys that turn into other keys.
-DERIVED = frozenset({"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"})
+DERIVED = frozenset(
+    {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
+)
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
 NO_EFFECT = frozenset(
     """
-    strict debug local_rank device device_map model_type type_of_model tokenizer_type tokenizer_use_fast
-    base_model_config is_llama_derived_model is_mistral_derived_model is_qwen_derived_model tf32 flash_attention
-    xformers_attention sdp_attention flex_attention eager_attention attn_implementation flash_attn_cross_entropy
-    flash_attn_rms_norm flash_attn_fuse_qkv flash_attn_fuse_mlp gradient_checkpointing_kwargs activation_offloading
-    liger_rope liger_rms_norm liger_layer_norm liger_glu_activation liger_swiglu liger_cross_entropy
-    liger_fused_linear_cross_entropy cut_cross_entropy chunked_cross_entropy lora_mlp_kernel lora_qkv_kernel
-    lora_o_kernel lora_fan_in_fan_out lora_on_cpu torch_compile torch_compile_backend torch_compile_mode deepspeed
-    fsdp_version ddp ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers dataset_processes
-    dataset_num_proc dataset_keep_in_memory dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
-    sample_packing_group_size sample_packing_bin_size sample_packing_eff_est group_by_length remove_unused_columns
-    save_safetensors save_only_model save_first_step gpu_memory_limit max_memory low_cpu_mem_usage bnb_config_kwargs
-    hf_use_auth_token wandb_watch wandb_log_model wandb_run_id loss_watchdog_threshold loss_watchdog_patience
-    eval_table_max_new_tokens include_tokens_per_second gc_steps block_b tokenizer_legacy is_falcon_derived_model
-    flash_optimum sage_attention unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_qkv unsloth_lora_o
-    unsloth_rms_norm unsloth_rope chunked_cross_entropy_num_chunks tiled_mlp_num_shards
-    embeddings_skip_upcast qlora_sharded_model_loading peft_autocast_adapter_dtype fsdp_final_state_dict_type
-    deepcompile torchdistx_path torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
-    skip_prepare_dataset include_tkps experimental_skip_move_to_device tokenizer_save_jinja_files use_kernels
-    dataloader_persistent_workers streaming_multipack_buffer_size merge_lora_method
+    strict debug local_rank device device_map model_type type_of_model tokenizer_type
+    tokenizer_use_fast base_model_config is_llama_derived_model is_mistral_derived_model
+    is_qwen_derived_model tf32 flash_attention xformers_attention sdp_attention flex_attention
+    eager_attention attn_implementation flash_attn_cross_entropy flash_attn_rms_norm
+    flash_attn_fuse_qkv flash_attn_fuse_mlp gradient_checkpointing_kwargs activation_offloading
+    liger_rope liger_rms_norm liger_layer_norm liger_glu_activation liger_swiglu
+    liger_cross_entropy liger_fused_linear_cross_entropy cut_cross_entropy chunked_cross_entropy
+    lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_fan_in_fan_out lora_on_cpu torch_compile
+    torch_compile_backend torch_compile_mode deepspeed fsdp_version ddp ddp_timeout
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers dataset_processes
+    dataset_num_proc dataset_keep_in_memory dataloader_num_workers dataloader_pin_memory
+    dataloader_prefetch_factor sample_packing_group_size sample_packing_bin_size
+    sample_packing_eff_est group_by_length remove_unused_columns save_safetensors
+    save_only_model save_first_step gpu_memory_limit max_memory low_cpu_mem_usage
+    bnb_config_kwargs hf_use_auth_token wandb_watch wandb_log_model wandb_run_id
+    loss_watchdog_threshold loss_watchdog_patience eval_table_max_new_tokens
+    include_tokens_per_second gc_steps block_b tokenizer_legacy is_falcon_derived_model
+    flash_optimum sage_attention unsloth_cross_entropy_loss unsloth_lora_mlp unsloth_lora_qkv
+    unsloth_lora_o unsloth_rms_norm unsloth_rope chunked_cross_entropy_num_chunks
+    tiled_mlp_num_shards embeddings_skip_upcast qlora_sharded_model_loading
+    peft_autocast_adapter_dtype fsdp_final_state_dict_type deepcompile torchdistx_path
+    torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
+    skip_prepare_dataset include_tkps experimental_skip_move_to_device
+    tokenizer_save_jinja_files use_kernels dataloader_persistent_workers
+    streaming_multipack_buffer_size merge_lora_method
     """.split()  # noqa: SIM905
 )
 
+# Keys of `fsdp_config`, without their `fsdp_` prefix.
+FSDP_SWITCHES = {
+    "offload_params": "fsdp_offload_params",
+    "activation_checkpointing": "gradient_checkpointing",
+}
 FSDP_NO_EFFECT = frozenset(
     """
-    limit_all_gathers sync_module_states use_orig_params cpu_ram_efficient_loading auto_wrap_policy version
-    transformer_layer_cls_to_wrap state_dict_type final_state_dict_type sharding_strategy backward_prefetch
-    forward_prefetch reshard_after_forward min_num_params cpu_offload_pin_memory
+    limit_all_gathers sync_module_states use_orig_params cpu_ram_efficient_loading
+    auto_wrap_policy version transformer_layer_cls_to_wrap state_dict_type final_state_dict_type
+    sharding_strategy backward_prefetch forward_prefetch reshard_after_forward min_num_params
+    cpu_offload_pin_memory
     """.split()  # noqa: SIM905
 )
 
 # Refused when set to anything true, each with its remedy if it has one.
 UNSUPPORTED = dict.fromkeys(
     """
-    neftune_noise_alpha relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers lisa_step_interval gptq qat
-    fp8 s2_attention peft loftq_config curriculum_sampling dataset_exact_deduplication dataset_shard_num
-    dataset_shard_idx auto_find_batch_size embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup lr_div_factor
-    cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides default_system_message
-    fix_untrained_tokens do_bench_eval do_causal_lm_eval eval_causal_lm_metrics processor_type dataloader_drop_last
-    lora_target_parameters peft_layer_replication use_ray use_mlflow mlflow_tracking_uri
-    mlflow_experiment_name use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
-    jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize gptq_model_v1 quantization
-    noisy_embedding_alpha max_packed_sequence_len sample_packing_sequentially min_sample_len eval_sequence_len
-    pretrain_multipack_attn pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
-    mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config optim_target_modules adam_beta3
-    adam_epsilon2 bench_dataset image_size reinit_weights use_dynamic_finetuning use_trackio hf_mlflow_log_artifacts
-    mlflow_run_name heads_k_stride ring_attn_func spectrum_top_fraction lm_eval_tasks llmcompressor
+    neftune_noise_alpha relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
+    lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
+    dataset_exact_deduplication dataset_shard_num dataset_shard_idx auto_find_batch_size
+    embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup lr_div_factor
+    cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides
+    default_system_message fix_untrained_tokens do_bench_eval do_causal_lm_eval
+    eval_causal_lm_metrics processor_type dataloader_drop_last lora_target_parameters
+    peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
+    use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
+    jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
+    gptq_model_v1 quantization noisy_embedding_alpha max_packed_sequence_len
+    sample_packing_sequentially min_sample_len eval_sequence_len pretrain_multipack_attn
+    pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
+    mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config
+    optim_target_modules adam_beta3 adam_epsilon2 bench_dataset image_size reinit_weights
+    use_dynamic_finetuning use_trackio hf_mlflow_log_artifacts mlflow_run_name heads_k_stride
+    ring_attn_func spectrum_top_fraction lm_eval_tasks llmcompressor
     """.split(),  # noqa: SIM905
     "",
 ) | {
-    **dict.fromkeys(("rl", "rl_beta", "trl", "reward_model", "dpo_beta", "orpo_alpha"), "Only SFT is."),
-    **dict.fromkeys(("process_reward_model", "num_labels", "simpo_gamma", "kd_trainer", "vllm"), "Only SFT is."),
-    **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
-    **dict.fromkeys(("hub_model_id", "hub_strategy", "push_dataset_to_hub"), "Upload output_dir with `hf upload`."),
     **dict.fromkeys(
-        ("sequence_parallel_degree", "context_parallel_size", "tensor_parallel_size", "dp_shard_size"),
+        ("rl", "rl_beta", "trl", "reward_model", "dpo_beta", "orpo_alpha"), "Only SFT is."
+    ),
+    **dict.fromkeys(
+        ("process_reward_model", "num_labels", "simpo_gamma", "kd_trainer", "vllm"), "Only SFT is."
+    ),
+    **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
+    **dict.fromkeys(
+        ("hub_model_id", "hub_strategy", "push_dataset_to_hub"),
+        "Upload output_dir with `hf upload`.",
+    ),
+    **dict.fromkeys(
+        (
+            "sequence_parallel_degree",
+            "context_parallel_size",
+            "tensor_parallel_size",
+            "dp_shard_size",
+        ),
         "Set sharding_array: [dp, fsdp, tp, sp].",
     ),
     "dp_replicate_size": "Set sharding_array: [dp, fsdp, tp, sp].",
@@ -105,14 +150,15 @@ KERNEL_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
 OPTIMIZERS = {
     **dict.fromkeys(
         """
-        adamw_torch adamw_torch_fused adamw_torch_xla adamw_hf adamw_apex_fused adamw_bnb_8bit adamw_8bit
-        adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit adamw_anyprecision
-        optimi_adamw ao_adamw_8bit ao_adamw_4bit
+        adamw_torch adamw_torch_fused adamw_torch_xla adamw_hf adamw_apex_fused adamw_bnb_8bit
+        adamw_8bit adamw_torch_8bit adamw_torch_4bit paged_adamw_32bit paged_adamw_8bit
+        adamw_anyprecision optimi_adamw ao_adamw_8bit ao_adamw_4bit
         """.split(),  # noqa: SIM905
         "adamw",
     ),
     **dict.fromkeys(
-        ("lionw", "lion_pytorch", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"), "lion"
+        ("lionw", "lion_pytorch", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"),
+        "lion",
     ),
 }
 BUILT_IN_OPTIMIZER_KEYS = ["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"]
@@ -126,7 +172,7 @@ SCHEDULER_ARGUMENTS = {
 }
 DECAY_KEYS = ["decay_steps", "decay_type"]
 
-# EasyDeL's spellings, which the YAML door accepts too.
+# EasyDeL's spellings, which a YAML file may use too.
 ATTENTION_MECHANISMS = {
     "normal": "vanilla",
     "sharded_vanilla": "vanilla",
@@ -139,5 +185,6 @@ RECOMPUTATION_POLICIES = {
     "everything_saveable": False,
     "checkpoint_dots": False,
     "checkpoint_dots_with_no_batch_dims": False,
-    **dict.fromkeys(("offload", "offload_disk", "unsloth"), True),  # axolotl's; each also recomputes every layer
+    # These are axolotl's. Each of them also recomputes every layer.
+    **dict.fromkeys(("offload", "offload_disk", "unsloth"), True),
 }

@@ -1,46 +1,71 @@
-"""A YAML file or a dict in, a checked `RunConfig` out."""
+"""Turning a YAML file or a dict into a checked `RunConfig`."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from easydel_core.errors import did_you_mean
 from easydel_like.config import axolotl
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
-from easydel_like.config.schema import RunConfig, TaskSpec
+from easydel_like.config.schema import RunConfig, TaskSpec, given_keys
 from easydel_like.config.yaml_file import read_yaml
 
 ConfigSource = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
-ENTRY_KEYS: dict[str, type[BaseModel]] = {"datasets": DatasetSpec, "test_datasets": DatasetSpec, "eval_tasks": TaskSpec}
+# The keys that hold a list of entries, with the class of an entry.
+ENTRY_KEYS: dict[str, type[BaseModel]] = {
+    "datasets": DatasetSpec,
+    "test_datasets": DatasetSpec,
+    "eval_tasks": TaskSpec,
+}
 
 
 def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunConfig:
-    """Reads axolotl's vocabulary from a YAML file or a dict; keyword arguments replace its keys."""
+    """Reads and checks a run's configuration, without loading a model or data.
+
+    Args:
+      source: A YAML file's path, a dict of its keys, or a `RunConfig`. The keys are those of
+        docs/configuration.md, or axolotl's spellings of them.
+      **overrides: Keys that replace those of `source`.
+
+    Returns:
+      The frozen configuration.
+
+    Raises:
+      UserError: Some keys are unknown, unsupported or wrong. It names them all.
+
+    Example:
+      >>> config = easydel_like.load_config("job.yaml", learning_rate=1e-4)
+    """
     return read_config(source, overrides)
 
 
-def read_config(source: ConfigSource | None, overrides: Mapping[str, Any], *, needs_base: bool = True) -> RunConfig:
-    """A model whose weights are given in memory needs no `base_model`."""
-    where = ""
-    defaults: dict[str, Any] = {} if needs_base else {"base_model": ""}
+def read_config(
+    source: ConfigSource | None, overrides: Mapping[str, Any], *, needs_base: bool = True
+) -> RunConfig:
+    """Does the work of `load_config`. A model that is given in memory needs no `base_model`."""
+    error_prefix = ""
     if isinstance(source, RunConfig):
         if not overrides:
             return source
-        keys = {key: getattr(source, key) for key in source.model_fields_set}
+        keys = given_keys(source)
     elif source is None or isinstance(source, Mapping):
         keys = dict(source or {})
     else:
-        keys, where = read_yaml(source), f"{os.fspath(source)}: "
+        keys = read_yaml(source)
+        error_prefix = f"{os.fspath(source)}: "
     refusals = Refusals()
     translated = axolotl.translate(keys, overrides, refusals)
+    if not needs_base:
+        translated.setdefault("base_model", "")
     try:
-        config = RunConfig(**defaults | translated)
+        config = RunConfig(**translated)
     except ValidationError as error:
-        refusals.add("\n".join(_explain(error.errors())))
-    refusals.raise_all(where)
+        refusals.add(_explain(error.errors()))
+    refusals.raise_all(error_prefix)
     return config
 
 
@@ -52,27 +77,39 @@ def check_each_key(keys: Mapping[str, Any], refusals: Refusals) -> None:
     try:
         RunConfig.model_validate({"base_model": ""} | axolotl.translate(keys, {}, refusals))
     except ValidationError as error:
-        of_one_key = [problem for problem in error.errors() if problem["loc"]]
-        refusals.add("\n".join(_explain(of_one_key)))
+        refusals.add(_explain(problem for problem in error.errors() if problem["loc"]))
 
 
-def _explain(problems: Iterable[Mapping[str, Any]]) -> list[str]:
-    """A line per key. A key with several allowed types fails once for each, so those are joined."""
-    reasons: dict[str, list[str]] = {}
+def _explain(problems: Iterable[ErrorDetails]) -> str:
+    """Returns a line for each wrong key.
+
+    A key with several allowed types fails once for each, so its reasons are joined.
+    """
+    reasons: dict[str, list[str]] = {}  # by the start of the line
     for problem in problems:
-        location = problem["loc"]
-        entry = ENTRY_KEYS.get(str(location[0])) if len(location) > 1 else None
-        key = ".".join(map(str, location[: 3 if entry else 1]))
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-        if problem["type"] == "extra_forbidden":
-            valid = entry.model_fields if entry else [*RunConfig.model_fields, *axolotl.SPELLINGS]
-            hint = did_you_mean(str(location[-1]), valid) or " docs/configuration.md lists the keys."
-            reasons[f"Unknown key {key!r}.{hint}"] = []
-        elif problem["type"] == "missing" and (len(location) == 1 or entry):
-            reasons[f"{key} is missing. Add it."] = []
-        elif not location:
-            reasons[reason] = []
-        else:
-            reason = "expected more items" if problem["type"] == "missing" else reason
-            reasons.setdefault(f"{key} is {problem['input']!r:.80}: ", []).append(reason)
-    return [start + "; or ".join(dict.fromkeys(ends)) for start, ends in reasons.items()]
+        start, reason = _describe(problem)
+        known = reasons.setdefault(start, [])
+        if reason and reason not in known:
+            known.append(reason)
+    return "\n".join(start + "; or ".join(ends) for start, ends in reasons.items())
+
+
+def _describe(problem: ErrorDetails) -> tuple[str, str | None]:
+    """Returns the start of a problem's line, and the reason that ends it if it needs one."""
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    location = [str(part) for part in problem["loc"]]
+    if not location:  # rules between keys
+        return reason, None
+    key, *inner = location
+    entry = ENTRY_KEYS.get(key) if inner else None
+    if entry:
+        key = ".".join(location[:3])  # such as datasets.0.path
+    if problem["type"] == "extra_forbidden":
+        valid = entry.model_fields if entry else [*RunConfig.model_fields, *axolotl.SPELLINGS]
+        hint = did_you_mean(location[-1], valid) or " docs/configuration.md lists the keys."
+        return f"Unknown key {key!r}.{hint}", None
+    if problem["type"] == "missing":
+        if entry or not inner:
+            return f"{key} is missing. Add it.", None
+        reason = "expected more items"
+    return f"{key} is {problem['input']!r:.80}: ", reason

@@ -7,7 +7,7 @@ from easydel_core.errors import UserError
 
 
 class Refusals:
-    """The messages so far. It is true if there are any."""
+    """Collects the messages of mistakes. It is true once it holds any."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -16,6 +16,7 @@ class Refusals:
         return bool(self._lines)
 
     def add(self, message: str) -> None:
+        """Records a mistake, or several with a line each."""
         self._lines += message.splitlines()
 
     @contextlib.contextmanager

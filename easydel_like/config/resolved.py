@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from easydel_like.config.schema import Count, Recomputation, RunConfig
+from easydel_like.config.schema import Count, Recomputation, RunConfig, given_keys
 
 
 class ResolvedConfig(RunConfig):
@@ -19,9 +19,8 @@ class ResolvedConfig(RunConfig):
     @classmethod
     def of(cls, config: RunConfig, **changes: Any) -> Self:
         """Returns `config` with the changes, none of which may leave an `auto`."""
-        return cls(**{key: getattr(config, key) for key in config.model_fields_set} | changes)
+        return cls(**given_keys(config) | changes)
 
     def replace(self, **changes: Any) -> RunConfig:  # type: ignore[override]
         """Returns a plain `RunConfig`, since a change may leave something to choose again."""
-        keys = {key: getattr(self, key) for key in self.model_fields_set}
-        return RunConfig(**keys).replace(**changes)
+        return RunConfig(**given_keys(self)).replace(**changes)

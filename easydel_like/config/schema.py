@@ -1,52 +1,70 @@
-"""The one run configuration. Every door translates into it, and docs/configuration.md is generated from it."""
+"""The one run configuration, into which every front end translates.
 
-from collections.abc import Mapping
+docs/configuration.md is generated from the fields and their docstrings.
+"""
+
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_serializer, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
+from pydantic_core import ErrorDetails
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.dataset import DatasetSpec
+from easydel_like.config.rules import broken_rules
 
 
-def _not_a_switch(value: Any) -> Any:
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
 class _FixedOnResume:
-    """Marks a key that shapes the data order, the loss, the trained state or the best evaluation."""
+    """Marks a key that shapes the data order, the loss, the trained state or the best step."""
 
 
 Value = TypeVar("Value")
 Fixed = Annotated[Value, _FixedOnResume]  # a resumed run must have the same value
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0)]
-TokenId = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_refuse_bool), Field(gt=0)]
+TokenId = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
+Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    """A group of keys. A subclass's docstring is its heading in the key reference."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+    )
 
 
 class ModelKeys(Section):
     """Model"""
 
     base_model: str
-    """A Hugging Face hub id or a folder."""
+    """The model to start from: a Hugging Face hub id or a folder."""
     revision_of_model: str | None = None
     """The hub branch, tag or commit."""
     overrides_of_model_config: Fixed[dict[str, Any]] = {}
     """Fields that replace those of the model's `config.json`."""
     bf16: bool | Auto = "auto"
-    """Compute and hold frozen weights in bfloat16. `false` is float32 throughout; `auto` is `true` except on a CPU."""
+    """Compute and hold frozen weights in bfloat16. `false` is float32 throughout; `auto` is `true`
+    except on a CPU."""
     param_dtype: Fixed[Literal["float32", "bfloat16"]] = "float32"
-    """Of trained weights and their moments. bfloat16 loses small updates."""
+    """The dtype of trained weights and their moments. bfloat16 loses small updates."""
     load_in_4bit: Fixed[bool] = False
     """Hold the frozen base in 4 bits. Needs an adapter."""
     load_in_8bit: Fixed[bool] = False
@@ -61,7 +79,8 @@ class TokenizerKeys(Section):
     trust_remote_code: bool = False
     """Allow the tokenizer's own Python code. A model's code is never run."""
     special_tokens: dict[str, str | list[str]] = {}
-    """`pad_token`, `eos_token`, `bos_token`, `unk_token`, `additional_special_tokens`. New ones grow the embeddings."""
+    """Special tokens to set: `pad_token`, `eos_token`, `bos_token`, `unk_token` and
+    `additional_special_tokens`. New ones grow the embeddings."""
     tokens: list[str] = []
     """Plain tokens to add."""
     chat_template: str | None = None
@@ -86,21 +105,23 @@ class DataKeys(Section):
     sequence_len: Fixed[Annotated[int, Field(ge=2)]] = 512
     """Tokens in a row."""
     excess_length_strategy: Literal["drop", "truncate", "truncate_start", "raise"] = "drop"
-    """For an example longer than `sequence_len`. `truncate` keeps its start, `truncate_start` its end."""
+    """What to do with an example longer than `sequence_len`. `truncate` keeps its start, and
+    `truncate_start` its end."""
     sample_packing: Fixed[bool] = False
     """Fill each row with several examples, which do not see each other."""
     eval_sample_packing: bool | None = None
-    """The same for evaluation. Unset, it follows `sample_packing`."""
+    """Pack the evaluation data. Unset, it follows `sample_packing`."""
     pad_to_sequence_len: bool = False
-    """Without packing, give each example a whole row. Otherwise an update's examples share as few as can be."""
+    """Without packing, give each example a whole row. Otherwise an update's examples share as few
+    as can be."""
     train_on_inputs: Fixed[bool] = False
     """Supervise prompts too."""
     ignore_token_zero: Fixed[bool] = False
     """Leave label 0 out of the loss."""
     shuffle: Fixed[bool] = True
-    """`false` keeps file order in every epoch."""
+    """Shuffle the examples in every epoch. `false` keeps file order."""
     seed: Fixed[Annotated[int, Field(ge=0, lt=2**32)]] = 42
-    """For data order, new weights and dropout."""
+    """The seed of the data order, new weights and dropout."""
 
 
 class BatchKeys(Section):
@@ -109,11 +130,13 @@ class BatchKeys(Section):
     global_batch_size: Count | None = None
     """Rows, after packing, in an update, whatever the mesh. Instead of `micro_batch_size`."""
     micro_batch_size: Count | Auto | None = None
-    """Rows per data-parallel device in one pass; 1 if neither size is set. `auto` needs `global_batch_size`."""
+    """Rows per data-parallel device in a micro-batch; 1 if neither size is set. `auto` needs
+    `global_batch_size`."""
     gradient_accumulation_steps: Count | Auto = 1
-    """Passes in an update. It multiplies `micro_batch_size`, and splits `global_batch_size`."""
+    """Micro-batches in an update. It multiplies `micro_batch_size`, and splits
+    `global_batch_size`."""
     num_epochs: Positive = 1
-    """May be fractional."""
+    """Epochs to train for, which may be fractional."""
     max_steps: Count | None = None
     """Updates to make, instead of `num_epochs`."""
 
@@ -122,19 +145,21 @@ class AdapterKeys(Section):
     """Adapter"""
 
     adapter: Fixed[Literal["lora", "qlora"] | None] = None
-    """Unset, every weight is trained. `qlora` is `lora` with `load_in_4bit`."""
+    """The kind of adapter. Unset, every weight is trained. `qlora` is `lora` with
+    `load_in_4bit`."""
     lora_model_dir: str | None = None
     """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
     lora_r: Fixed[Count | None] = None
-    """The rank."""
+    """The adapter's rank."""
     lora_alpha: Fixed[Positive | None] = None
     """The update is scaled by `lora_alpha / lora_r`."""
     lora_dropout: Fixed[Share] = 0
-    """On the adapter's input."""
+    """The dropout rate on the adapter's input."""
     lora_target_modules: Fixed[list[str] | str | None] = None
-    """Module names or their endings; or one regular expression for the whole name."""
+    """The modules to adapt: names or their endings, or one regular expression for the whole
+    name."""
     lora_target_linear: Fixed[bool] = False
-    """Every linear layer but the output head."""
+    """Adapt every linear layer but the output head."""
     lora_exclude_modules: Fixed[list[str] | str | None] = None
     """Modules to leave out, written like `lora_target_modules`."""
     lora_modules_to_save: Fixed[list[str]] = []
@@ -154,8 +179,8 @@ class AdapterKeys(Section):
     peft_ensure_weight_tying: Fixed[bool] = False
     """Keep tied embeddings one tensor when `lora_modules_to_save` trains them."""
     peft_trainable_token_indices: Fixed[list[TokenId] | dict[str, list[TokenId]] | None] = None
-    """Token ids whose embeddings are trained, or such a list for `embed_tokens` and for `lm_head`. Unset, the added
-    tokens in the data that the base model never learnt; `[]` is none."""
+    """Token ids whose embeddings are trained, or such a list for `embed_tokens` and for `lm_head`.
+    Unset, the added tokens in the data that the base model never learnt; `[]` is none."""
     merge_lora: bool = False
     """Also write the merged model to `merged/`."""
     recipe: Fixed[str | None] = None
@@ -166,33 +191,35 @@ class OptimizerKeys(Section):
     """Optimiser"""
 
     optimizer: Fixed[Literal["adamw", "lion", "adafactor", "sgd"]] = "adamw"
-    """Axolotl's spellings, such as `adamw_torch`, work too. From Python it may be an optax transform."""
+    """The optimiser. Axolotl's spellings, such as `adamw_torch`, work too. From Python it may be an
+    optax transform."""
     optax_transform: Any = Field(default=None, exclude=True)
-    """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to one."""
+    """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to
+    one."""
     learning_rate: Fixed[NonNegative] = 2e-5
-    """The peak rate."""
-    lr_scheduler: Fixed[Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"]] = "cosine"
-    """What follows the warm-up. `constant` has a warm-up only if a key asks for one."""
+    """The peak learning rate."""
+    lr_scheduler: Fixed[Schedule] = "cosine"
+    """The schedule after the warm-up. `constant` has a warm-up only if a key asks for one."""
     warmup_steps: Fixed[Annotated[int, Field(ge=0)] | None] = None
     """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
     warmup_ratio: Fixed[Annotated[float, Field(ge=0, le=1)] | None] = None
-    """The same as a share of the run."""
+    """The warm-up as a share of the run."""
     min_lr_ratio: Fixed[Annotated[float, Field(ge=0, le=1)]] = 0
     """The final rate as a share of the peak. Also spelled `cosine_min_lr_ratio`."""
     decay_steps: Fixed[Count | None] = None
     """Updates in the last phase of `warmup_stable_decay`. Unset, a tenth of the run."""
     decay_type: Fixed[Literal["cosine", "linear", "1-sqrt"]] = "cosine"
-    """The shape of that phase."""
+    """The shape of the last phase of `warmup_stable_decay`."""
     weight_decay: Fixed[NonNegative] = 0
-    """Decoupled. Norms, biases and DoRA magnitudes get none."""
+    """Decoupled weight decay. Norms, biases and DoRA magnitudes get none."""
     adam_beta1: Fixed[Share] = 0.9
-    """For AdamW and Lion."""
+    """The first beta of AdamW and Lion."""
     adam_beta2: Fixed[Share | None] = None
-    """Unset, 0.999 for AdamW and 0.99 for Lion."""
+    """The second beta. Unset, 0.999 for AdamW and 0.99 for Lion."""
     adam_epsilon: Fixed[Positive] = 1e-8
-    """For AdamW."""
+    """AdamW's epsilon."""
     momentum: Fixed[Share] = 0
-    """For SGD."""
+    """SGD's momentum."""
     max_grad_norm: Fixed[NonNegative] = 1.0
     """The limit of the gradient's global norm; 0 turns clipping off."""
     loraplus_lr_ratio: Fixed[Positive | None] = None
@@ -213,11 +240,13 @@ class LossKeys(Section):
     label_smoothing_factor: Fixed[Share] = 0
     """The probability moved off the target."""
     label_smoothing_style: Fixed[Literal["pytorch", "t5x"]] = "pytorch"
-    """`t5x` spreads it over the other classes only, and subtracts the smoothed target's entropy."""
+    """Whose label smoothing to use. `t5x` spreads it over the other classes only, and subtracts the
+    smoothed target's entropy."""
     z_loss: Fixed[NonNegative] = 0
     """The coefficient of logsumexp²."""
     router_aux_loss_coef: Fixed[NonNegative | None] = None
-    """Of the experts' load-balancing loss. Unset, the model's own if its config has `output_router_logits`."""
+    """The coefficient of the experts' load-balancing loss. Unset, the model's own if its config has
+    `output_router_logits`."""
 
 
 class ExecutionKeys(Section):
@@ -226,9 +255,10 @@ class ExecutionKeys(Section):
     sharding_array: tuple[int, int, int, int] | Auto = (1, -1, 1, 1)
     """Sizes of the mesh axes `(dp, fsdp, tp, sp)`; one may be -1."""
     kernels: Literal["auto", "xla", "pallas"] = "auto"
-    """`auto` takes the best for the mesh's devices. `pallas` is interpreted where there is no TPU."""
+    """The kernels to use. `auto` takes the best for the mesh's devices. `pallas` is interpreted
+    where there is no TPU."""
     attn_mechanism: Literal["auto", "vanilla", "flash", "splash", "ring"] = "auto"
-    """All give the same numbers."""
+    """The implementation of attention. All give the same numbers."""
     block_q: Count | None = None
     """Queries in an attention block."""
     block_k: Count | None = None
@@ -238,9 +268,10 @@ class ExecutionKeys(Section):
     use_scan_mlp: bool = False
     """Run the MLP over slices of the sequence, to save memory."""
     scan_mlp_chunk_size: Count = 1024
-    """Positions in a slice, per device."""
+    """Positions in a slice of `use_scan_mlp`, per device."""
     gradient_checkpointing: bool | Recomputation | Auto = False
-    """What the backward pass recomputes: everything (`true`), no matmul (`false`), or a policy between them."""
+    """What the backward pass recomputes: everything (`true`), no matmul (`false`), or a policy
+    between them."""
     fsdp_offload_params: bool = False
     """Keep optimiser state in pinned host memory, on a TPU."""
 
@@ -249,15 +280,16 @@ class EvaluationKeys(Section):
     """Evaluation"""
 
     eval_strategy: Literal["no", "steps", "epoch", "end"] | None = None
-    """Unset: `steps` with `eval_steps` or `evals_per_epoch`, else `epoch`. All but `no` also evaluate at the end."""
+    """When to evaluate. Unset, `steps` with `eval_steps` or `evals_per_epoch`, or else `epoch`. All
+    but `no` also evaluate at the end."""
     eval_steps: Positive | None = None
     """Updates between evaluations; below 1, a share of the run."""
     evals_per_epoch: Count | None = None
-    """Instead of `eval_steps`."""
+    """Evaluations in an epoch, instead of `eval_steps`."""
     eval_on_start: bool = False
     """Evaluate before the first update too."""
     eval_batch_size: Count | None = None
-    """Rows per data-parallel device. Unset, as in training."""
+    """Rows per data-parallel device in evaluation. Unset, as in training."""
     max_eval_steps: Count | None = None
     """Evaluate on at most this many batches."""
     eval_tasks: list["TaskSpec"] = []
@@ -265,7 +297,7 @@ class EvaluationKeys(Section):
     metric_for_best_model: Fixed[str] = "eval_loss"
     """The metric that early stopping and the best checkpoint follow."""
     greater_is_better: Fixed[bool | None] = None
-    """Unset, true for accuracies."""
+    """Whether a higher `metric_for_best_model` is better. Unset, true for accuracies."""
     early_stopping_patience: Count | None = None
     """Stop after this many evaluations without improvement."""
     load_best_model_at_end: bool = False
@@ -275,7 +307,7 @@ class EvaluationKeys(Section):
     eval_table_size: Annotated[int, Field(ge=0)] = 0
     """Also answer this many prompts from the data."""
     eval_max_new_tokens: Count = 64
-    """The length of those answers."""
+    """The most tokens in an answer to a sample prompt."""
 
 
 class TaskSpec(Section):
@@ -303,19 +335,21 @@ class OutputKeys(Section):
     """Output and checkpoints"""
 
     output_dir: str = "./model-out"
-    """A folder, or a `gs://` path."""
+    """Where the run writes: a folder, or a `gs://` path."""
     overwrite_output_dir: bool = False
     """Allow a fresh run to replace the results of an earlier one."""
     export_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of an exported or merged model. `auto` is the checkpoint's own, or float32 with `bf16: false`."""
+    """The dtype of an exported or merged model. `auto` is the checkpoint's own, or float32 with
+    `bf16: false`."""
     logging_steps: Count | None = None
     """Updates between lines of `metrics.jsonl`. Unset, 0.5% of the run, from 1 to 10."""
     save_strategy: Literal["no", "steps", "epoch", "end"] | None = None
-    """Unset: `steps` with `save_steps` or `saves_per_epoch`, else `epoch`. All but `no` also save at the end."""
+    """When to write a checkpoint. Unset, `steps` with `save_steps` or `saves_per_epoch`, or else
+    `epoch`. All but `no` also save at the end."""
     save_steps: Positive | None = None
     """Updates between checkpoints; below 1, a share of the run."""
     saves_per_epoch: Count | None = None
-    """Instead of `save_steps`."""
+    """Checkpoints in an epoch, instead of `save_steps`."""
     save_interval: Positive | None = None
     """Time between checkpoints: seconds, or text such as `30min`."""
     save_total_limit: Annotated[int, Field(ge=0)] = 4
@@ -331,45 +365,80 @@ class OutputKeys(Section):
     use_wandb: bool | None = None
     """Log to Weights & Biases. Unset, true if `wandb_project` is set."""
     wandb_project: str | None = None
-    """The project."""
+    """The Weights & Biases project."""
     wandb_entity: str | None = None
-    """The team or user."""
+    """The Weights & Biases team or user."""
     wandb_name: str | None = None
-    """The run's name."""
+    """The run's name in Weights & Biases."""
     wandb_mode: Literal["online", "offline", "disabled"] | None = None
-    """Unset, Weights & Biases decides."""
+    """Whether to send the logs. Unset, Weights & Biases decides."""
 
 
 SECTIONS = (
-    ModelKeys, TokenizerKeys, DataKeys, BatchKeys, AdapterKeys, OptimizerKeys, LossKeys, ExecutionKeys, EvaluationKeys,
-    OutputKeys,
-)  # fmt: skip
-RIVALS = (
-    ("load_in_4bit", "load_in_8bit"), ("test_datasets", "val_set_size"), ("warmup_steps", "warmup_ratio"),
-    ("eval_steps", "evals_per_epoch"), ("save_steps", "saves_per_epoch"),
-)  # fmt: skip
-
-
-class RunConfig(
-    OutputKeys, EvaluationKeys, ExecutionKeys, LossKeys, OptimizerKeys, AdapterKeys, BatchKeys, DataKeys, TokenizerKeys,
     ModelKeys,
-):  # fmt: skip
-    """Everything that defines a run. Make one with `load_config`, which turns mistakes into clear errors."""
+    TokenizerKeys,
+    DataKeys,
+    BatchKeys,
+    AdapterKeys,
+    OptimizerKeys,
+    LossKeys,
+    ExecutionKeys,
+    EvaluationKeys,
+    OutputKeys,
+)
+
+
+# Pydantic takes the bases' fields from last to first.
+class RunConfig(
+    OutputKeys,
+    EvaluationKeys,
+    ExecutionKeys,
+    LossKeys,
+    OptimizerKeys,
+    AdapterKeys,
+    BatchKeys,
+    DataKeys,
+    TokenizerKeys,
+    ModelKeys,
+):
+    """Everything that defines a run, checked and frozen.
+
+    Each key in docs/configuration.md is an attribute. Make one with `load_config`, which also
+    reads axolotl's spellings and turns mistakes into clear errors.
+
+    Example:
+      >>> config = easydel_like.load_config("job.yaml")
+      >>> config.learning_rate
+    """
 
     @property
     def quantization_bits(self) -> int | None:
-        return 8 if self.load_in_8bit else 4 if self.load_in_4bit or self.adapter == "qlora" else None
+        """The bits in which the frozen base is held: 4, 8, or None if it is not quantised."""
+        if self.load_in_8bit:
+            return 8
+        if self.load_in_4bit or self.adapter == "qlora":
+            return 4
+        return None
 
     def replace(self, **changes: Any) -> Self:
-        """Returns a copy with some keys changed, checked as a new configuration would be."""
-        keys = {key: getattr(self, key) for key in self.model_fields_set}
+        """Returns a copy with some keys changed, checked as a new configuration would be.
+
+        Args:
+          **changes: New values, under the names in docs/configuration.md.
+
+        Raises:
+          UserError: A key is unknown, or its value is not allowed.
+
+        Example:
+          >>> slower = config.replace(learning_rate=1e-5)
+        """
         try:
-            return type(self)(**keys | changes)
+            return type(self)(**given_keys(self) | changes)
         except ValidationError as error:
             raise UserError("\n".join(map(self._describe, error.errors()))) from None
 
     @classmethod
-    def _describe(cls, problem: Mapping[str, Any]) -> str:
+    def _describe(cls, problem: ErrorDetails) -> str:
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
             return reason
@@ -383,45 +452,17 @@ class RunConfig(
         return name if self.optax_transform is None else "optax"
 
     @model_validator(mode="after")
-    def _check_rivals(self) -> Self:
-        for first, second in RIVALS:
-            if getattr(self, first) and getattr(self, second):
-                raise ValueError(f"{first} and {second} are both set. Keep one.")
-        if self.micro_batch_size == "auto" or self.gradient_accumulation_steps == "auto":
-            if isinstance(self.micro_batch_size, int) or self.gradient_accumulation_steps not in (1, "auto"):
-                raise ValueError("`auto` chooses both micro_batch_size and gradient_accumulation_steps. Keep only it.")
-            if self.global_batch_size is None:
-                raise ValueError("An `auto` micro-batch must not change the maths. Set global_batch_size.")
-        elif self.micro_batch_size and self.global_batch_size:
-            raise ValueError("micro_batch_size and global_batch_size are both set. Keep one.")
-        if self.val_set_size >= 1 and self.val_set_size % 1:
-            raise ValueError("val_set_size is a share below 1, or a whole number of examples.")
-        for kind in ("eval", "save"):
-            strategy = getattr(self, f"{kind}_strategy")
-            paced = getattr(self, f"{kind}_steps") or getattr(self, f"{kind}s_per_epoch")
-            if strategy is not None and bool(paced) != (strategy == "steps"):
-                raise ValueError(
-                    f"{kind}_strategy is {strategy!r}, but {kind}_steps or {kind}s_per_epoch goes with 'steps', "
-                    "and only with it."
-                )
-        if self.save_strategy == "no" and (self.save_interval or self.load_best_model_at_end):
-            raise ValueError("save_interval and load_best_model_at_end need checkpoints. Remove save_strategy: 'no'.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_adapter(self) -> Self:
-        if self.adapter is None:
-            needing = ("load_in_4bit", "load_in_8bit", "lora_model_dir", "merge_lora", "loraplus_lr_ratio")
-            for key in filter(lambda key: getattr(self, key), needing):
-                raise ValueError(f"{key} needs an adapter. Set adapter: lora, or remove it.")
-        elif self.lora_model_dir is None:
-            if self.lora_r is None or self.lora_alpha is None:
-                raise ValueError("An adapter needs lora_r and lora_alpha (16 and 32 are usual), or lora_model_dir.")
-            if not self.lora_target_modules and not self.lora_target_linear:
-                raise ValueError("An adapter needs lora_target_modules, or lora_target_linear: true.")
-        if self.adapter == "qlora" and self.load_in_8bit:
-            raise ValueError("adapter: qlora means 4 bits. For load_in_8bit, set adapter: lora.")
+    def _check_rules(self) -> Self:
+        if faults := list(broken_rules(self)):
+            raise ValueError("\n".join(faults))
         return self
 
 
-KEYS_FIXED_ON_RESUME = frozenset(key for key, field in RunConfig.model_fields.items() if _FixedOnResume in field.metadata)
+def given_keys(config: RunConfig) -> dict[str, Any]:
+    """Returns the keys that were set, without those left at their defaults."""
+    return {key: getattr(config, key) for key in config.model_fields_set}
+
+
+KEYS_FIXED_ON_RESUME = frozenset(
+    key for key, field in RunConfig.model_fields.items() if _FixedOnResume in field.metadata
+)

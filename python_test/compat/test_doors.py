@@ -35,20 +35,20 @@ def test_one_job_written_three_ways_has_the_same_loss_at_every_step(base, tmp_pa
         base_model=base, output_dir=tmp_path / "yaml", datasets=rows, sequence_len=32, micro_batch_size=1,
         num_epochs=2, lr_scheduler="linear", max_grad_norm=0, gradient_checkpointing=True, logging_steps=1,
         save_strategy="no", **shared,
-    ).history  # fmt: skip
+    ).history
 
     model, params = easydel_like.AutoEasyDelModelForCausalLM.from_pretrained(base)
     arguments = easydel_like.TrainArguments(
         "easydel", 2, configs_to_initialize_model_class={"config": model.config}, save_dir=str(tmp_path),
         total_batch_size=devices, max_sequence_length=32, scheduler="warm_up_linear", learning_rate_end=0,
         dtype=jnp.float32, use_wandb=False, do_last_save=False, **shared,
-    )  # fmt: skip
+    )
     from_easydel = easydel_like.CausalLanguageModelTrainer(arguments, rows).train({"params": params}).history
 
     args = trl.SFTConfig(
         str(tmp_path / "trl"), per_device_train_batch_size=1, max_length=32, num_train_epochs=2, max_grad_norm=0,
         logging_steps=1, save_strategy="no", **shared,
-    )  # fmt: skip
+    )
     trainer = trl.SFTTrainer(base, args, train_dataset=rows)
     trainer.train()
 
@@ -78,7 +78,7 @@ def test_example_configs_train(base, tmp_path, name):
     result = easydel_like.train(
         EXAMPLES / f"axolotl_{name}.yaml", base_model=base, datasets=CHATS, output_dir=tmp_path / "out",
         dataset_prepared_path=None, save_strategy="no", **smaller,
-    )  # fmt: skip
+    )
     assert len(figures(read_metrics(tmp_path / "out"))) == result.step == 2
     assert (tmp_path / "out" / ("config.json" if name == "full" else "adapter_config.json")).exists()
 

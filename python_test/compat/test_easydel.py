@@ -78,7 +78,7 @@ def test_lora_with_ring_attention_trains_the_params_that_were_passed(loaded, tmp
         rapture_config=EasyDeLXRapTureConfig(edited, lora_dim=4, lora_fine_tune_parameters=["q_proj", "o_proj"]),
         total_batch_size=4, max_training_steps=2, learning_rate=1e-2, label_smoothing_factor=0.1, z_loss=1e-3,
         dtype=jnp.float32, remove_ckpt_after_load=True, training_time=None,
-    )  # fmt: skip
+    )
     trainer = SFTTrainer(settings, tokenizer, CHATS, CHATS, formatting_func=lambda row: [to_text(row)])
     output = trainer.train()
 
@@ -107,7 +107,7 @@ def test_a_model_from_a_config_trains_and_is_exported_when_time_runs_out(tmp_pat
     settings = arguments(
         model.config, save_dir=str(tmp_path), total_batch_size=8, max_training_steps=50, training_time=1e-3,
         dtype=jnp.float32,
-    )  # fmt: skip
+    )
     trainer = CausalLanguageModelTrainer(settings, iter(padded))
     with pytest.raises(UserError, match="no weights"):
         trainer.train()

@@ -167,7 +167,7 @@ def test_defaults_are_trls(base, messages):
     expected = {
         "learning_rate": 2e-5, "lr_scheduler": "linear", "warmup_ratio": 0, "weight_decay": 0, "max_grad_norm": 1,
         "num_epochs": 3, "sequence_len": 1024, "save_steps": 500, "save_total_limit": 0, "eval_strategy": "no",
-    }  # fmt: skip
+    }
     assert job.config.model_dump(include=set(expected)) == expected
     assert job.rows_per_update == 8 * jax.device_count()
     assert "No effect" not in messages.text
@@ -178,7 +178,7 @@ def test_a_qlora_scripts_settings_reach_the_run(base):
         optim="paged_adamw_8bit", evaluation_strategy="steps", logging_steps=5, warmup_steps=0.1, max_length=None,
         model_init_kwargs={"dtype": "bfloat16", "attn_implementation": "sdpa", "attention_dropout": 0.1},
         report_to=["tensorboard"], load_best_model_at_end=True, metric_for_best_model="mean_token_accuracy",
-    )  # fmt: skip
+    )
     bits = types.SimpleNamespace(_load_in_4bit=True, bnb_4bit_quant_type="nf4")
     trainer = SFTTrainer(base, args, None, TEXTS, TEXTS, peft_config=LoraConfig(), quantization_config=bits)
     config = trainer._trainer.config

@@ -20,7 +20,7 @@ def script(library, model, folder, batch, **options):
         str(folder), per_device_train_batch_size=batch, gradient_accumulation_steps=2, num_train_epochs=2.5,
         learning_rate=1e-2, warmup_steps=2, weight_decay=0.1, max_length=64, train_sampling_strategy="sequential",
         logging_steps=1, save_strategy="no", bf16=False, use_cpu=True, disable_tqdm=True,
-    )  # fmt: skip
+    )
     data = Dataset.from_list(ROWS)
     trainer = library.SFTTrainer(model, args=args, train_dataset=data, eval_dataset=data.select(range(8)), **options)
     trainer.train()
@@ -62,12 +62,12 @@ def test_the_real_classes_and_callbacks_work(tmp_path):
     args = transformers.TrainingArguments(
         str(tmp_path / "out"), per_device_train_batch_size=1, max_steps=9, learning_rate=0, eval_strategy="steps",
         eval_steps=1, metric_for_best_model="loss", save_strategy="no", use_cpu=True,
-    )  # fmt: skip
+    )
     trainer = ours.SFTTrainer(
         str(write_model(tmp_path / "base")), args, None, ROWS, ROWS[:2],
         peft_config=peft.LoraConfig(target_modules=["v_proj", "k_proj"], task_type=peft.TaskType.CAUSAL_LM),
         callbacks=[transformers.EarlyStoppingCallback(2)],
-    )  # fmt: skip
+    )
     assert trainer.train().global_step == 3
 
 

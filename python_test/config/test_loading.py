@@ -1,4 +1,4 @@
-"""The YAML door: axolotl's vocabulary, and what a mistake in it is told."""
+"""The YAML front end: axolotl's vocabulary, and what a mistake in it is told."""
 
 import pytest
 import yaml
@@ -53,10 +53,28 @@ def load(**keys):
 def test_each_key_of_a_usual_config_is_honoured_or_noted_once(tmp_path, messages):
     (tmp_path / "job.yaml").write_text(QLORA)
     config = load_config(tmp_path / "job.yaml", lora_r=4)
-    assert (config.quantization_bits, config.lora_r, config.optimizer, config.learning_rate) == (4, 4, "adamw", 2e-4)
-    assert (config.fsdp_offload_params, config.gradient_checkpointing, config.evals_per_epoch) == (True, True, None)
-    assert (config.special_tokens, config.datasets[0].split) == ({"pad_token": "<pad>"}, "train[:10%]")
-    for name in ("model_type", "liger_rope", "LigerPlugin", "fsdp_state_dict_type", "paged_adamw_32bit"):
+    assert (config.quantization_bits, config.lora_r, config.optimizer, config.learning_rate) == (
+        4,
+        4,
+        "adamw",
+        2e-4,
+    )
+    assert (config.fsdp_offload_params, config.gradient_checkpointing, config.evals_per_epoch) == (
+        True,
+        True,
+        None,
+    )
+    assert (config.special_tokens, config.datasets[0].split) == (
+        {"pad_token": "<pad>"},
+        "train[:10%]",
+    )
+    for name in (
+        "model_type",
+        "liger_rope",
+        "LigerPlugin",
+        "fsdp_state_dict_type",
+        "paged_adamw_32bit",
+    ):
         assert messages.text.count(name) == 1
     assert "lora_fan_in_fan_out" not in messages.text
 
@@ -66,7 +84,10 @@ def test_each_key_of_a_usual_config_is_honoured_or_noted_once(tmp_path, messages
     [
         ("{max_seq_length: 2048}", {"sequence_len": 2048}),
         ("{max_seq_length: 64, sequence_len: 64}", {"sequence_len": 64}),
-        ("{batch_size: 8, micro_batch_size: 2}", {"gradient_accumulation_steps": 4, "global_batch_size": None}),
+        (
+            "{batch_size: 8, micro_batch_size: 2}",
+            {"gradient_accumulation_steps": 4, "global_batch_size": None},
+        ),
         ("{batch_size: 8, gradient_accumulation_steps: 2}", {"micro_batch_size": 4}),
         ("{max_steps: -1, saves_per_epoch: 0}", {"max_steps": None, "saves_per_epoch": None}),
         ("{save_strategy: no}", {"save_strategy": "no"}),
@@ -102,7 +123,10 @@ def test_warm_up_is_axolotls_and_survives_an_override(keys, steps):
     [
         ({"lora_r": 8}, "lora_r (there is no adapter)"),
         ({"max_steps": 5, "num_epochs": 2}, "num_epochs (max_steps is set)"),
-        ({"datasets": [{"path": "rows", "trust_remote_code": True}]}, "trust_remote_code in datasets"),
+        (
+            {"datasets": [{"path": "rows", "trust_remote_code": True}]},
+            "trust_remote_code in datasets",
+        ),
     ],
 )
 def test_a_key_that_another_overrules_is_noted(keys, note, messages):
@@ -127,7 +151,10 @@ def test_a_key_that_another_overrules_is_noted(keys, note, messages):
         ({"batch_size": 7, "micro_batch_size": 2}, "batch_size is 7"),
         ({"rl": "dpo"}, "rl is not supported"),
         ({"fp16": True}, "bf16: true"),
-        ({"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]}, "SpectrumPlugin is not supported"),
+        (
+            {"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]},
+            "SpectrumPlugin is not supported",
+        ),
         ({"fsdp_config": {"fsdp_mystery": 1}}, "fsdp_config.fsdp_mystery"),
         ({"fsdp_config": "yes"}, "expected keys and values"),
         ({"adapter": "lora"}, "needs lora_r and lora_alpha"),
@@ -140,6 +167,23 @@ def test_mistakes_name_the_key(keys, message):
         load(**keys)
 
 
+def test_every_broken_rule_between_keys_is_named_at_once():
+    keys = {
+        "warmup_steps": 5,
+        "warmup_ratio": 0.1,
+        "micro_batch_size": 2,
+        "global_batch_size": 8,
+        "eval_strategy": "steps",
+        "load_in_4bit": True,
+        "merge_lora": True,
+    }
+    named = ["warmup_steps", "micro_batch_size", "eval_strategy", "load_in_4bit", "merge_lora"]
+    for make in (load, load().replace):
+        with pytest.raises(UserError) as caught:
+            make(**keys)
+        assert [line.split()[0] for line in str(caught.value).splitlines()] == named
+
+
 def test_a_mistake_in_a_file_names_the_file(tmp_path):
     (tmp_path / "job.yaml").write_text("base_model: org/model\nsequence_len: 1\n")
     with pytest.raises(UserError, match=r"job\.yaml: sequence_len is 1"):
@@ -147,7 +191,12 @@ def test_a_mistake_in_a_file_names_the_file(tmp_path):
 
 
 def test_no_key_has_two_fates():
-    tables = [axolotl_keys.RENAMED, axolotl_keys.NO_EFFECT, axolotl_keys.UNSUPPORTED, axolotl_keys.DERIVED]
+    tables = [
+        axolotl_keys.RENAMED,
+        axolotl_keys.NO_EFFECT,
+        axolotl_keys.UNSUPPORTED,
+        axolotl_keys.DERIVED,
+    ]
     names = [name for table in (*tables, RunConfig.model_fields) for name in table]
     assert len(names) == len(set(names))
 

@@ -4,30 +4,49 @@ from easydel_core.errors import UserError
 from easydel_like.config.yaml_file import MAX_CHARACTERS, parse_yaml, read_yaml
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
-MERGE_BOMB = "a0: &a0 {k: v}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 40))
+MERGE_BOMB = "a0: &a0 {k: v}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 40)
+)
 TOWER = "a0: &a0 x\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 def test_encodings(tmp_path, encoding):
-    (tmp_path / "run.yaml").write_bytes("name: Zoë\r\ntext: |\r\n  a\r\n  b\r\n---\r\n".encode(encoding))
+    (tmp_path / "run.yaml").write_bytes(
+        "name: Zoë\r\ntext: |\r\n  a\r\n  b\r\n---\r\n".encode(encoding)
+    )
     assert read_yaml(tmp_path / "run.yaml") == {"name": "Zoë", "text": "a\nb\n"}
 
 
 @pytest.mark.parametrize(
     ("text", "value"),
     [
-        ("2e-5", 0.00002), ("1.5E3", 1500.0), (".5", 0.5), ("-1", -1), ("0", 0), ("4_096", 4096), ("010", "010"),
-        ("1:30", "1:30"), ("2024-01-02", "2024-01-02"), ("123e4567", "123e4567"), ("true", True), ("", None),
+        ("2e-5", 0.00002),
+        ("1.5E3", 1500.0),
+        (".5", 0.5),
+        ("-1", -1),
+        ("0", 0),
+        ("4_096", 4096),
+        ("010", "010"),
+        ("1:30", "1:30"),
+        ("2024-01-02", "2024-01-02"),
+        ("123e4567", "123e4567"),
+        ("true", True),
+        ("", None),
     ],
-)  # fmt: skip
+)
 def test_scalars_mean_what_they_look_like(text, value):
     found = parse_yaml(f"key: {text}", "text")["key"]
     assert (found, type(found)) == (value, type(value))
 
 
 def test_ordinary_anchors_and_merges_work():
-    assert parse_yaml("a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}", "text")["b"] == {"x": 1, "y": 3}
+    assert parse_yaml("a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}", "text")["b"] == {
+        "x": 1,
+        "y": 3,
+    }
 
 
 BROKEN = {
