@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from easydel_core.kernels import grouped_matmul
 from easydel_core.loss import ratio
 from easydel_core.mesh import Axes, layout, mesh_axes_in, per_device
+from easydel_core.precision import precision_for
 
 INWARD: Axes = ("experts", "embed", "mlp")
 OUTWARD: Axes = ("experts", "mlp", "embed")
@@ -74,6 +75,18 @@ def top_experts(scores: Scores, count: int) -> Chosen:
     return top(lax.stop_gradient(scores))
 
 
+def within_best_groups(scores: Scores, groups: int, count: int) -> Scores:
+    """Keeps the scores in each token's `count` best groups of experts, and makes the rest -inf.
+
+    A group is a run of neighbouring experts, and ranks by the sum of its two highest scores.
+    """
+    grouped = scores.reshape(*scores.shape[:-1], groups, -1)
+    is_best = jax.nn.one_hot(grouped.argmax(-1), grouped.shape[-1], dtype=bool)
+    best_two = grouped.max(-1) + jnp.where(is_best, -jnp.inf, grouped).max(-1)
+    is_kept = jax.nn.one_hot(top_experts(best_two, count), groups, dtype=bool).any(-2)
+    return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
 def weigh(
     chosen: Chosen, scores: Scores, real: Bool[Array, "batch length"], normalize: bool
 ) -> Routing:
@@ -106,6 +119,11 @@ class ExpertRows(NamedTuple):
         matmul = grouped_matmul.pallas if self.pallas else grouped_matmul.plain
         return matmul(x, matrices, self.sizes)
 
+    def pick(self, vectors: Float[Array, "experts size"]) -> Float[Array, "rows size"]:
+        """Returns each row's own expert's vector. As a matmul, its gradient needs no scatter."""
+        with precision_for(vectors.dtype):
+            return jax.nn.one_hot(self.experts, len(vectors), dtype=vectors.dtype) @ vectors
+
 
 class ExpertWeight(NamedTuple):
     """An array with the experts' axis first, and its logical axes. `tp` splits the "mlp" axis."""
@@ -135,6 +153,14 @@ def gated_experts(
     gate = activation(checkpoint_name(rows.matmul(rows.inputs, weights["gate"]), "gate"))
     up = checkpoint_name(rows.matmul(rows.inputs, weights["up"]), "up")
     return checkpoint_name(rows.matmul(gate * up, weights["down"]), "down")
+
+
+def plain_experts(
+    rows: ExpertRows, weights: Mapping[str, jax.Array], activation: Callable[[jax.Array], jax.Array]
+) -> Float[Array, "rows width"]:
+    """Computes an MLP without a gate for each row, from the matrices `up` and `down`."""
+    hidden = activation(checkpoint_name(rows.matmul(rows.inputs, weights["up"]), "up"))
+    return checkpoint_name(rows.matmul(hidden, weights["down"]), "down")
 
 
 def combine(results: Float[Array, "rows width"], rows: ExpertRows, shares: Shares) -> Hidden:

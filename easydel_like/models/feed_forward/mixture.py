@@ -16,7 +16,7 @@ from easydel_core.experts import (
     RouterLoad,
     Routing,
     gated_experts,
-    route,
+    plain_experts,
     run_experts,
 )
 from easydel_core.mesh import Axes
@@ -24,44 +24,57 @@ from easydel_core.projection import in_use
 from easydel_like.models.activations import activation_named
 from easydel_like.models.declaration import Role
 from easydel_like.models.execution import Execution, pallas_in_words
+from easydel_like.models.feed_forward.mlp import Mlp
 from easydel_like.models.feed_forward.protocol import FeedForward
+from easydel_like.models.feed_forward.routers import Experts, Router, SoftmaxRouter
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.scope import Hidden, Scope
 
 
 @dataclasses.dataclass(frozen=True)
-class Experts:
-    """How tokens are routed to experts.
+class SharedExpert:
+    """An MLP that every token passes through, beside its routed experts.
 
     Args:
-        count: The number of experts in a layer.
-        per_token: How many of them a token goes to.
-        normalize: Whether the chosen experts' weights are rescaled to sum to 1.
-        aux_loss: The weight of the balance loss.
-        jitter: While training, inputs are scaled by a random factor this far from 1 at most.
-
-    Example:
-        >>> Experts(count=8, per_token=2, normalize=True).aux_loss
-        0.0
+        mlp: The MLP.
+        name: Its module's name.
+        gate: The name of a linear module with one output, whose sigmoid scales the result.
     """
 
-    count: int
-    per_token: int
-    normalize: bool
-    aux_loss: float = 0.0
-    jitter: float = 0.0
+    mlp: Mlp
+    name: str = "shared_experts"
+    gate: str | None = None
+
+    def __call__(self, scope: Scope, x: Hidden) -> Hidden:
+        y, _ = self.mlp(scope.child(self.name), x)
+        if self.gate is None:
+            return y
+        return y * jax.nn.sigmoid(scope.linear(self.gate, x, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """A narrower width in which the routed experts work, between two linear modules."""
+
+    size: int
+    bias: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class MixtureOfExperts(FeedForward):
-    """Gated MLPs of which a softmax router chooses a few for each token. No token is dropped.
+    """MLPs of which a router chooses a few for each token. No token is dropped.
 
-    A variant inherits from it, and replaces `route`, or `expert_weights` and `compute`.
+    A variant inherits from it, and replaces `expert_weights` and `compute`. A layer whose router
+    reads another input than its experts calls `route` and `mix` itself.
 
     Args:
         size: The inner width of one expert.
         experts: How many there are, and how they are chosen.
         activation: The activation's name, as in a config's `hidden_act`.
+        gated: Whether an expert has a `gate_proj` beside its `up_proj`.
+        router: What chooses the experts, and weighs them.
+        shared: An MLP for every token, whose result is added.
+        latent: The width of the routed experts' inputs and results, if it is not the model's.
 
     Example:
         >>> MixtureOfExperts(768, Experts(count=128, per_token=8, normalize=True)).aux_loss
@@ -72,32 +85,43 @@ class MixtureOfExperts(FeedForward):
     experts: Experts
     _: dataclasses.KW_ONLY
     activation: str = "silu"
+    gated: bool = True
+    router: Router = dataclasses.field(default_factory=SoftmaxRouter)
+    shared: SharedExpert | None = None
+    latent: Latent | None = None
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
+        self.router.check(self.experts)
 
     def __call__(self, scope: Scope, x: Hidden) -> tuple[Hidden, RouterLoad]:
         x = self._jittered(scope, x)
         routing = self.route(scope, x)
-        return self.mix(scope, x, routing), routing.load
+        if self.latent is None:
+            y = self.mix(scope, x, routing)
+        else:
+            bias = self.latent.bias
+            narrow = scope.linear("fc1_latent_proj", x, self.latent.size, bias=bias)
+            mixed = self.mix(scope, narrow, routing)
+            y = scope.linear("fc2_latent_proj", mixed, x.shape[-1], axes=(None, "embed"), bias=bias)
+        if self.shared is not None:
+            y += self.shared(scope, x)
+        return y, routing.load
 
     def route(self, scope: Scope, x: Hidden) -> Routing:
         """Returns each token's experts and their weights."""
-        logits = scope.linear("gate", x, self.experts.count, role=Role.ROUTER)
-        is_real = scope.tokens.example_length > 0
-        return route(logits, is_real, self.experts.per_token, self.experts.normalize)
+        return self.router(scope, x, self.experts)
 
     def mix(self, scope: Scope, x: Hidden, routing: Routing) -> Hidden:
         """Returns the weighted sum of the results of each token's experts."""
-        experts = scope.child("experts", stored_as="experts.{expert}")
-        weights = self.expert_weights(experts, x)
+        weights = self.expert_weights(experts_module(scope), x)
         pallas = scope.execution.pallas
         return run_experts(x, routing.chosen, routing.shares, weights, self.compute, pallas=pallas)
 
     def expert_weights(self, scope: Scope, x: Hidden) -> dict[str, ExpertWeight]:
         """Declares the weights that `compute` gets, in the scope of the `experts` module."""
-        return {
-            "gate": self.matrices(scope, "gate_proj", INWARD, x),
+        gate = {"gate": self.matrices(scope, "gate_proj", INWARD, x)} if self.gated else {}
+        return gate | {
             "up": self.matrices(scope, "up_proj", INWARD, x),
             "down": self.matrices(scope, "down_proj", OUTWARD, x),
         }
@@ -121,7 +145,8 @@ class MixtureOfExperts(FeedForward):
         self, rows: ExpertRows, weights: Mapping[str, jax.Array]
     ) -> Float[Array, "rows width"]:
         """Applies each row's expert to it, on one device. See `run_experts`."""
-        return gated_experts(rows, weights, activation_named(self.activation))
+        mlp = gated_experts if self.gated else plain_experts
+        return mlp(rows, weights, activation_named(self.activation))
 
     def _jittered(self, scope: Scope, x: Hidden) -> Hidden:
         seeds = scope.seeds("jitter")
@@ -131,17 +156,31 @@ class MixtureOfExperts(FeedForward):
         return (x * (1 + self.experts.jitter * jitter)).astype(x.dtype)
 
     @property
-    def aux_loss(self) -> float:
-        return self.experts.aux_loss
+    def aux_loss(self) -> float | None:
+        return self.experts.aux_loss if self.router.has_balance_loss else None
 
     def kept_values(self, width: int) -> dict[str, KeptValue]:
+        routed_width = self.latent.size if self.latent else width
         inner = self.experts.per_token * self.size
-        flops = 2 * width * inner
-        return {
-            "gate": KeptValue(inner, flops),
-            "up": KeptValue(inner, flops),
-            "down": KeptValue(self.experts.per_token * width, flops, is_split=False),
-        }
+        flops = 2 * routed_width * inner
+        kept = {"gate": KeptValue(inner, flops)} if self.gated else {}
+        kept["up"] = KeptValue(inner, flops)
+        kept["down"] = KeptValue(self.experts.per_token * routed_width, flops, is_split=False)
+        if self.shared is None:
+            return kept
+        for name, shared in self.shared.mlp.kept_values(width).items():
+            if shared.is_result and self.shared.gate is None:  # no gradient needs it
+                continue
+            routed = kept.get(name, KeptValue(0, 0))
+            kept[name] = routed._replace(
+                width=routed.width + shared.width, flops=routed.flops + shared.flops
+            )
+        return kept
 
     def kernel(self, execution: Execution) -> str:
         return f"experts (gmm, {pallas_in_words()})" if execution.pallas else "experts (XLA)"
+
+
+def experts_module(scope: Scope) -> Scope:
+    """Returns the scope in which a feed-forward's routed experts declare their weights."""
+    return scope.child("experts", stored_as="experts.{expert}")
