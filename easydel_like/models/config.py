@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from easydel_core.errors import UserError, did_you_mean
@@ -32,6 +32,7 @@ COMMON_DEFAULTS = {
     "eos_token_id": None,
     "layer_types": None,
 }
+# These are refused, unless a family has one among its `defaults`, and so reads it itself.
 NEVER_SUPPORTED = (
     "quantization_config",
     "use_bidirectional_attention",
@@ -76,7 +77,7 @@ def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
         raise UserError(
             f"The model family {model_type!r} is not supported."
             f"{did_you_mean(model_type, FAMILIES)} Supported: {', '.join(sorted(FAMILIES))}. "
-            "docs/models.md shows how to add one."
+            "docs/adding-a-family.md shows how to add one."
         )
     # Old checkpoints have a torch switch named gradient_checkpointing.
     own = {name: value for name, value in fields.items() if name not in execution.FIELDS}
@@ -181,7 +182,7 @@ class PretrainedConfig:
 
     def architecture(self) -> Architecture:
         """Returns Llama's reading of the fields. A family extends it, and replaces what differs."""
-        self.refuse(*NEVER_SUPPORTED)
+        self.refuse(*(name for name in NEVER_SUPPORTED if name not in self.defaults))
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return Architecture(
             vocab_size=self.vocab_size,
@@ -210,16 +211,21 @@ class PretrainedConfig:
                 f"{self.model_type}. Use a checkpoint without it."
             )
 
+    def layer_kinds(self, default: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
+        """Returns each layer's type, by `layer_types` or else by `default`. All must be `known`."""
+        kinds = tuple(self.layer_types or default)
+        if unknown := set(kinds) - set(known):
+            raise UserError(
+                f"layer_types has {min(unknown)!r}. Only {' and '.join(known)} are supported."
+            )
+        return kinds
+
     def sliding_layers(self, default: list[bool]) -> tuple[bool, ...]:
         """Returns which layers have a window, by `layer_types` or else by `default`."""
         if not self.layer_types:
             return tuple(default)
-        if unknown := set(self.layer_types) - {"full_attention", "sliding_attention"}:
-            raise UserError(
-                f"layer_types has {min(unknown)!r}. "
-                "Only full_attention and sliding_attention are supported."
-            )
-        return tuple(kind == "sliding_attention" for kind in self.layer_types)
+        kinds = self.layer_kinds((), known=("full_attention", "sliding_attention"))
+        return tuple(kind == "sliding_attention" for kind in kinds)
 
     def rope_fields(self) -> dict[str, Any]:
         """Returns RoPE's settings in transformers 5's form, from either spelling."""
