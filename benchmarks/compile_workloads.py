@@ -1,4 +1,4 @@
-"""The TPU compiler's figures for full-size jobs. It needs no TPU, weights or data, and times nothing.
+"""The TPU compiler's figures for full-size jobs. It needs no TPU or weights, and times nothing.
 
 Usage: JAX_PLATFORMS=cpu python benchmarks/compile_workloads.py [--auto] [NAME ...]
 """
@@ -7,43 +7,105 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import easydel_like
 
-SIZES = ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-LLAMA_8B = dict(zip(SIZES, ("llama", 32, 4096, 14336, 32, 128256), strict=True), num_key_value_heads=8)
-LLAMA_70B = dict(zip(SIZES, ("llama", 80, 8192, 28672, 64, 128256), strict=True), num_key_value_heads=8)
-QWEN_32B = dict(zip(SIZES, ("qwen2", 64, 5120, 27392, 40, 152064), strict=True), num_key_value_heads=8)
-QWEN_MOE = dict(zip(SIZES, ("qwen3_moe", 48, 2048, 6144, 32, 151936), strict=True), head_dim=128, norm_topk_prob=True)
+GIB = 2**30
 
-ADAPTER = {"adapter": "lora", "lora_r": 16, "lora_alpha": 32}
+
+def model_config(
+    family: str, *, layers: int, width: int, mlp: int, heads: int, vocabulary: int, **more: object
+) -> dict[str, object]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "vocab_size": vocabulary,
+        **more,
+    }
+
+
+LLAMA_8B = model_config(
+    "llama", layers=32, width=4096, mlp=14336, heads=32, vocabulary=128256, num_key_value_heads=8
+)
+LLAMA_70B = model_config(
+    "llama", layers=80, width=8192, mlp=28672, heads=64, vocabulary=128256, num_key_value_heads=8
+)
+QWEN_32B = model_config(
+    "qwen2", layers=64, width=5120, mlp=27392, heads=40, vocabulary=152064, num_key_value_heads=8
+)
+QWEN_MOE = model_config(
+    "qwen3_moe",
+    layers=48,
+    width=2048,
+    mlp=6144,
+    heads=32,
+    vocabulary=151936,
+    head_dim=128,
+    norm_topk_prob=True,
+)
+
+Keys = dict[str, object]
+ADAPTER: Keys = {"adapter": "lora", "lora_r": 16, "lora_alpha": 32}
 ALL_LINEAR = ADAPTER | {"lora_target_linear": True}
 Q_AND_O = ADAPTER | {"lora_target_modules": ["q_proj", "o_proj"]}
 ATTENTION = ADAPTER | {"lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-# The slice, the model, rows in an update, tokens in a row, and further keys.
-WORKLOADS: dict[str, tuple[str, dict[str, Any], int, int, dict[str, Any]]] = {
-    "qwen32b-lora": ("v4-32", QWEN_32B, 16, 1024, Q_AND_O),
-    "llama8b-full": ("v4-32", LLAMA_8B, 32, 4096, {}),
-    "llama8b-lora": ("v5e-8", LLAMA_8B, 8, 4096, ALL_LINEAR),
-    "qwen32b-ring": ("v4-32", QWEN_32B, 1, 1024, Q_AND_O | {"sharding_array": [1, 1, 4, 4]}),
-    "llama8b-128k": ("v4-32", LLAMA_8B, 1, 131072, ALL_LINEAR | {"sharding_array": [1, 1, 1, 16]}),
-    "llama70b-qlora": ("v5e-8", LLAMA_70B, 8, 2048, ALL_LINEAR | {"load_in_4bit": True}),
-    "qwen3-moe-lora": ("v5e-8", QWEN_MOE, 8, 2048, ATTENTION),
+
+
+class Workload(NamedTuple):
+    tpu: str
+    model: dict[str, object]
+    rows: int  # in an update
+    length: int  # of a row, in tokens
+    keys: Keys
+
+
+WORKLOADS = {
+    "qwen32b-lora": Workload("v4-32", QWEN_32B, 16, 1024, Q_AND_O),
+    "llama8b-full": Workload("v4-32", LLAMA_8B, 32, 4096, {}),
+    "llama8b-lora": Workload("v5e-8", LLAMA_8B, 8, 4096, ALL_LINEAR),
+    "qwen32b-ring": Workload(
+        "v4-32", QWEN_32B, 1, 1024, Q_AND_O | {"sharding_array": [1, 1, 4, 4]}
+    ),
+    "llama8b-128k": Workload(
+        "v4-32", LLAMA_8B, 1, 131072, ALL_LINEAR | {"sharding_array": [1, 1, 1, 16]}
+    ),
+    "llama70b-qlora": Workload("v5e-8", LLAMA_70B, 8, 2048, ALL_LINEAR | {"load_in_4bit": True}),
+    "qwen3-moe-lora": Workload("v5e-8", QWEN_MOE, 8, 2048, ATTENTION),
 }
 
 
-def main(names: list[str], auto: bool) -> None:
+def plan_of(workload: Workload, *, auto: bool) -> easydel_like.Plan:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(workload.model))
+        return easydel_like.plan(
+            workload.keys,
+            base_model=folder,
+            global_batch_size=workload.rows,
+            sequence_len=workload.length,
+            sample_packing=True,
+            gradient_checkpointing=True,
+            tpu=workload.tpu,
+            auto=auto,
+        )
+
+
+def main(names: list[str], *, auto: bool) -> None:
     for name in names or WORKLOADS:
-        tpu, model, rows, length, keys = WORKLOADS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(model))
-            job = {"base_model": folder, "global_batch_size": rows, "sequence_len": length, "sample_packing": True}
-            plan = easydel_like.plan(job | keys, gradient_checkpointing=True, tpu=tpu, auto=auto)
-        cycles, traffic = (plan.estimates.get(figure, 0) for figure in ("megacycles", "collective_bytes"))
-        figures = f"{plan.peak_hbm_bytes / 2**30:.2f} GiB, {cycles:.0f} megacycles, {traffic / 2**30:.0f} GiB moved"
-        print(f"{name} on {tpu}: {figures}", plan.settings if auto else "", flush=True)
+        workload = WORKLOADS[name]
+        plan = plan_of(workload, auto=auto)
+        megacycles = plan.estimates.get("megacycles", 0)
+        moved = plan.estimates.get("collective_bytes", 0)
+        print(
+            f"{name} on {workload.tpu}: {plan.peak_hbm_bytes / GIB:.2f} GiB, "
+            f"{megacycles:.0f} megacycles, {moved / GIB:.0f} GiB moved",
+            plan.settings if auto else "",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    main([name for name in sys.argv[1:] if name != "--auto"], "--auto" in sys.argv)
+    main([name for name in sys.argv[1:] if name != "--auto"], auto="--auto" in sys.argv)

@@ -1,9 +1,10 @@
-"""Peak host memory, beyond the device arrays, of loading, exporting and merging a random bfloat16 Llama.
+"""Peak host memory of loading, exporting and merging a random bfloat16 Llama.
 
     python benchmarks/host_memory.py --gigabytes 0.5 5
 
-It needs Linux, and twice the checkpoint's size on the disk. On a CPU the device arrays are in the host's memory too, so
-their size is subtracted from the peak resident set, as is the resident set before the work starts.
+It needs Linux, and twice the checkpoint's size on the disk. On a CPU the device arrays are in the
+host's memory too, so their size is subtracted from the peak resident set, as is the resident set
+before the work starts.
 """
 
 import argparse
@@ -32,19 +33,29 @@ from easydel_like.models.parameters import parameters_of
 from easydel_like.outputs.exporting import export
 from easydel_like.outputs.opening import open_model
 
-WIDTH, VOCABULARY = 2048, 32000
-TABLE_BYTES, LAYER_BYTES = 2 * VOCABULARY * WIDTH, 2 * 16 * WIDTH**2
+WIDTH = 2048
+VOCABULARY = 32000
+TABLE_BYTES = 2 * VOCABULARY * WIDTH
+LAYER_BYTES = 2 * 16 * WIDTH**2
 
 
 def write_base(folder: Path, gigabytes: float) -> None:
     fields = {
-        "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 4 * WIDTH,
-        "num_attention_heads": 16, "num_key_value_heads": 16, "tie_word_embeddings": False,
+        "model_type": "llama",
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "intermediate_size": 4 * WIDTH,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "tie_word_embeddings": False,
         "num_hidden_layers": max(round((gigabytes * 1e9 - 2 * TABLE_BYTES) / LAYER_BYTES), 1),
-    }  # fmt: skip
+    }
     row = jax.random.normal(jax.random.key(0), (4 * WIDTH,), jnp.bfloat16) / 50
     tensors = (
-        (parameter.name(layer), jnp.broadcast_to(row[: stored_shape(parameter)[-1]], stored_shape(parameter)))
+        (
+            parameter.name(layer),
+            jnp.broadcast_to(row[: stored_shape(parameter)[-1]], stored_shape(parameter)),
+        )
         for parameter in parameters_of(config_from_dict(fields)).values()
         for layer in parameter.layers
     )
@@ -56,9 +67,10 @@ def resident(field: str) -> int:
 
 
 def measure(name: str, work: Callable[[], object], held: Callable[[], object]) -> None:
-    """`held` gives the device arrays that the work leaves."""
+    """Prints the work's peak memory and time. `held` gives the device arrays that it leaves."""
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-    before, started = resident("VmRSS"), time.monotonic()
+    before = resident("VmRSS")
+    started = time.monotonic()
     work()
     beyond = resident("VmHWM") - before - sum(array.nbytes for array in jax.tree.leaves(held()))
     print(f"  {name:<34}{beyond / 1e6:6.0f} MB {time.monotonic() - started:6.1f} s", flush=True)
@@ -82,20 +94,28 @@ def run_stage(stage: str, folder: Path) -> None:
     shutil.rmtree(out, ignore_errors=True)
 
 
+def run_stages(gigabytes: float) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_base(Path(scratch), gigabytes)
+        size = sum(path.stat().st_size for path in Path(scratch, "base").iterdir())
+        print(
+            f"{size / 1e9:.2f} GB; largest tensor {TABLE_BYTES / 1e6:.0f} MB, "
+            f"shard {SHARD_BYTES / 1e6:.0f} MB",
+            flush=True,
+        )
+        # Each has a new process, with nothing freed earlier to reuse.
+        for stage in ("load", "export", "merge"):
+            subprocess.run([sys.executable, __file__, "--stage", stage, scratch], check=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.5, 5])
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.stage:
-        run_stage(options.stage[0], Path(options.stage[1]))
-    for gigabytes in () if options.stage else options.gigabytes:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_base(Path(scratch), gigabytes)
-            size = sum(path.stat().st_size for path in Path(scratch, "base").iterdir())
-            print(
-                f"{size / 1e9:.2f} GB; largest tensor {TABLE_BYTES / 1e6:.0f} MB, shard {SHARD_BYTES / 1e6:.0f} MB",
-                flush=True,
-            )
-            for stage in ("load", "export", "merge"):  # each in a new process, with nothing freed earlier to reuse
-                subprocess.run([sys.executable, __file__, "--stage", stage, scratch], check=True)
+        stage, folder = options.stage
+        run_stage(stage, Path(folder))
+    else:
+        for gigabytes in options.gigabytes:
+            run_stages(gigabytes)

@@ -1,9 +1,10 @@
-"""Kills `easydel-like train` with SIGKILL at random moments, runs it again, and compares with an unbroken run.
+"""Kills `easydel-like train` at random moments, runs it again, and compares with an unbroken run.
 
     python benchmarks/random_kills.py --kills 20
 
-The moments lie between the first write to the output folder and the last. Most of that time goes to checkpoints and
-exports, since the model is tiny and every second step is saved, with one checkpoint kept.
+The signal is SIGKILL, and the moments lie between the first write to the output folder and the
+last. Most of that time goes to checkpoints and exports, since the model is tiny and every second
+step is saved, with one checkpoint kept.
 """
 
 import argparse
@@ -38,9 +39,22 @@ class Trial(NamedTuple):
     is_identical: bool
 
 
-def outcome(out: Path) -> tuple[object, ...]:
-    weights = [{name: x.tobytes() for name, x in tensors_in(folder).items()} for folder in (out, out / "merged")]
-    return weights, [(line["step"], line["loss"]) for line in read_metrics(out)]
+class Outcome(NamedTuple):
+    weights: dict[str, dict[str, bytes]]  # the tensors of each export that looks whole
+    losses: list[tuple[int, float]]
+
+
+def outcome(out: Path) -> Outcome:
+    return Outcome(whole_exports(out), [(line["step"], line["loss"]) for line in read_metrics(out)])
+
+
+def whole_exports(out: Path) -> dict[str, dict[str, bytes]]:
+    exports = {}
+    for config in ("adapter_config.json", "merged/config.json"):
+        if (out / config).exists():
+            tensors = tensors_in((out / config).parent)
+            exports[config] = {name: tensor.tobytes() for name, tensor in tensors.items()}
+    return exports
 
 
 def train(folder: Path, out: Path) -> None:
@@ -52,7 +66,8 @@ def train(folder: Path, out: Path) -> None:
 
 
 def start(folder: Path, out: Path) -> BaseProcess:
-    """Returns when the run has begun to write. Forking saves the imports; this process never starts JAX."""
+    """Starts a run, and returns when it has begun to write."""
+    # Forking saves the imports. It is safe because this process never starts JAX.
     process = FORK.Process(target=train, args=(folder, out))
     process.start()
     while not (out / "run.json").exists() and process.is_alive():
@@ -61,7 +76,7 @@ def start(folder: Path, out: Path) -> BaseProcess:
 
 
 def finish(folder: Path, out: Path) -> float:
-    """Seconds from the first write to the last."""
+    """Runs to the end, and returns the seconds from the first write to the last."""
     process = start(folder, out)
     process.join()
     if process.exitcode:
@@ -71,10 +86,20 @@ def finish(folder: Path, out: Path) -> float:
 
 def write_job(folder: Path) -> None:
     keys = job_keys(
-        folder, **LORA, lora_dropout=0.1, shuffle=True, sample_packing=True, global_batch_size=2, max_steps=12,
-        lr_scheduler="cosine", save_strategy="steps", save_steps=2, save_total_limit=1, merge_lora=True,
+        folder,
+        **LORA,
+        lora_dropout=0.1,
+        shuffle=True,
+        sample_packing=True,
+        global_batch_size=2,
+        max_steps=12,
+        lr_scheduler="cosine",
+        save_strategy="steps",
+        save_steps=2,
+        save_total_limit=1,
+        merge_lora=True,
         auto_resume_from_checkpoints=True,
-    )  # fmt: skip
+    )
     (folder / "job.yaml").write_text(json.dumps(keys))
 
 
@@ -87,19 +112,22 @@ def trials(folder: Path, count: int, seed: int) -> Iterator[Trial]:
     for module in ("easydel_like.training.verbs", "easydel_like.outputs.array_store"):
         importlib.import_module(module)
     finish(folder, folder / "cold")  # fills the compilation cache
-    duration, rng = finish(folder, folder / "unbroken"), random.Random(seed)
+    duration = finish(folder, folder / "unbroken")
+    rng = random.Random(seed)
     expected = outcome(folder / "unbroken")
     for number in range(count):
-        out, seconds = folder / f"killed-{number}", duration * (number + rng.random()) / count
+        out = folder / f"killed-{number}"
+        seconds = duration * (number + rng.random()) / count
         process = start(folder, out)
         time.sleep(seconds)
         process.kill()
         process.join()
-        left = sorted(path.name for pattern in ("checkpoint-*", ".*", "merged") for path in out.glob(pattern))
-        markers = (out / "adapter_config.json", out / "merged/config.json")
-        looked_whole = [(n, outcome(out)[0][n]) for n, marker in enumerate(markers) if marker.exists()]
+        left = sorted(
+            path.name for pattern in ("checkpoint-*", ".*", "merged") for path in out.glob(pattern)
+        )
+        looked_whole = whole_exports(out)
         finish(folder, out)
-        was_whole = all(weights == expected[0][n] for n, weights in looked_whole)
+        was_whole = all(weights == expected.weights[name] for name, weights in looked_whole.items())
         yield Trial(seconds, left, was_whole and outcome(out) == expected)
 
 
@@ -107,13 +135,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    options, identical = parser.parse_args(), 0
+    options = parser.parse_args()
+    identical = 0
     with tempfile.TemporaryDirectory() as scratch:
         for trial in trials(Path(scratch), options.kills, options.seed):
             identical += trial.is_identical
-            print(
-                f"{trial.seconds:5.2f} s  {'identical' if trial.is_identical else 'DIFFERENT'}  {trial.left}",
-                flush=True,
-            )
+            verdict = "identical" if trial.is_identical else "DIFFERENT"
+            print(f"{trial.seconds:5.2f} s  {verdict}  {trial.left}", flush=True)
     print(f"{identical} of {options.kills} ended in the unbroken run's weights and losses.")
     sys.exit(identical != options.kills)
