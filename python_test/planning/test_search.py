@@ -27,7 +27,7 @@ MODULE = """
   %next = s32[] add(%i, %two)
   %all = bf16[4,8]{1,0} all-gather(%x), channel_id=1
   %work = f32[8] fusion(%all), calls=%inner, backend_config={"estimated_cycles":"100"}
-  %kernel = f32[8] custom-call(%work), custom_call_target="tpu_custom_call", backend_config={"flops":"7"}
+  %k = f32[8] custom-call(%work), custom_call_target="tpu_custom_call", backend_config={"flops":"7"}
   ROOT %out = (s32[]) tuple(%next)
 }
 
@@ -39,18 +39,24 @@ ENTRY %main (x: f32[8]) -> f32[8] {
 
 
 def test_work_in_a_loop_counts_once_for_each_turn():
-    assert vars(work_of(MODULE)) == {"cycles": 5 + 3 * 100, "kernel_flops": 3 * 7, "collective_bytes": 3 * 64}
+    assert vars(work_of(MODULE)) == {
+        "cycles": 5 + 3 * 100,
+        "kernel_flops": 3 * 7,
+        "collective_bytes": 3 * 64,
+    }
 
 
 def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):
-    auto = dict.fromkeys(("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing"), "auto")
+    auto = dict.fromkeys(
+        ("sharding_array", "gradient_accumulation_steps", "gradient_checkpointing"), "auto"
+    )
     job = easydel_like.Trainer(job_keys(tmp_path, global_batch_size=2, **auto)).job
     assert job.rows_per_update == 2
     assert "auto" not in [getattr(job.config, key) for key in auto]
 
 
 def search_with_compiler(monkeypatch, fits, **keys):
-    """The configurations that the search compiles for a 7B-like layer, when `fits` is the verdict."""
+    """Returns what the search compiles for a 7B-like layer, when `fits` gives the verdicts."""
     tried = []
 
     def compile_plan(job):
@@ -68,7 +74,9 @@ def search_with_compiler(monkeypatch, fits, **keys):
 
 def test_with_memory_to_spare_auto_does_no_work_twice(monkeypatch):
     auto = dict.fromkeys(("gradient_accumulation_steps", "gradient_checkpointing"), "auto")
-    (chosen,) = search_with_compiler(monkeypatch, lambda _: True, global_batch_size=64, sequence_len=2048, **auto)
+    (chosen,) = search_with_compiler(
+        monkeypatch, lambda _: True, global_batch_size=64, sequence_len=2048, **auto
+    )
     assert chosen.gradient_checkpointing is False
     assert chosen.gradient_accumulation_steps == 1
 
@@ -82,7 +90,9 @@ def test_auto_splits_a_single_row_so_that_no_device_idles(monkeypatch):
 
 def test_what_does_not_fit_is_followed_by_what_keeps_less(monkeypatch):
     keys = {"global_batch_size": 64, "sequence_len": 2048, "gradient_checkpointing": "auto"}
-    tried = search_with_compiler(monkeypatch, lambda config: config.gradient_checkpointing is True, **keys)
+    tried = search_with_compiler(
+        monkeypatch, lambda config: config.gradient_checkpointing is True, **keys
+    )
     assert [config.gradient_checkpointing for config in tried] == [False, True]
 
 
@@ -100,10 +110,14 @@ def test_one_long_row_is_expected_to_run_fastest_when_it_is_split():
 
 def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch):
     def fail(_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+        raise jax.errors.JaxRuntimeError(
+            "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm."
+        )
 
     monkeypatch.setattr(TrainStep, "compile", fail)
-    with pytest.raises(UserError, match=r"(?s)Out of memory.*gradient_checkpointing: true.*adapter: lora"):
+    with pytest.raises(
+        UserError, match=r"(?s)Out of memory.*gradient_checkpointing: true.*adapter: lora"
+    ):
         easydel_like.train(job_keys(tmp_path))
 
 

@@ -32,7 +32,11 @@ def keys_for(folder, family="llama", model=WIDE, **keys):
 
 
 def kernels_in(plan):
-    return {line.split("=")[0].strip(" %").split(".")[0] for line in plan.hlo.splitlines() if "tpu_custom_call" in line}
+    return {
+        line.split("=")[0].strip(" %").split(".")[0]
+        for line in plan.hlo.splitlines()
+        if "tpu_custom_call" in line
+    }
 
 
 @pytest.mark.parametrize("tpu", ["v4-8", "v5e-4"])
@@ -47,17 +51,29 @@ def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
 
 def test_a_small_workload_keeps_its_memory_and_offloading_moves_the_moments(tmp_path):
     keys = keys_for(tmp_path, sequence_len=256)
-    plan, offloaded = (easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on) for on in (False, True))
+    plan, offloaded = (
+        easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on) for on in (False, True)
+    )
     parameters = 8 * (2.5 * 1024**2 + 3 * 1024 * 4096) + 2 * 32000 * 1024
     assert plan.memory["optimizer_bytes"] == pytest.approx(2 * 4 * parameters / 4, rel=0.01)
-    assert plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 64 * MIB  # weights, gradients and two moments
-    assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(plan.memory["optimizer_bytes"], rel=0.01)
+    assert (
+        plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 64 * MIB
+    )  # weights, gradients and two moments
+    assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(
+        plan.memory["optimizer_bytes"], rel=0.01
+    )
     assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.25 * plan.memory["optimizer_bytes"]
 
 
-def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_in_four_bits(tmp_path):
-    plan = easydel_like.plan(keys_for(tmp_path, **LORA, load_in_4bit=True, sharding_array=[1, 1, 1, 4]), tpu="v4-8")
-    gathered = [line.partition(" all-gather")[0] for line in plan.hlo.splitlines() if " all-gather" in line]
+def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_in_four_bits(
+    tmp_path,
+):
+    plan = easydel_like.plan(
+        keys_for(tmp_path, **LORA, load_in_4bit=True, sharding_array=[1, 1, 1, 4]), tpu="v4-8"
+    )
+    gathered = [
+        line.partition(" all-gather")[0] for line in plan.hlo.splitlines() if " all-gather" in line
+    ]
     of_mlp = [result for result in gathered if "1024,4096]" in result]
     assert of_mlp
     assert all("s4[" in result for result in of_mlp)
@@ -69,8 +85,12 @@ def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_
 def test_the_stack_of_experts_is_never_copied(tmp_path, keys):
     model = WIDE | {"num_hidden_layers": 32, "num_local_experts": 16, "intermediate_size": 2048}
     attention = {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}
-    plan = easydel_like.plan(keys_for(tmp_path, "mixtral", model, **LORA | attention, **keys), tpu="v5e-4")
-    assert plan.memory["activations_and_gradients_bytes"] < 0.7 * plan.memory["frozen_weights_bytes"]
+    plan = easydel_like.plan(
+        keys_for(tmp_path, "mixtral", model, **LORA | attention, **keys), tpu="v5e-4"
+    )
+    assert (
+        plan.memory["activations_and_gradients_bytes"] < 0.7 * plan.memory["frozen_weights_bytes"]
+    )
 
 
 def test_a_quantised_matrix_is_never_held_in_float32():
@@ -82,14 +102,26 @@ def test_a_quantised_matrix_is_never_held_in_float32():
 
 
 @pytest.mark.parametrize(
-    ("tpu", "dtype"), [("v4-8", "bfloat16"), ("v5e-4", "float32"), ("v5p-8", "bfloat16"), ("v6e-4", "bfloat16")]
+    ("tpu", "dtype"),
+    [("v4-8", "bfloat16"), ("v5e-4", "float32"), ("v5p-8", "bfloat16"), ("v6e-4", "bfloat16")],
 )
 def test_the_fused_loss_compiles_and_declares_its_three_matmuls(tpu, dtype):
     mesh = make_mesh((1, 2, 2, 1), slice_devices(tpu))
-    shapes = [((2, 512, 4096), dtype), ((8192, 4096), dtype), ((2, 512), jnp.int32), ((2, 512), jnp.float32)]
-    inputs = [jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, PartitionSpec())) for shape in shapes]
+    shapes = [
+        ((2, 512, 4096), dtype),
+        ((8192, 4096), dtype),
+        ((2, 512), jnp.int32),
+        ((2, 512), jnp.float32),
+    ]
+    inputs = [
+        jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, PartitionSpec()))
+        for shape in shapes
+    ]
     loss = jax.grad(partial(linear_cross_entropy, soft_cap=30.0, pallas=True), (0, 1), has_aux=True)
-    with jax.set_mesh(mesh), jax.default_matmul_precision("highest" if dtype == "float32" else None):
+    with (
+        jax.set_mesh(mesh),
+        jax.default_matmul_precision("highest" if dtype == "float32" else None),
+    ):
         text = jax.jit(loss).lower(*inputs).compile().as_text()
     assert work_of(text).kernel_flops == 3 * 2 * 1024 * 8192 * 4096 / 4
 
