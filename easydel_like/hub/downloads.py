@@ -14,20 +14,24 @@ from easydel_core.errors import UserError
 from easydel_like.console import DownloadBar
 from easydel_like.io.room import require_room
 
-PASSING_FAILURES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # and every 5xx
+TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # and every 5xx
 
 
 def is_offline() -> bool:
+    """Whether `HF_HUB_OFFLINE` is set."""
     from huggingface_hub import constants
 
     return constants.HF_HUB_OFFLINE
 
 
 def download(repo: str, filename: str, revision: str | None) -> Path | None:
-    """The file in the cache, or None if the repository lacks it. Offline, None if the cache does.
+    """Fetches a file into the hub's cache, and returns its path.
+
+    Returns:
+      None if the repository has no such file or, offline, if the cache has none.
 
     Raises:
-        UserError: If the hub does not say whether there is such a file, or does not send it.
+      UserError: If the hub does not say whether there is such a file, or does not send it.
     """
     from huggingface_hub import errors, hf_hub_download, utils
 
@@ -37,7 +41,11 @@ def download(repo: str, filename: str, revision: str | None) -> Path | None:
         try:
             return Path(hf_hub_download(repo, filename, revision=revision, **options))
         except errors.LocalEntryNotFoundError as error:
-            if is_offline() or _says_absent(error.__cause__) or _cache_knows(repo, filename, revision):
+            if (
+                is_offline()
+                or _says_absent(error.__cause__)
+                or _cache_knows(repo, filename, revision)
+            ):
                 return None
             raise
         except errors.EntryNotFoundError:
@@ -94,7 +102,7 @@ def _cache_knows(repo: str, filename: str, revision: str | None) -> bool:
 
 
 def _accepted_by(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
-    """Those of the keywords that this version of huggingface_hub has."""
+    """Returns those of the keywords that this version of huggingface_hub has."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in parameters}
 
@@ -119,9 +127,14 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
             raise  # of the cache's disk
         detail = _first_line(cause or error)
         status = _status(cause)
-        if status and status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in PASSING_FAILURES:
+        if (
+            status
+            and status < HTTPStatus.INTERNAL_SERVER_ERROR
+            and status not in TRANSIENT_STATUSES
+        ):
             raise UserError(
-                f"{unavailable}: {detail}. Check the name, and for a private model run `hf auth login`."
+                f"{unavailable}: {detail}. "
+                "Check the name, and for a private model run `hf auth login`."
             ) from None
         problem = f"answered {status}" if status else f"did not answer ({detail})"
         raise UserError(

@@ -44,7 +44,7 @@ FIRST_CARD = re.compile(
     r"```python\nfrom \w+ import \w+\n\nmodel = \w+\.from_pretrained\(\"path/to/this/folder\"\)\n"
     r"```\n(\n(\|.*\|\n)+)?"
 )
-# How long before and after `METADATA_FILE` the other small files of its export may have been written.
+# How long before and after the metadata file an export's other small files may have been written.
 SECONDS_BEFORE = 60
 SECONDS_AFTER = 2
 SECONDS_AFTER_IN_A_BUCKET = 60
@@ -116,8 +116,10 @@ def _unrecorded_export(folder: epath.Path) -> set[str]:
         written_at = path.stat().mtime
         if name.endswith(".safetensors"):
             with path.open("rb") as file:
-                return written_at <= latest and file.read(9)[8:] == b"{"
-        if digests and name not in (*CONFIGS, CARD, METADATA_FILE) and not WEIGHT_FILES.fullmatch(name):
+                has_header = file.read(9)[8:] == b"{"  # JSON, after its length in eight bytes
+            return written_at <= latest and has_header
+        is_asset = name not in (*CONFIGS, CARD, METADATA_FILE) and not WEIGHT_FILES.fullmatch(name)
+        if digests and is_asset:
             digest = hashlib.sha256(path.read_bytes()).hexdigest()
             return any(each.get(name) == digest for each in digests)
         if not exported_at - SECONDS_BEFORE <= written_at <= latest:

@@ -25,7 +25,10 @@ NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def tokenizer_copy(address: str) -> str:
-    """A local folder with a remote one's tokenizer, since transformers reads no buckets. It lasts for the process."""
+    """Copies a bucket's tokenizer to a local folder, since transformers reads no buckets.
+
+    The folder that it returns lasts as long as the process.
+    """
     folder = folder_until_exit()
     source = as_path(address)
     paths = [path for path in entries(source) if path.suffix in TOKENIZER_SUFFIXES]
@@ -44,10 +47,11 @@ def _require_room_for_copies(paths: Sequence[epath.Path], address: str) -> None:
 
 
 class ModelFiles:
-    """Fetches a remote file when it is first asked for."""
+    """A model's or an adapter's files. A remote one is fetched when it is first asked for."""
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self.revision = os.path.expanduser(name), revision
+        self.name = os.path.expanduser(name)
+        self.revision = revision
         self.is_hub = not is_remote(self.name) and not os.path.exists(self.name)
         self._found: dict[str, Path | None] = {}
         if os.path.isfile(self.name):
@@ -61,19 +65,20 @@ class ModelFiles:
         return os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
 
     def find(self, filename: str) -> Path | None:
-        """The file's path on this host, or None if the model has no such file."""
+        """Returns the file's path on this host, or None if the model has no such file."""
         if filename.endswith(".safetensors"):
             self._require_room([filename])
         return self._fetch(filename)
 
     def require(self, filename: str) -> Path:
+        """Returns the file's path on this host. Refuses a model that has no such file."""
         path = self.find(filename)
         if path is None:
             raise self._missing(filename)
         return path
 
     def require_all(self, filenames: Sequence[str]) -> list[Path]:
-        """The files' paths. None is fetched unless there is room for all."""
+        """Returns the files' paths. None is fetched unless there is room for all."""
         self._require_room(filenames)
         paths = []
         for filename in filenames:
@@ -89,6 +94,7 @@ class ModelFiles:
         return self.is_hub and downloads.is_offline()
 
     def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
+        """Returns the JSON object in a file. An `optional` file that is absent holds none."""
         path = self.find(filename) if optional else self.require(filename)
         try:
             content = {} if path is None else json.loads(path.read_bytes())
@@ -99,14 +105,19 @@ class ModelFiles:
         return content
 
     def model_config(self, overrides: dict[str, Any] | None = None) -> PretrainedConfig:
+        """Returns the model's `config.json`, with any overrides of its fields."""
         if self.find("config.json") is None and self.find("adapter_config.json"):
-            raise UserError(f"{self.name} is an adapter. Give it as lora_model_dir, and its base as base_model.")
+            raise UserError(
+                f"{self.name} is an adapter. Give it as lora_model_dir, and its base as base_model."
+            )
         return config_from_dict(self.json("config.json")).replace(**overrides or {})
 
     def _missing(self, filename: str) -> UserError:
         if self.is_offline:
             return UserError(f"{filename} of {self.name} is not cached. Unset HF_HUB_OFFLINE.")
-        return UserError(f"{self.name} has no {filename}. Check the path, and that the download is complete.")
+        return UserError(
+            f"{self.name} has no {filename}. Check the path, and that the download is complete."
+        )
 
     def _require_room(self, filenames: Sequence[str]) -> None:
         wanted = [filename for filename in filenames if filename not in self._found]

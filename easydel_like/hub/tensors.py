@@ -17,6 +17,8 @@ FLOATS = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": ml_dt
 
 
 class StoredTensor(NamedTuple):
+    """A tensor in a safetensors file, not yet read."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -24,45 +26,55 @@ class StoredTensor(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype that `read` returns. Only floats can be read."""
         if self.stored_dtype not in FLOATS:
-            raise UserError(f"{self.key} in {self.file} is {self.stored_dtype}. Use the unquantised checkpoint.")
+            raise UserError(
+                f"{self.key} in {self.file} is {self.stored_dtype}. Use the unquantised checkpoint."
+            )
         return np.dtype(FLOATS[self.stored_dtype])
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        # Opened for each read, since pages of a mapped file count as the host's memory until it is closed.
+        """Returns a slice of the tensor, or all of it."""
+        # Opened for each read, since a mapped file's pages count as memory until it is closed.
         with safe_open(self.file, "numpy") as file:
             part = file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
         return part.astype(self.dtype, copy=False)
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Returns the tensors in safetensors files by name. It reads only their headers."""
     tensors = {}
     for path in paths:
         try:
             with safe_open(path, "numpy") as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
                     view = file.get_slice(key)
-                    tensors[key] = StoredTensor(path, key, tuple(view.get_shape()), view.get_dtype())
+                    tensors[key] = StoredTensor(
+                        path, key, tuple(view.get_shape()), view.get_dtype()
+                    )
         except SafetensorError as error:
-            raise UserError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
+            raise UserError(
+                f"{path} is damaged or incomplete ({error}). Download or copy it again."
+            ) from None
     return tensors
 
 
 def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    """Returns a model's tensors by name, whether they are in one file or in shards."""
     if single := files.find(WEIGHTS):
         return list_tensors([single])
     if files.find(INDEX) is None:
         if files.is_offline:
             raise UserError(f"The weights of {files.name} are not cached. Unset HF_HUB_OFFLINE.")
         raise UserError(
-            f"{files.name} has no {WEIGHTS} and no index of shards. If its weights are .bin files, which are pickles, "
-            "load them with transformers and call save_pretrained."
+            f"{files.name} has no {WEIGHTS} and no index of shards. If its weights are .bin "
+            "files, which are pickles, load them with transformers and call save_pretrained."
         )
     return list_tensors(files.require_all(_shard_names(files)))
 
 
 def _shard_names(files: ModelFiles) -> list[str]:
-    """The files that the index lists. It may be a stranger's, so each must lie in the folder."""
+    """Returns the index's files. It may be a stranger's, so each must lie in the folder."""
     weight_map = files.json(INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise UserError(f"{files.name}/{INDEX} has no weight_map. Restore the file.")

@@ -9,23 +9,36 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.durable import as_json
+
+if TYPE_CHECKING:  # transformers is slow to import
+    from transformers import PreTrainedTokenizerBase
 
 SETTINGS = "tokenizer_config.json"
 # These hold the learnt vocabulary alone, so they stay true when a run adds tokens.
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 # These also list added or special tokens.
 TOKEN_LISTS = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
-NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+NAMED_TOKENS = (
+    "bos_token",
+    "eos_token",
+    "pad_token",
+    "unk_token",
+    "sep_token",
+    "cls_token",
+    "mask_token",
+)
 ADDED_TOKEN_FIELDS = ("content", "lstrip", "rstrip", "normalized", "single_word", "special")
 # What transformers 5 calls a class, and the name that both 4 and 5 know.
 PORTABLE_CLASSES = {"TokenizersBackend": "PreTrainedTokenizerFast"}
 
 
-def tokenizer_files(tokenizer: Any, source: ModelFiles | None, *, has_same_tokens: bool) -> dict[str, bytes]:
+def tokenizer_files(
+    tokenizer: "PreTrainedTokenizerBase", source: ModelFiles | None, *, has_same_tokens: bool
+) -> dict[str, bytes]:
     """Returns the tokenizer's files by name.
 
     Args:
@@ -54,7 +67,10 @@ def portable(files: Mapping[str, bytes]) -> dict[str, bytes]:
     if settings.get("tokenizer_class") in PORTABLE_CLASSES:
         settings["tokenizer_class"] = PORTABLE_CLASSES[settings["tokenizer_class"]]
     if isinstance(settings.get("extra_special_tokens"), list):
-        listed = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
+        listed = [
+            *(settings.get("additional_special_tokens") or []),
+            *settings.pop("extra_special_tokens"),
+        ]
         settings["additional_special_tokens"] = list(dict.fromkeys(map(_content, listed)))
     return {**files, SETTINGS: as_json(settings)}
 
@@ -63,17 +79,21 @@ def _content(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _saved(tokenizer: Any) -> dict[str, bytes]:
+def _saved(tokenizer: "PreTrainedTokenizerBase") -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         paths = [path for path in Path(folder).rglob("*") if path.is_file()]
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _token_settings(tokenizer: Any, original: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that describe the tokenizer's added and special tokens as they are now."""
+def _token_settings(
+    tokenizer: "PreTrainedTokenizerBase", original: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the settings that describe the tokenizer's present added and special tokens."""
     named = {name: getattr(tokenizer, name) for name in NAMED_TOKENS}
-    settings: dict[str, Any] = {name: token for name, token in named.items() if token or name in original}
+    settings: dict[str, Any] = {
+        name: token for name, token in named.items() if token or name in original
+    }
     settings["added_tokens_decoder"] = {
         str(number): {field: getattr(token, field) for field in ADDED_TOKEN_FIELDS}
         for number, token in tokenizer.added_tokens_decoder.items()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,58 +27,87 @@ SHARD_BYTES = 2**28
 STAGING = ".unfinished-export"
 
 
-def write_folder(folder: epath.Path, tensors: Iterable[tuple[Any, jax.Array]], files: Mapping[str, bytes]) -> None:
-    """Every host calls this and joins each gather; the first one writes.
+# One name, or a name for each entry of the array's first axis.
+TensorNames = str | list[str]
 
-    A tensor's name may be a list, which names the entries of its first axis. Of the files in
-    the folder, only those of an earlier export of ours are replaced.
+
+def write_folder(
+    folder: epath.Path, tensors: Iterable[tuple[TensorNames, jax.Array]], files: Mapping[str, bytes]
+) -> None:
+    """Writes an export. Every host calls this and joins each gather, and the first one writes.
+
+    Args:
+      folder: Where to write. Of its files, only those of an earlier export of ours are replaced.
+      tensors: The arrays with their names. Only a shard's worth is on the host at a time.
+      files: The small files by name.
     """
     staging = _Staging(folder, is_adapter=peft.CONFIG in files)
-    failure = None
-    is_refusal = False
-
-    def attempt(action: Callable[..., None], *arguments: Any) -> None:
-        nonlocal failure, is_refusal
-        if jax.process_index() == 0 and failure is None:
-            try:
-                action(*arguments)
-            except (OSError, SafetensorError, UserError) as error:
-                failure = str(error)
-                is_refusal = isinstance(error, UserError)
-
+    writer = _FirstHost()
     try:
-        attempt(staging.begin, files)
+        writer.attempt(staging.begin, files)
         for names, array in tensors:
-            if failure and jax.process_count() == 1:  # other hosts would be left waiting in a gather
+            # With other hosts, stopping would leave them waiting in a gather.
+            if writer.failure and jax.process_count() == 1:
                 break
-            attempt(staging.make_room, array.nbytes)
-            attempt(staging.add, names, to_host(array))
+            writer.attempt(staging.make_room, array.nbytes)
+            writer.attempt(staging.add, names, to_host(array))
             del array
-        attempt(staging.publish, files)
+        writer.attempt(staging.publish, files)
     finally:
         if jax.process_index() == 0:
             staging.discard()
-    outcome = np.array([failure is not None, is_refusal], np.int32)
-    if jax.process_count() > 1:
-        outcome = multihost_utils.broadcast_one_to_all(outcome)
-    has_failed, was_refused = outcome
-    if was_refused:
-        raise UserError(failure or f"The export to {folder} was refused; see the log of host 0.")
-    if has_failed:
-        raise OSError(
-            f"The export to {folder} failed ({failure or 'see the log of host 0'}). Checkpoints are intact; "
-            "`easydel-like export` writes one to another folder."
-        )
+    writer.raise_any_failure(folder)
+
+
+class _Failure(NamedTuple):
+    message: str
+    is_refusal: bool
+
+
+class _FirstHost:
+    """Acts on the first host alone, and holds a failure back until all hosts can raise it."""
+
+    def __init__(self) -> None:
+        self.failure: _Failure | None = None
+
+    def attempt(self, action: Callable[..., None], *arguments: object) -> None:
+        if jax.process_index() == 0 and self.failure is None:
+            try:
+                action(*arguments)
+            except (OSError, SafetensorError, UserError) as error:
+                self.failure = _Failure(str(error), is_refusal=isinstance(error, UserError))
+
+    def raise_any_failure(self, folder: epath.Path) -> None:
+        """Raises on every host if the first has failed. Every host must call this together."""
+        message, is_refusal = self.failure or _Failure("", is_refusal=False)
+        outcome = np.array([self.failure is not None, is_refusal], np.int32)
+        if jax.process_count() > 1:
+            outcome = multihost_utils.broadcast_one_to_all(outcome)
+        has_failed, was_refused = outcome
+        if was_refused:
+            raise UserError(
+                message or f"The export to {folder} was refused; see the log of host 0."
+            )
+        if has_failed:
+            raise OSError(
+                f"The export to {folder} failed ({message or 'see the log of host 0'}). "
+                "Checkpoints are intact; `easydel-like export` writes one to another folder."
+            )
 
 
 class _Staging:
-    """An export in the making, in a hidden folder inside its destination. It holds one shard in memory."""
+    """An export in the making, in a hidden folder inside its destination.
+
+    Files are staged under numbers, since a shard's name holds the count of all shards.
+    """
 
     def __init__(self, folder: epath.Path, *, is_adapter: bool) -> None:
-        self._folder, self._path, self._is_adapter = folder, folder / STAGING, is_adapter
-        self._shards: list[list[str]] = []
+        self._folder = folder
+        self._path = folder / STAGING
+        self._is_adapter = is_adapter
+        self._shards: list[list[str]] = []  # the names of the tensors in each
         self._fingerprints: list[Fingerprint] = []  # of the staged files, by number
-        self._held: dict[str, np.ndarray] = {}
+        self._held: dict[str, np.ndarray] = {}  # the next shard
         self._total_bytes = 0
 
     def _replacement(self, files: Mapping[str, bytes]) -> Replacement:
@@ -88,6 +117,7 @@ class _Staging:
         return replacement
 
     def begin(self, files: Mapping[str, bytes]) -> None:
+        """Makes an empty staging folder, unless a file of the user's is in the way."""
         self._replacement(files)
         self.discard()
         self._path.mkdir(parents=True, exist_ok=True)
@@ -97,31 +127,46 @@ class _Staging:
             self._path.rmtree()
 
     def make_room(self, size: int) -> None:
+        """Writes out the shard in memory if `size` more bytes would overfill it."""
+        if self._is_adapter:  # PEFT reads a single file
+            return
         held = sum(tensor.nbytes for tensor in self._held.values())
-        if held and held + size > SHARD_BYTES and not self._is_adapter:  # PEFT reads a single file
+        if held and held + size > SHARD_BYTES:
             self._flush()
 
-    def add(self, names: str | list[str], value: np.ndarray) -> None:
+    def add(self, names: TensorNames, value: np.ndarray) -> None:
         value = np.ascontiguousarray(value)
         self._total_bytes += value.nbytes
-        self._held.update(zip(names, value, strict=True) if isinstance(names, list) else {names: value})
+        if isinstance(names, list):
+            self._held.update(zip(names, value, strict=True))
+        else:
+            self._held[names] = value
 
     def _flush(self) -> None:
         self._fingerprints.append(_save(self._held, self._path / str(len(self._shards))))
         self._shards.append(list(self._held))
         self._held = {}
 
+    def _shard_names(self) -> list[str]:
+        count = len(self._shards)
+        if count == 1:
+            return [peft.WEIGHTS if self._is_adapter else WEIGHTS]
+        return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+    def _index(self) -> bytes:
+        shards = zip(self._shard_names(), self._shards, strict=True)
+        weight_map = {key: name for name, keys in shards for key in keys}
+        return as_json({"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map})
+
     def publish(self, files: Mapping[str, bytes]) -> None:
-        """An earlier export goes only when all of the new one is on the disk."""
+        """Moves the export into place. An earlier one goes only when all of this is on the disk."""
         self._flush()
-        count, files = len(self._shards), dict(files)
-        names = [peft.WEIGHTS if self._is_adapter else WEIGHTS]
-        if count > 1:
-            names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-            weight_map = {key: name for name, keys in zip(names, self._shards, strict=True) for key in keys}
-            files[INDEX] = as_json({"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map})
+        names = self._shard_names()
+        if len(names) > 1:
+            files = {**files, INDEX: self._index()}
         replacement = self._replacement(files)
         written = files.keys() - replacement.kept
+        # The config comes last, since it is the sign of a whole export.
         for name in sorted(written, key=lambda name: (name in CONFIGS, name)):
             write_durably(self._path / str(len(names)), files[name])
             self._fingerprints.append(Fingerprint.of(files[name]))

@@ -9,7 +9,8 @@ from etils import epath
 from easydel_like.io.paths import is_remote
 
 
-def as_json(content: Any) -> bytes:
+def as_json(content: object) -> bytes:
+    """Returns the bytes of a JSON file, indented and with its keys sorted."""
     text = json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False, default=str)
     return (text + "\n").encode()
 
@@ -24,12 +25,14 @@ def json_object(path: epath.Path) -> dict[str, Any]:
 
 
 def write_durably(path: epath.Path, content: bytes) -> None:
+    """Writes a file, with any folders above it, through to the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     sync(path)
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
+    """Writes a file so that a reader finds all of the old content or all of the new."""
     if is_remote(path):  # an object appears whole or not at all
         path.write_bytes(content)
         return

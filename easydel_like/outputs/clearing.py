@@ -74,11 +74,11 @@ def plan_clearing(
     """Refuses a run that would touch a user's file or an input, now or at its end.
 
     Args:
-        config: The run's configuration.
-        folder: Its output folder, which this function leaves as it is.
-        assets: The small files that it will export.
-        inputs: What it reads.
-        resumed_step: The step that it goes on from, or None if it starts afresh in this folder.
+      config: The run's configuration.
+      folder: Its output folder, which this function leaves as it is.
+      assets: The small files that it will export.
+      inputs: What it reads.
+      resumed_step: The step that it goes on from, or None if it starts afresh in this folder.
     """
     clearing = Clearing(folder, checkpoints=[], exports={}, files=[], set_aside=[])
     is_fresh = resumed_step is None
@@ -104,7 +104,7 @@ def plan_clearing(
         elif step > resumed_step:
             clearing.set_aside.append(path)
 
-    for prefix, is_exported in {"": True, f"{MERGED}/": config.merge_lora}.items():
+    for prefix, is_exported in (("", True), (f"{MERGED}/", config.merge_lora)):
         export = plan_replacement(folder / prefix, assets if is_exported else {})
         if is_fresh:
             clearing.exports[folder / prefix] = export.removed

@@ -28,11 +28,11 @@ def exporting_to(
     """Holds a folder for an export, or refuses before anything in it changes. All hosts call it.
 
     Args:
-        folder: Where the export goes.
-        config: Names the inputs, which must stay as they are.
-        assets: The export's small files.
-        origin: The trainer that exports, or None for a conversion of stored files.
-        overwrite: Whether the user asked to replace an earlier export of ours.
+      folder: Where the export goes.
+      config: Names the inputs, which must stay as they are.
+      assets: The export's small files.
+      origin: The trainer that exports, or None for a conversion of stored files.
+      overwrite: Whether the user asked to replace an earlier export of ours.
     """
 
     def claim() -> None:

@@ -86,6 +86,7 @@ def _patterns(config: RunConfig) -> Iterator[tuple[str, str | None]]:
             yield "chat_template_jinja", entry.chat_template_jinja
             files = entry.data_files or []
             splits = files.values() if isinstance(files, dict) else [files]
-            for name in [*entry.label_mask_paths, *(name for split in splits for name in split)]:
+            data_files = [name for split in splits for name in split]
+            for name in [*entry.label_mask_paths, *data_files]:
                 yield key, name
                 yield key, os.path.join(entry.path or "", name)

@@ -71,7 +71,10 @@ def probe(output_dir: epath.Path) -> bool:
                 token.write_text("probe")
 
     together(write)
-    sees_it = first_folder == os.fspath(output_dir) if is_remote(output_dir) else token.exists()
+    if is_remote(output_dir):
+        sees_it = first_folder == os.fspath(output_dir)
+    else:
+        sees_it = token.exists()
     is_shared = all(from_all_hosts(sees_it))
     if jax.process_index() == 0:
         token.unlink()

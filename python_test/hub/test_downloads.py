@@ -74,7 +74,9 @@ def beneath_httpx(hub, monkeypatch):
             answer = hub.answer(request.method, str(request.url))
         except TimeoutError:
             raise httpx.ReadTimeout("timed out") from None
-        return httpx.Response(answer.status, headers=answer.headers, stream=httpx.ByteStream(answer.body))
+        return httpx.Response(
+            answer.status, headers=answer.headers, stream=httpx.ByteStream(answer.body)
+        )
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", handle)
 
@@ -90,7 +92,11 @@ def beneath_requests(hub, monkeypatch):
             raise requests.ReadTimeout("timed out") from None
         body = io.BytesIO(answer.body)
         raw = urllib3.HTTPResponse(
-            body, answer.headers, answer.status, preload_content=False, request_method=request.method
+            body,
+            answer.headers,
+            answer.status,
+            preload_content=False,
+            request_method=request.method,
         )
         return adapter.build_response(request, raw)
 
@@ -122,7 +128,8 @@ def disk(monkeypatch):
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize(
-    ("failure", "words"), [(429, "answered 429"), (503, "answered 503"), (TimeoutError, "did not answer")]
+    ("failure", "words"),
+    [(429, "answered 429"), (503, "answered 503"), (TimeoutError, "did not answer")],
 )
 def test_a_failing_hub_is_not_a_missing_file(hub, method, failure, words):
     files = ModelFiles(REPO)
@@ -208,7 +215,9 @@ def test_copies_from_a_bucket_need_room(bucket, disk):
         tokenizer_copy(bucket)
 
 
-@pytest.mark.parametrize("shard", ["../a.safetensors", "x/../../a.safetensors", "{}/a.safetensors", "", 3])
+@pytest.mark.parametrize(
+    "shard", ["../a.safetensors", "x/../../a.safetensors", "{}/a.safetensors", "", 3]
+)
 def test_a_shard_outside_the_folder_is_refused(tmp_path, shard):
     folder = tmp_path / "model"
     (folder / "x").mkdir(parents=True)

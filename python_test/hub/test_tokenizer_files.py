@@ -32,7 +32,11 @@ def test_an_unchanged_tokenizer_is_exported_as_it_came(base, tmp_path):
 
 def test_added_tokens_and_a_new_template_replace_the_bases(base, tmp_path):
     template = "{% for m in messages %}{{ m.content }}<stop>{% endfor %}"
-    changes = {"special_tokens": {"eos_token": "<stop>"}, "tokens": ["<new>"], "chat_template_jinja": template}
+    changes = {
+        "special_tokens": {"eos_token": "<stop>"},
+        "tokens": ["<new>"],
+        "chat_template_jinja": template,
+    }
     easydel_like.export(base, tmp_path / "out", **changes)
     settings = settings_in(tmp_path / "out")
     assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
@@ -45,7 +49,10 @@ def test_added_tokens_and_a_new_template_replace_the_bases(base, tmp_path):
 
 
 def test_what_only_transformers_5_reads_is_respelled(base, tmp_path):
-    settings = settings_in(base) | {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<bos>"]}
+    settings = settings_in(base) | {
+        "tokenizer_class": "TokenizersBackend",
+        "extra_special_tokens": ["<bos>"],
+    }
     (base / "tokenizer_config.json").write_text(json.dumps(settings))
     if int(transformers.__version__.split(".")[0]) < 5:
         pytest.skip("transformers 4 cannot load the base")

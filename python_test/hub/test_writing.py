@@ -23,7 +23,9 @@ FILES = {"config.json": b"{}", "templates/tools.jinja": b"tools", "easydel_like.
 
 def tensors(start=0):
     """Of 4,000 bytes each."""
-    return {f"t{n}": jnp.arange(1000, dtype="float32").reshape(10, 100) + start + n for n in range(5)}
+    return {
+        f"t{n}": jnp.arange(1000, dtype="float32").reshape(10, 100) + start + n for n in range(5)
+    }
 
 
 def contents(folder):
@@ -48,7 +50,9 @@ def test_shards_are_indexed_and_written_as_they_fill(tmp_path, small_shards):
     assert on_disk == [0, 0, 0, 1, 1]
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert index["metadata"] == {"total_size": 20000}
-    assert index["weight_map"] == {f"t{n}": f"model-0000{n // 2 + 1}-of-00003.safetensors" for n in range(5)}
+    assert index["weight_map"] == {
+        f"t{n}": f"model-0000{n // 2 + 1}-of-00003.safetensors" for n in range(5)
+    }
     for name, file in index["weight_map"].items():
         np.testing.assert_array_equal(load_file(tmp_path / file)[name], tensors()[name])
         assert (tmp_path / file).stat().st_mode == (tmp_path / "config.json").stat().st_mode
@@ -63,7 +67,9 @@ def test_an_adapter_is_one_file_and_a_list_of_names_splits_a_tensor(tmp_path, sm
 
 def test_a_new_export_replaces_all_of_the_old_and_nothing_else(tmp_path):
     with mock.patch.object(writing, "SHARD_BYTES", 8000):
-        write_folder(epath.Path(tmp_path), tensors().items(), FILES | {"chat_template.jinja": b"old"})
+        write_folder(
+            epath.Path(tmp_path), tensors().items(), FILES | {"chat_template.jinja": b"old"}
+        )
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / writing.STAGING).mkdir()
     (tmp_path / writing.STAGING / "7").write_text("left by a kill")
@@ -71,7 +77,9 @@ def test_a_new_export_replaces_all_of_the_old_and_nothing_else(tmp_path):
     assert contents(tmp_path).keys() == {*FILES, "model.safetensors", "notes.txt"}
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "templates/tools.jinja", "vocab.json"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "templates/tools.jinja", "vocab.json"]
+)
 def test_a_file_that_the_user_edited_or_added_is_refused_by_name(tmp_path, name):
     write_folder(epath.Path(tmp_path), tensors().items(), FILES)
     edited = contents(tmp_path).get(name, b"{}")[:-1] + b"!"  # of the same size
@@ -102,7 +110,9 @@ def test_after_a_kill_at_any_change_the_export_can_be_written_again(tmp_path, sm
         return watched
 
     write_folder(epath.Path(tmp_path / "out"), tensors().items(), FILES)
-    with mock.patch.multiple(os, **{name: copying(getattr(os, name)) for name in ("replace", "remove", "unlink")}):
+    with mock.patch.multiple(
+        os, **{name: copying(getattr(os, name)) for name in ("replace", "remove", "unlink")}
+    ):
         write_folder(epath.Path(tmp_path / "out"), tensors(9).items(), FILES)
     assert len(kills) > 10
     for folder in kills:
@@ -113,7 +123,10 @@ def test_after_a_kill_at_any_change_the_export_can_be_written_again(tmp_path, sm
 def test_a_full_disk_leaves_the_earlier_export_as_it_was(tmp_path):
     write_folder(epath.Path(tmp_path), tensors().items(), FILES)
     before = contents(tmp_path)
-    with files_limited_to(10000), pytest.raises(OSError, match=r"The export to .* failed .*too large"):
+    with (
+        files_limited_to(10000),
+        pytest.raises(OSError, match=r"The export to .* failed .*too large"),
+    ):
         write_folder(epath.Path(tmp_path), tensors(9).items(), FILES)
     assert contents(tmp_path) == before
 
@@ -122,7 +135,11 @@ def test_at_no_moment_does_a_mixture_look_whole(tmp_path, small_shards):
     folder, moments = epath.Path(tmp_path), []
 
     def look():
-        visible = {name: content for name, content in contents(tmp_path).items() if not name.startswith(".")}
+        visible = {
+            name: content
+            for name, content in contents(tmp_path).items()
+            if not name.startswith(".")
+        }
         moments.append(visible if holds_export(folder) else None)
 
     def watched(change):
@@ -130,9 +147,13 @@ def test_at_no_moment_does_a_mixture_look_whole(tmp_path, small_shards):
 
     write_folder(folder, tensors().items(), FILES)
     old = contents(tmp_path)
-    with mock.patch.multiple(os, **{name: watched(getattr(os, name)) for name in ("replace", "remove", "unlink")}):
+    with mock.patch.multiple(
+        os, **{name: watched(getattr(os, name)) for name in ("replace", "remove", "unlink")}
+    ):
         write_folder(folder, tensors(9).items(), FILES)
-    assert moments.count(None) > 5 and all(moment in (old, None, contents(tmp_path)) for moment in moments)
+    assert moments.count(None) > 5 and all(
+        moment in (old, None, contents(tmp_path)) for moment in moments
+    )
 
 
 def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
@@ -142,5 +163,7 @@ def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
         assert load(objects["fake/run/adapter_model.safetensors"]).keys() == tensors().keys()
         write_folder(folder, tensors().items(), FILES)
     del objects[f"fake/run/{LEDGER}"]
-    assert {name.removeprefix("fake/run/"): content for name, content in objects.items()} == contents(tmp_path)
+    assert {
+        name.removeprefix("fake/run/"): content for name, content in objects.items()
+    } == contents(tmp_path)
     assert list(objects)[-1] == "fake/run/config.json"

@@ -17,13 +17,26 @@ def test_it_does_all_that_the_plain_dict_does():
     plain = record()
     compact = CompactRecord(plain)
     uses = [
-        dict, len, list, repr, json.dumps, copy.copy, copy.deepcopy,
+        dict,
+        len,
+        list,
+        repr,
+        json.dumps,
+        copy.copy,
+        copy.deepcopy,
         lambda x: (x == plain, plain == x, x != plain, plain != x, x == {}, isinstance(x, dict)),
-        lambda x: ({**x}, x | {"a": 1}, {"a": 1} | x, x.copy(), list(x.values()), list(reversed(x))),
+        lambda x: (
+            {**x},
+            x | {"a": 1},
+            {"a": 1} | x,
+            x.copy(),
+            list(x.values()),
+            list(reversed(x)),
+        ),
         lambda x: [(key in x, x.get(key)) for key in (*plain, "other")],
         lambda x: (pickle.loads(pickle.dumps(x)), json.dumps(x, indent=1, sort_keys=True)),
         lambda x: pd.DataFrame([x]).to_json(),
-    ]  # fmt: skip
+    ]
     for use in uses:
         assert use(compact) == use(plain)
     for each in (compact, plain):
