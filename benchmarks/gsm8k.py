@@ -103,7 +103,7 @@ def race(train: str, test: str) -> None:
 
 
 def with_nf4_base() -> dict[str, Any]:
-    """Returns the base with its projections rounded to QLoRA's NormalFloat code, in blocks of 64."""
+    """Returns the base with its projections rounded to QLoRA's NormalFloat, in blocks of 64."""
     import jax
     import jax.numpy as jnp
 
