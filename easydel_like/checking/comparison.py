@@ -29,17 +29,25 @@ class Error(NamedTuple):
 FLOAT32_TOLERANCE = Error(overall=2e-3, worst=2e-2)
 BFLOAT16_TOLERANCE = Error(overall=3e-2, worst=2.5e-1)
 
+# For the inputs and the references, which run once. At its usual effort the TPU compiler spends
+# minutes on large float32 matmuls. A kernel is compiled as it is in training, without this.
+QUICK_COMPILE = {"exec_time_optimization_effort": -1.0}
+
 
 def compare(case: Case) -> Outcome:
     """Every host must call this together, and each gets the same verdict."""
     try:
         with jax.set_mesh(case.mesh):
-            inputs = jax.jit(partial(make_inputs, case))()
+            inputs = jax.jit(partial(make_inputs, case), compiler_options=QUICK_COMPILE)()
             lowered = jax.jit(partial(run_kernel, case)).lower(*inputs)
             compiled, compile_seconds = timed(lowered.compile)
             got = jax.block_until_ready(compiled(*inputs))
             _, run_seconds = timed(compiled, *inputs)
-            measure = jax.jit(partial(measure_errors, case), out_shardings=PartitionSpec())
+            measure = jax.jit(
+                partial(measure_errors, case),
+                out_shardings=PartitionSpec(),
+                compiler_options=QUICK_COMPILE,
+            )
             errors = jax.device_get(measure(got, *inputs))
     except UserError:
         raise

@@ -58,7 +58,9 @@ def spoil(monkeypatch, module, name, position, fault):
     monkeypatch.setattr(module, name, faulty)
 
 
-def test_train_stops_on_a_faulty_kernel_before_it_touches_its_folder(as_on_tpu, monkeypatch, tmp_path):
+def test_train_stops_on_a_faulty_kernel_before_it_touches_its_folder(
+    as_on_tpu, monkeypatch, tmp_path
+):
     spoil(monkeypatch, flash, "forward", 0, lambda out: 1.5 * out)
     keys = job_keys(tmp_path, kernels="pallas", attn_mechanism="flash")
     with pytest.raises(UserError, match="`kernels: xla`"):

@@ -8,7 +8,7 @@ import pytest
 
 from easydel_core import make_mesh
 from easydel_like.checking.cases import Workload, cases_of
-from easydel_like.checking.comparison import make_inputs, measure_errors, run_kernel
+from easydel_like.checking.comparison import QUICK_COMPILE, make_inputs, measure_errors, run_kernel
 from easydel_like.models.execution import Execution
 from easydel_like.planning.slices import slice_devices
 from support import model_config
@@ -20,9 +20,9 @@ LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000, "
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "sliding_window": 4096}
 
 
-def compile_and_place(function, *arguments):
+def compile_and_place(function, *arguments, options=None):
     """The compiled program, and its results' shapes with their shardings."""
-    lowered = jax.jit(function).lower(*arguments)
+    lowered = jax.jit(function, compiler_options=options).lower(*arguments)
     compiled = lowered.compile()
 
     def placed(x, sharding):
@@ -43,9 +43,11 @@ def test_each_comparison_compiles_and_fits_beside_a_model(family, tpu, sizes, dt
     architecture = model_config(family, **LARGE, **HEADS).architecture()
     for case in cases_of(Workload(architecture, Execution(), jnp.dtype(dtype), mesh)):
         with jax.set_mesh(mesh):
-            _, inputs = compile_and_place(partial(make_inputs, case))
+            _, inputs = compile_and_place(partial(make_inputs, case), options=QUICK_COMPILE)
             kernel, results = compile_and_place(partial(run_kernel, case), *inputs)
-            reference, _ = compile_and_place(partial(measure_errors, case), results, *inputs)
+            reference, _ = compile_and_place(
+                partial(measure_errors, case), results, *inputs, options=QUICK_COMPILE
+            )
         assert ("tpu_custom_call" in kernel.as_text()) == case.pallas
         assert "tpu_custom_call" not in reference.as_text()
         for program in (kernel, reference):
