@@ -108,7 +108,9 @@ class Encoder:
 
         # Only a token's end can be trusted: byte-level tokenizers trim the spaces from its start.
         def end_of(index: int) -> int:
-            return encoding.token_to_chars(index)[1]
+            offsets = encoding.token_to_chars(index)
+            assert offsets is not None  # only tokens that a post-processor adds have none
+            return offsets[1]
 
         tokens = range(len(ids))
         first = bisect.bisect_right(tokens, start, key=end_of)

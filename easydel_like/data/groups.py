@@ -145,7 +145,8 @@ def _checked_number(group: Group, name: str, row: Row) -> float:
     value: Any = group.numbers[name]
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    if not isinstance(value, number_types.Real):
+    is_number = isinstance(value, number_types.Real)
+    if not is_number:
         raise row.error(
             f"the number {name!r} is {value!r:.60}. Fill it in, or convert it with float() in the "
             "objective's examples."

@@ -95,7 +95,9 @@ class Template(Renderer):
         after_question, after_answer, after_last = self._gaps
         shared = after_last[: common_prefix_length(after_answer, after_last)]
         if always := self._added_token.findall(shared):
-            return {self.eos_token if self.eos_token in always else always[0]}
+            if self.eos_token and self.eos_token in always:
+                return {self.eos_token}
+            return {always[0]}
         found = set(self._added_token.findall(after_last)[:1])
         # Earlier answers may end differently. A token that also ends questions, and opens no
         # header, is a terminator.
