@@ -12,17 +12,12 @@ from easydel_core.errors import UserError
 from easydel_like.hub.peft import tensor_name
 from easydel_like.models.parameters import owner
 from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metric_names import TRAINER_METRICS, is_per_tensor
 from easydel_like.runtime.chips import chip_of
 from easydel_like.step.flops import FlopCounter
 from easydel_like.step.forward import Totals, loss_terms
 from easydel_like.step.job import Job
 from easydel_like.step.train_step import StepMetrics
-
-# What a line of metrics holds beside the objective's own.
-RESERVED_NAMES = frozenset({
-    "step", "epoch", "tokens", "supervised_tokens", "grad_norm", "learning_rate", "skipped_steps",
-    "step_time", "tokens_per_second", "flops", "flops_per_second", "mfu",
-})  # fmt: skip
 
 
 def totals_record(job: Job, totals: Totals) -> Record:
@@ -34,8 +29,12 @@ def totals_record(job: Job, totals: Totals) -> Record:
     terms = loss_terms(totals.metrics)
     means["loss"] = sum(coefficient * means[name] for name, coefficient in terms.items())
     means |= job.objective.derived_metrics(means)
-    if taken := sorted(RESERVED_NAMES & means.keys()):
-        raise UserError(f"The objective has a metric {taken[0]!r}, as the trainer does. Rename it.")
+    for name in means:
+        if name in TRAINER_METRICS or is_per_tensor(name) or name.startswith("eval_"):
+            raise UserError(
+                f"The objective has a metric {name!r}, and the trainer keeps that name for its "
+                "own. Rename it."
+            )
     workload = totals.workload
     return means | {
         "tokens": int(workload.tokens),
