@@ -1,11 +1,8 @@
 """The tokenizer of a run, with the tokens and the chat template that the run adds."""
 
-import contextlib
 import copy
 import json
 import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -14,6 +11,7 @@ import xxhash
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
 from easydel_like.data.chat.named_templates import chosen_template
+from easydel_like.runtime.environment import importing_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,7 +57,7 @@ def load_tokenizer(config: RunConfig, tokenizer: Tokenizer | None = None) -> Tok
 
     Saving the result gives the tokens and the chat template that were trained with.
     """
-    with _without_advice(), _without_torch():
+    with importing_transformers():
         tokenizer = _load(config) if tokenizer is None else copy.deepcopy(tokenizer)
     _add_tokens(tokenizer, config)
     if template := chosen_template(config, tokenizer.chat_template):
@@ -96,36 +94,6 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
         tokenizer.split_special_tokens,
     )
     return xxhash.xxh3_128_hexdigest((rules + repr(settings)).encode())
-
-
-@contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
-    """Keeps transformers from saying, on import, that PyTorch is missing."""
-    switch = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
-    was_set = switch in os.environ
-    os.environ.setdefault(switch, "1")
-    try:
-        yield
-    finally:
-        if not was_set:
-            del os.environ[switch]
-
-
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """Honours `USE_TORCH=0`, as transformers 4 does, which saves seconds where torch is installed.
-
-    transformers looks for torch once, so it has no torch models for the rest of the process.
-    """
-    is_too_late = "torch" in sys.modules or "transformers" in sys.modules
-    hide = os.environ.get("USE_TORCH") == "0" and not is_too_late
-    if hide:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if hide:
-            del sys.modules["torch"]
 
 
 def _load(config: RunConfig) -> Tokenizer:

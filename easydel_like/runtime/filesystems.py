@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import csv
 import shutil
 import tempfile
 
@@ -28,3 +29,8 @@ def stop_caching_listings(path: epath.Path) -> None:
             listings = epath.backend.fsspec_backend.fs(path).dircache
             listings.use_listings_cache = False
             listings.clear()
+
+
+def allow_csv_cells(characters: int) -> None:
+    """Raises the `csv` module's limit on a cell's size, which it keeps for the whole process."""
+    csv.field_size_limit(max(csv.field_size_limit(), characters))

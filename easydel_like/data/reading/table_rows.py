@@ -11,6 +11,7 @@ from easydel_core.errors import UserError
 from easydel_like.config.text_file import TextReader
 from easydel_like.console import log
 from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, folded
+from easydel_like.runtime.filesystems import allow_csv_cells
 
 COMMA_FIRST = ",\t;|"
 TAB_FIRST = "\t,;|"
@@ -36,7 +37,7 @@ def table_rows(
     reader: TextReader, delimiter: str | None, columns: Collection[str]
 ) -> Iterator[Row]:
     """Yields a table's rows. The names in `columns` tell its header from a title above it."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    allow_csv_cells(MAX_ROW_CHARACTERS)
     lines = (line for line in reader.lines(MAX_ROW_CHARACTERS) if line != "\x1a")
     head = list(itertools.islice(lines, HEAD_LINES))
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\n', head[0], re.IGNORECASE)):
