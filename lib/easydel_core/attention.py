@@ -19,6 +19,7 @@ from easydel_core.kernels.blocks import (
     Options,
     Queries,
     QueryArray,
+    Sinks,
 )
 from easydel_core.kernels.common import LANES
 from easydel_core.kernels.splash import ExampleIds
@@ -34,6 +35,9 @@ from easydel_core.mesh import (
 
 MECHANISMS = ("vanilla", "flash", "splash", "ring")
 NEVER = 2**30  # the index of a padding key, which no query reaches
+# The most that a block of one head may take. The backward kernels hold about 20 such blocks, and
+# their tiles of scores, in a TPU's 16 MiB of scoped VMEM.
+BLOCK_BYTES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,15 +79,18 @@ class AttentionKernel:
         """Whether JAX's splash kernel runs."""
         return self.pallas and self.mechanism == "splash"
 
-    def block(self, chosen: int | None, length: int) -> int:
+    def block(self, chosen: int | None, length: int, head_bytes: int = 1) -> int:
         """Returns the block size for `length` tokens.
 
-        That is `chosen`, or else the largest size that wastes little on padding.
+        That is `chosen`, or else the largest size that wastes little on padding. A Pallas kernel's
+        block must also fit in fast memory, where each token takes `head_bytes`.
         """
         multiple = LANES if self.pallas else 8
         if chosen:
             return min(chosen, round_up(length, multiple))
         largest = 512 if self.pallas or length > 2048 else 128  # small blocks suit a CPU's cache
+        if self.pallas:
+            largest = min(largest, max(BLOCK_BYTES // head_bytes // LANES, 1) * LANES)
         blocks = math.ceil(length / largest)
         return round_up(math.ceil(length / blocks), multiple)
 
@@ -100,10 +107,11 @@ class _Operands(NamedTuple):
     queries: Queries
     keys: KeyIndices
     examples: ExampleIds
+    sinks: Sinks | None
 
     def padded(self, query_multiple: int, key_multiple: int, token_axis: int) -> "_Operands":
         """Adds queries that see nothing, and keys that nothing sees."""
-        return _Operands(
+        return self._replace(
             q=pad_axis(self.q, token_axis, query_multiple),
             k=pad_axis(self.k, token_axis, key_multiple),
             v=pad_axis(self.v, token_axis, key_multiple),
@@ -140,7 +148,7 @@ class _Operands(NamedTuple):
 def attention(
     q: Float[Array, "batch length heads depth"],
     k: Float[Array, "batch length kv_heads depth"],
-    v: Float[Array, "batch length kv_heads depth"],
+    v: Float[Array, "batch length kv_heads value_depth"],
     index: Int[Array, "batch length"],
     position: Int[Array, "batch length"],
     kernel: AttentionKernel,
@@ -150,7 +158,8 @@ def attention(
     soft_cap: float | None = None,
     dropout: float = 0.0,
     seeds: Int[Array, "batch length"] | None = None,
-) -> Float[Array, "batch length heads depth"]:
+    sinks: Sinks | None = None,
+) -> Float[Array, "batch length heads value_depth"]:
     """Computes `softmax(q @ k.T) @ v`, where a token sees its own example up to itself.
 
     Args:
@@ -165,6 +174,7 @@ def attention(
       soft_cap: If given, scores are `soft_cap * tanh(scores / soft_cap)`.
       dropout: The probability of dropping an attention weight.
       seeds: Each token's dropout seed. Without seeds there is no dropout.
+      sinks: For each head, a logit that joins the softmax's denominator. It is not capped.
 
     Returns:
       The weighted sums of the values, in the dtype of `q`.
@@ -182,13 +192,14 @@ def attention(
     v = _repeated_for_mesh(v, heads)
     queries = visible_range(index, position, window, windowed, seeds)
     example_start = index - position
-    operands = _Operands(q, k, v, queries, index, ExampleIds(example_start, example_start))
+    examples = ExampleIds(example_start, example_start)
+    operands = _Operands(q, k, v, queries, index, examples, sinks)
     operands = operands.padded(shards_of("length"), shards_of("length"), token_axis=1)
 
     spec = layout(operands.k.shape, ("batch", "length", "heads", None))
     batch_entry, length_entry, heads_entry, _ = spec
     per_token = PartitionSpec(batch_entry, length_entry)
-    in_specs = (spec, spec, spec, per_token, per_token, per_token)
+    in_specs = (spec, spec, spec, per_token, per_token, per_token, PartitionSpec(heads_entry))
 
     def on_device(*arrays: Array) -> Array:
         shards = _Operands._make(arrays).with_heads_first()
@@ -247,20 +258,22 @@ def _run_kernel(
     """Pads one device's operands to whole blocks, and runs the chosen kernel on them."""
     query_length = operands.q.shape[2]
     key_length = operands.k.shape[2]
-    block_k = kernel.block(kernel.block_k, key_length)
+    head_bytes = max(operands.k.shape[-1], operands.v.shape[-1]) * operands.q.dtype.itemsize
+    block_k = kernel.block(kernel.block_k, key_length, head_bytes)
     block_k_major = round_up(kernel.block(kernel.block_k_major or block_k, key_length), block_k)
     options = Options(
-        block_q=kernel.block(kernel.block_q, query_length),
+        block_q=kernel.block(kernel.block_q, query_length, head_bytes),
         block_k=block_k_major if kernel.is_splash else block_k,
         soft_cap=soft_cap,
         dropout=dropout,
         interpret=not on_tpu(),
     )
     if kernel.mechanism == "vanilla":
-        q, k, v, queries, keys, _ = operands
-        return checkpoint_name(blockwise.whole(q, k, v, queries, keys, options), ring.ATTENTION)
+        q, k, v, queries, keys, _, sinks = operands
+        out = blockwise.whole(q, k, v, queries, keys, options, sinks)
+        return checkpoint_name(out, ring.ATTENTION)
 
-    q, k, v, queries, keys, examples = operands.padded(
+    q, k, v, queries, keys, examples, sinks = operands.padded(
         options.block_q, options.block_k, token_axis=2
     )
     if kernel.is_splash:
@@ -270,6 +283,7 @@ def _run_kernel(
             v,
             queries,
             keys,
+            sinks,
             options,
             examples=examples,
             window=window,
@@ -277,5 +291,5 @@ def _run_kernel(
         )
     else:
         block_kernel: BlockKernel = flash if kernel.pallas else blockwise
-        out = ring.attend(q, k, v, queries, keys, options, block_kernel, ring_axis)
+        out = ring.attend(q, k, v, queries, keys, sinks, options, block_kernel, ring_axis)
     return out[:, :, :query_length]

@@ -23,24 +23,26 @@ def operands(shape, heads, kv_heads, depth=16):
     ]
 
 
-def textbook(q, k, v, position, window, cap):
+def textbook(q, k, v, position, window, cap, sinks=None):
     example = np.cumsum(position == 0, axis=1)
     gap = np.arange(q.shape[1])[:, None] - np.arange(q.shape[1])
     mask = (example[:, :, None] == example[:, None]) & (gap >= 0) & (gap < (window or 10**9))
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
     scores = cap * jnp.tanh(scores / cap) if cap else scores
-    return jnp.einsum(
-        "bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v
-    )
+    weights = jnp.exp(scores) * mask[:, None]
+    unseen = 0 if sinks is None else jnp.exp(sinks)[:, None, None]
+    return jnp.einsum("bhqk,bkhd->bqhd", weights / (weights.sum(-1, keepdims=True) + unseen), v)
 
 
-def with_gradients(function, q, k, v, cotangent):
-    def both(q, k, v):
-        out, pull = jax.vjp(function, q, k, v)
+def with_gradients(function, *arrays):
+    *inputs, cotangent = arrays
+
+    def both(*inputs):
+        out, pull = jax.vjp(function, *inputs)
         return out, *pull(cotangent)
 
-    return jax.jit(both)(q, k, v)
+    return jax.jit(both)(*inputs)
 
 
 def mesh_of(sizes):
@@ -82,6 +84,31 @@ def test_values_and_gradients_equal_the_textbook(
     )
     for ours, theirs in zip(got, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "pallas", "sizes"),
+    [
+        ("vanilla", False, (1, 1, 1, 1)),
+        ("flash", False, (1, 1, 1, 1)),
+        ("splash", True, (1, 2, 2, 1)),
+        ("ring", True, (1, 2, 2, 2)),
+    ],
+)
+def test_sinks_and_narrow_values_equal_the_textbook(mechanism, pallas, sizes):
+    index, position = packed([[100, 1, 49], [5, 145]])
+    q, k, v, cotangent = operands(index.shape, 4, 2)
+    inputs = (q, k, v[..., :8], np.float32([2.5, -1.0, 0.0, 4.0]), cotangent[..., :8])
+    kernel = AttentionKernel(mechanism, pallas, 128, 128)
+
+    def ours(q, k, v, sinks):
+        return attention(q, k, v, index, position, kernel, window=37, soft_cap=2.0, sinks=sinks)
+
+    with mesh_of(sizes):
+        got = with_gradients(ours, *inputs)
+    expected = with_gradients(lambda q, k, v, s: textbook(q, k, v, position, 37, 2.0, s), *inputs)
+    for result, right in zip(got, expected, strict=True):
+        np.testing.assert_allclose(result, right, atol=2e-5)
 
 
 @pytest.mark.parametrize("pallas", [False, True])

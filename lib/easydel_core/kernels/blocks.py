@@ -7,11 +7,13 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# Inside the kernels, heads come before tokens. Queries are already scaled.
+# Inside the kernels, heads come before tokens. Queries are already scaled. The values, and so the
+# output, may have another depth than the queries and keys.
 QueryArray: TypeAlias = Float[Array, "batch heads queries depth"]
 KeyValueArray: TypeAlias = Float[Array, "batch kv_heads keys depth"]
 KeyIndices: TypeAlias = Int[Array, "batch keys"]  # each key's index in its row
 QueryStatistic: TypeAlias = Float[Array, "batch heads queries"]
+Sinks: TypeAlias = Float[Array, " heads"]  # logits that join each softmax, and have no value
 
 HEAD_STRIDE = 0x2545F491  # head h adds h * HEAD_STRIDE to a query's dropout seed
 
@@ -91,6 +93,11 @@ class Span(NamedTuple):
     ends: Int[Array, "..."]
 
 
+def output_shape(q: QueryArray, v: KeyValueArray) -> tuple[int, ...]:
+    """Returns the shape of attention's result, which has the depth of the values."""
+    return (*q.shape[:-1], v.shape[-1])
+
+
 def assert_operands(
     q: QueryArray,
     k: KeyValueArray,
@@ -103,7 +110,8 @@ def assert_operands(
     chex.assert_rank([q, k, v], 4)
     batch, heads, length, depth = q.shape
     kv_heads = k.shape[1]
-    chex.assert_shape([k, v], (batch, kv_heads, keys.shape[1], depth))
+    chex.assert_shape(k, (batch, kv_heads, keys.shape[1], depth))
+    chex.assert_shape(v, (batch, kv_heads, keys.shape[1], None))
     chex.assert_shape(list(queries), (batch, length))
     chex.assert_shape(keys, (batch, None))
     chex.assert_type([k, v], q.dtype)

@@ -27,8 +27,10 @@ from easydel_core.kernels.blocks import (
     Queries,
     QueryArray,
     QueryStatistic,
+    Sinks,
     assert_operands,
     live_blocks,
+    output_shape,
     span,
 )
 from easydel_core.kernels.common import MASKED, capped, through_cap
@@ -68,11 +70,17 @@ def whole(
     queries: Queries,
     keys: KeyIndices,
     options: Options,
+    sinks: Sinks | None = None,
 ) -> QueryArray:
     """Computes vanilla attention, with all scores at once."""
     tile = _tile(_grouped(q, k.shape[1]), k, queries, keys, options)
-    weights = jax.nn.softmax(jnp.where(tile.visible, tile.scores, MASKED)) * tile.dropout_factor
-    return _dot("bhgqk,bhkd->bhgqd", weights, v).reshape(q.shape).astype(q.dtype)
+    scores = jnp.where(tile.visible, tile.scores, MASKED)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:
+        lse = jax.nn.logsumexp(scores, -1, keepdims=True)
+        weights *= jax.nn.sigmoid(lse - sinks.reshape(k.shape[1], -1, 1, 1))  # the keys' share
+    out = _dot("bhgqk,bhkd->bhgqd", weights * tile.dropout_factor, v)
+    return out.reshape(output_shape(q, v)).astype(q.dtype)
 
 
 def forward(
@@ -116,13 +124,14 @@ def forward(
         ones = jnp.ones((*q_i.shape[:-1], 1))
         start = live.starts[i]
         end = live.ends[i]
-        empty = _OnlineSoftmax(jnp.zeros(q_i.shape), max_score=MASKED * ones, sum_exp=ones)
+        zeros = jnp.zeros(output_shape(q_i, v))
+        empty = _OnlineSoftmax(zeros, max_score=MASKED * ones, sum_exp=ones)
         state = lax.fori_loop(start, end, key_block, empty)
         out_i = (state.weighted_values / state.sum_exp).astype(q.dtype)
         return out_i, state.max_score + jnp.log(state.sum_exp)
 
     out, lse = lax.map(query_block, jnp.arange(len(live.starts)))
-    return _joined(out, q.shape), _joined(lse, q.shape[:-1])
+    return _joined(out, output_shape(q, v)), _joined(lse, q.shape[:-1])
 
 
 def backward(
@@ -139,7 +148,7 @@ def backward(
     """Computes the gradients of q, k and v, as `BlockKernel.backward` describes."""
     assert_operands(q, k, v, queries, keys, options)
     chex.assert_shape([lse, delta], q.shape[:-1])
-    chex.assert_equal_shape([q, d_out])
+    chex.assert_shape(d_out, output_shape(q, v))
     kv_heads = k.shape[1]
     block_q = options.block_q
     block_k = options.block_k

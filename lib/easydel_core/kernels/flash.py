@@ -27,6 +27,7 @@ from easydel_core.kernels.blocks import (
     QueryStatistic,
     assert_operands,
     live_blocks,
+    output_shape,
 )
 from easydel_core.kernels.common import LANES, MASKED, capped, dot_transposed, through_cap
 from easydel_core.kernels.flash_grid import GROUP_AXIS, HEAD_AXIS, INNER_AXIS, Grid, Output, is_live
@@ -43,17 +44,18 @@ def forward(
 ) -> tuple[QueryArray, QueryStatistic]:
     """Computes the output, and the log-sum-exp of each query's scores."""
     assert_operands(q, k, v, queries, keys, options)
-    batch, heads, length, depth = q.shape
+    batch, heads, length, _ = q.shape
     live = live_blocks(queries, keys, options.block_q, options.block_k)
-    grid = Grid(q, k, live, options, by_key=False)
+    grid = Grid(q, v, live, options, by_key=False)
+    out_shape = jax.ShapeDtypeStruct(output_shape(q, v), q.dtype)
     lse_shape = jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32)
     column = (options.block_q, 1)
     kernel = grid.bind(
         _forward_kernel,
         name="flash_attention_forward",
         inputs=grid.forward_inputs,
-        outputs=[Output(q, grid.q), Output(lse_shape, grid.statistic)],
-        scratch_shapes=[(options.block_q, depth), column, column],
+        outputs=[Output(out_shape, grid.out), Output(lse_shape, grid.statistic)],
+        scratch_shapes=[(options.block_q, v.shape[-1]), column, column],
     )
     out, lse = kernel(q, k, v, jnp.stack(queries, -1), keys[:, None])
     return out, lse[:, :, 0]
@@ -73,13 +75,13 @@ def backward(
     """Computes the gradients of q, k and v, as `BlockKernel.backward` describes."""
     assert_operands(q, k, v, queries, keys, options)
     chex.assert_shape([lse, delta], q.shape[:-1])
-    chex.assert_equal_shape([q, d_out])
+    chex.assert_shape(d_out, output_shape(q, v))
     depth = q.shape[-1]
     live = live_blocks(queries, keys, options.block_q, options.block_k)
     lse = lse[:, :, None]
     delta = delta[:, :, None]
 
-    by_query = Grid(q, k, live, options, by_key=False)
+    by_query = Grid(q, v, live, options, by_key=False)
     query_kernel = by_query.bind(
         _query_gradient_kernel,
         name="flash_attention_dq",
@@ -89,13 +91,13 @@ def backward(
     )
     (d_q,) = query_kernel(q, k, v, jnp.stack(queries, -1), keys[:, None], lse, delta, d_out)
 
-    by_key = Grid(q, k, live, options, by_key=True)
+    by_key = Grid(q, v, live, options, by_key=True)
     key_kernel = by_key.bind(
         _key_gradient_kernel,
         name="flash_attention_dkv",
         inputs=by_key.backward_inputs,
-        outputs=[Output(k, by_key.kv), Output(v, by_key.kv)],
-        scratch_shapes=[(options.block_k, depth), (options.block_k, depth)],
+        outputs=[Output(k, by_key.k), Output(v, by_key.v)],
+        scratch_shapes=[(options.block_k, depth), (options.block_k, v.shape[-1])],
     )
     d_k, d_v = key_kernel(q, k, v, jnp.stack(queries, 1), keys[..., None], lse, delta, d_out)
     return Gradients(d_q, d_k, d_v)

@@ -81,7 +81,7 @@ class Grid:
     def __init__(
         self,
         q: QueryArray,
-        k: KeyValueArray,
+        v: KeyValueArray,
         live: Bool[Array, "batch query_blocks key_blocks"],
         options: Options,
         *,
@@ -89,7 +89,7 @@ class Grid:
     ) -> None:
         batch, heads, _, depth = q.shape
         _, query_blocks, key_blocks = live.shape
-        kv_heads = k.shape[1]
+        _, kv_heads, _, value_depth = v.shape
         group = heads // kv_heads
         block_q = options.block_q
         block_k = options.block_k
@@ -109,17 +109,22 @@ class Grid:
             self._tile_at = _tile_by_query
             queries = self._spec((None, block_q, fields), lambda t: (t.row, t.query_block, 0))
             keys = self._spec((None, 1, block_k), lambda t: (t.row, 0, t.key_block))
-        self.q = self._spec(
-            (None, None, block_q, depth), lambda t: (t.row, t.head, t.query_block, 0)
-        )
-        self.kv = self._spec(
-            (None, None, block_k, depth), lambda t: (t.row, lax.div(t.head, group), t.key_block, 0)
-        )
+
+        def of_queries(tile: _Tile) -> tuple[Array | int, ...]:
+            return tile.row, tile.head, tile.query_block, 0
+
+        def of_keys(tile: _Tile) -> tuple[Array | int, ...]:
+            return tile.row, lax.div(tile.head, group), tile.key_block, 0
+
+        self.q = self._spec((None, None, block_q, depth), of_queries)
+        self.k = self._spec((None, None, block_k, depth), of_keys)
+        self.v = self._spec((None, None, block_k, value_depth), of_keys)
+        self.out = self._spec((None, None, block_q, value_depth), of_queries)
         self.statistic = self._spec(
             (None, None, 1, block_q), lambda t: (t.row, t.head, 0, t.query_block)
         )
-        self.forward_inputs = [self.q, self.kv, self.kv, queries, keys]
-        self.backward_inputs = [*self.forward_inputs, self.statistic, self.statistic, self.q]
+        self.forward_inputs = [self.q, self.k, self.v, queries, keys]
+        self.backward_inputs = [*self.forward_inputs, self.statistic, self.statistic, self.out]
 
     def _spec(
         self, shape: tuple[int | None, ...], block_of: Callable[[_Tile], tuple[Array | int, ...]]

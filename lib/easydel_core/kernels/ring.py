@@ -3,6 +3,9 @@
 In a ring, each device keeps its queries while the shards of keys and values pass from neighbour
 to neighbour. The device attends to each shard in turn, and merges the partial outputs by their
 log-sum-exps. In the backward pass a shard's gradient travels too, and every device adds to it.
+
+A sink is merged in the same way, as one more key whose value is zero. So the block kernels know
+nothing of sinks: their backward pass only needs a log-sum-exp that includes them.
 """
 
 from functools import partial
@@ -24,6 +27,8 @@ from easydel_core.kernels.blocks import (
     Queries,
     QueryArray,
     QueryStatistic,
+    Sinks,
+    output_shape,
 )
 from easydel_core.kernels.common import MASKED
 
@@ -53,6 +58,7 @@ class _Residuals(NamedTuple):
     v: KeyValueArray
     queries: Queries
     keys: KeyIndices
+    sinks: Sinks | None
     out: QueryArray
     lse: QueryStatistic
 
@@ -68,19 +74,20 @@ def balanced_order(length: int, devices: int) -> Int[np.ndarray, " length"]:
     return np.stack([early, late], axis=1).ravel()
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
+@partial(jax.custom_vjp, nondiff_argnums=(6, 7, 8))
 def attend(
     q: QueryArray,
     k: KeyValueArray,
     v: KeyValueArray,
     queries: Queries,
     keys: KeyIndices,
+    sinks: Sinks | None,
     options: Options,
     kernel: BlockKernel,
     axis: str | None,
 ) -> QueryArray:
     """Computes attention with `kernel`, round the mesh axis `axis` if there is one."""
-    out, _ = _forward(q, k, v, queries, keys, options, kernel, axis)
+    out, _ = _forward(q, k, v, queries, keys, sinks, options, kernel, axis)
     return out
 
 
@@ -96,6 +103,7 @@ def _forward(
     v: KeyValueArray,
     queries: Queries,
     keys: KeyIndices,
+    sinks: Sinks | None,
     options: Options,
     kernel: BlockKernel,
     axis: str | None,
@@ -104,9 +112,13 @@ def _forward(
         out, lse = kernel.forward(q, k, v, queries, keys, options)
     else:
         out, lse = _forward_round_ring(q, _Shard(k, v, keys), queries, options, kernel, axis)
+    if sinks is not None:
+        joint_lse = jnp.logaddexp(lse, sinks[:, None])
+        out *= jnp.exp(lse - joint_lse)[..., None]
+        lse = joint_lse
     out = checkpoint_name(out.astype(q.dtype), ATTENTION)
     lse = checkpoint_name(lse, ATTENTION)
-    return out, _Residuals(q, k, v, queries, keys, out, lse)
+    return out, _Residuals(q, k, v, queries, keys, sinks, out, lse)
 
 
 def _forward_round_ring(
@@ -124,19 +136,23 @@ def _forward_round_ring(
         # The kernel does not depend on the transfer beside it, so the two overlap.
         return merge(so_far, shard), _pass_on(shard, axis)
 
-    empty = _Partial(jnp.zeros(q.shape), jnp.full(q.shape[:-1], MASKED))
+    empty = _Partial(jnp.zeros(output_shape(q, own.v)), jnp.full(q.shape[:-1], MASKED))
     so_far, last_shard = lax.fori_loop(0, lax.axis_size(axis) - 1, step, (empty, own))
     return merge(so_far, last_shard)
 
 
 def _backward(
     options: Options, kernel: BlockKernel, axis: str | None, saved: _Residuals, d_out: QueryArray
-) -> tuple[QueryArray, KeyValueArray, KeyValueArray, None, None]:
-    q, k, v, queries, keys, out, lse = saved
+) -> tuple[QueryArray, KeyValueArray, KeyValueArray, None, None, Sinks | None]:
+    q, k, v, queries, keys, sinks, out, lse = saved
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1)
+    d_sinks = None
+    if sinks is not None:
+        sink_weights = jnp.exp(sinks[:, None] - lse)
+        d_sinks = -(sink_weights * delta).sum((0, 2)).astype(sinks.dtype)
     if axis is None:
         d_q, d_k, d_v = kernel.backward(q, k, v, queries, keys, lse, delta, d_out, options)
-        return d_q, d_k, d_v, None, None
+        return d_q, d_k, d_v, None, None, d_sinks
 
     def step(_: Array, carry: tuple[Gradients, _Shard]) -> tuple[Gradients, _Shard]:
         sums, shard = carry
@@ -150,7 +166,7 @@ def _backward(
     d_q = sums.q.astype(q.dtype)
     # One more step brings each gradient home.
     d_k, d_v = _pass_on((sums.k.astype(k.dtype), sums.v.astype(v.dtype)), axis)
-    return d_q, d_k, d_v, None, None
+    return d_q, d_k, d_v, None, None, d_sinks
 
 
 attend.defvjp(_forward, _backward)

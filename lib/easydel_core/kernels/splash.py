@@ -28,6 +28,7 @@ from easydel_core.kernels.blocks import (
     Options,
     Queries,
     QueryArray,
+    Sinks,
     assert_operands,
     live_blocks,
     span,
@@ -57,6 +58,7 @@ def attend(
     v: KeyValueArray,
     queries: Queries,
     keys: KeyIndices,
+    sinks: Sinks | None,
     options: Options,
     *,
     examples: ExampleIds,
@@ -95,9 +97,11 @@ def attend(
     end_to_end = "rows heads length depth -> heads (rows length) depth"
     q, k, v = (rearrange(x, end_to_end) for x in (q, k, v))
     segments = SegmentIds(q=examples.of_queries.ravel(), kv=examples.of_keys.ravel())
+    if sinks is not None:
+        sinks = sinks.astype(q.dtype)  # in which splash returns their gradient
     # The kernel holds traced tables, so it is passed as an argument.
     call = with_precision_for(q.dtype, type(kernel).__call__)
-    out = call(kernel, q, k, v, segments)
+    out = call(kernel, q, k, v, segments, sinks)
     return rearrange(out, "heads (rows length) depth -> rows heads length depth", rows=rows)
 
 
