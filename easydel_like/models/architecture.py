@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -207,6 +207,18 @@ def _require_frozen_dataclass(part: Mixer | FeedForward | None) -> None:
     if part is not None and not (dataclasses.is_dataclass(part) and isinstance(part, Hashable)):
         name = type(part).__name__
         raise UserError(f"{name} must be decorated with @dataclasses.dataclass(frozen=True).")
+
+
+def without_rope(arch: Architecture, field: str, has_rope: Sequence[float]) -> Architecture:
+    """Takes RoPE from each layer whose entry in `has_rope`, the config's `field`, is 0."""
+    flags = has_rope[: arch.layers]
+    arch._require_one_for_each_layer(field, len(flags))
+    blocks = list(arch.blocks)
+    for layer, block in enumerate(arch.blocks):
+        if isinstance(block.mixer, Attention) and not flags[layer]:
+            mixer = dataclasses.replace(block.mixer, rope=None)
+            blocks[layer] = dataclasses.replace(block, mixer=mixer)
+    return dataclasses.replace(arch, blocks=tuple(blocks))
 
 
 def stacks_of(arch: Architecture) -> tuple[Stack, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ Fields = Mapping[str, Any]
 Frequencies = Float[np.ndarray, " pairs"]
 RopeTables = Float[Array, "2 batch length 1 rotated"]
 Heads = Float[Array, "batch length heads depth"]
+Scale = Float[Array, "..."] | float  # which broadcasts against heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,29 +30,46 @@ class Rope:
         frequencies: Radians per position, for each pair of features.
         gain: A factor on the rotated features.
         long_frequencies: Those of examples that are longer than `long_after`, if they differ.
+        interleaved: Whether a pair is two neighbours. By default they lie half a table apart.
     """
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
     long_frequencies: tuple[float, ...] | None = None
     long_after: int = 0
+    interleaved: bool = False
 
     def tables(
         self, position: Int[Array, "batch length"], example_length: Int[Array, "batch length"]
     ) -> RopeTables:
         """Returns each feature's cosine and signed sine."""
-        frequencies = jnp.array(self.frequencies * 2)
+        frequencies = self._by_feature(self.frequencies)
         if self.long_frequencies is not None:
             is_long = example_length[..., None] > self.long_after
-            frequencies = jnp.where(is_long, jnp.array(self.long_frequencies * 2), frequencies)
+            frequencies = jnp.where(is_long, self._by_feature(self.long_frequencies), frequencies)
         angles = (position[..., None] * frequencies)[:, :, None]
-        signs = np.repeat([-1.0, 1.0], len(self.frequencies))
+        features = np.arange(2 * len(self.frequencies))
+        signs = np.where(features < _partners(len(features), self.interleaved), -1.0, 1.0)
         return self.gain * jnp.stack([jnp.cos(angles), signs * jnp.sin(angles)])
 
+    def pairs_as(self, other: "Rope") -> bool:
+        """Returns whether both turn the same pairs of features, so that only the tables differ."""
+        is_as_wide = len(self.frequencies) == len(other.frequencies)
+        return is_as_wide and self.interleaved == other.interleaved
 
-@jax.custom_vjp
-def rotate(x: Heads, tables: RopeTables, scale: Float[Array, ""] | float) -> Heads:
-    """Turns each feature with its partner half a table away, and multiplies by `scale`.
+    def _by_feature(self, by_pair: tuple[float, ...]) -> Float[Array, " rotated"]:
+        return jnp.array(np.repeat(by_pair, 2) if self.interleaved else np.tile(by_pair, 2))
+
+
+def _partners(rotated: int, interleaved: bool) -> Int[np.ndarray, " rotated"]:
+    """Returns the feature with which each one turns."""
+    features = np.arange(rotated)
+    return features ^ 1 if interleaved else np.roll(features, rotated // 2)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def rotate(x: Heads, tables: RopeTables, scale: Scale, interleaved: bool) -> Heads:
+    """Turns the first features of each head in pairs, and multiplies the whole head by `scale`.
 
     Partners are swapped by a matmul, which is exact and fuses. Slicing off halves would leave a
     TPU's lanes half empty.
@@ -59,17 +78,25 @@ def rotate(x: Heads, tables: RopeTables, scale: Float[Array, ""] | float) -> Hea
     rotated = tables.shape[-1]
     cos = pad_axis(tables[0], 3, depth, 1)
     sin = pad_axis(tables[1], 3, depth)
-    swap = np.pad(np.roll(np.eye(rotated), rotated // 2, axis=0), (0, depth - rotated))
+    swap = np.pad(np.eye(rotated)[_partners(rotated, interleaved)], (0, depth - rotated))
     with precision_for(x.dtype):
         return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
 
 
-def _rotate_back(saved: tuple[RopeTables, jax.Array], gradient: Heads) -> tuple[Heads, None, None]:
+def _rotate_forward(
+    x: Heads, tables: RopeTables, scale: Scale, interleaved: bool
+) -> tuple[Heads, tuple[RopeTables, Scale]]:
+    return rotate(x, tables, scale, interleaved), (tables, scale)
+
+
+def _rotate_back(
+    interleaved: bool, saved: tuple[RopeTables, Scale], gradient: Heads
+) -> tuple[Heads, None, None]:
     tables, scale = saved
-    return rotate(gradient, jnp.stack([tables[0], -tables[1]]), scale), None, None
+    return rotate(gradient, jnp.stack([tables[0], -tables[1]]), scale, interleaved), None, None
 
 
-rotate.defvjp(lambda x, tables, scale: (rotate(x, tables, scale), (tables, scale)), _rotate_back)
+rotate.defvjp(_rotate_forward, _rotate_back)
 
 
 def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:
@@ -80,7 +107,8 @@ def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:
             f"The RoPE type {kind!r} is not supported. "
             f"The supported ones are {', '.join(SCALINGS)}."
         )
-    rotated = int(head_dim * fields.get("partial_rotary_factor", 1.0))
+    share = 1.0 if kind == "proportional" else fields.get("partial_rotary_factor", 1.0)
+    rotated = int(head_dim * share)
     # In float32, as in PyTorch: over a long row, the rounding of a frequency is a visible angle.
     exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
     base = 1 / np.float32(fields["rope_theta"]) ** exponents
@@ -93,6 +121,21 @@ def make_rope(fields: Fields, head_dim: int, max_positions: int) -> Rope:
         raise UserError(
             f"RoPE of type {kind!r} needs the field {error}. Add it to the model's config."
         ) from None
+
+
+def fields_of_layer_type(config: Fields, layer_type: str, theta: float) -> dict[str, Any]:
+    """Returns RoPE's settings from a config whose `rope_parameters` go by layer type.
+
+    transformers 4's `rope_scaling` applies to the full layers only. `theta` is the default base.
+    """
+    given = (config.get("rope_parameters") or {}).get(layer_type) or {}
+    fields = {"rope_type": "default", "rope_theta": theta} | given
+    if layer_type != "full_attention":
+        return fields
+    scaling = dict(config.get("rope_scaling") or {})
+    if "type" in scaling:
+        scaling.setdefault("rope_type", scaling.pop("type"))
+    return fields | scaling
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
@@ -140,10 +183,18 @@ def _longrope(base: Frequencies, fields: Fields, original: int) -> Rope:
     )
 
 
+def _proportional(base: Frequencies, fields: Fields, original: int) -> Rope:
+    """Pairs features across the whole head, and stops all but the fastest pairs."""
+    turning = int(fields.get("partial_rotary_factor", 1.0) * len(base))
+    frequencies = np.where(np.arange(len(base)) < turning, base, 0)
+    return Rope(_floats(frequencies / fields.get("factor", 1.0)))
+
+
 SCALINGS: dict[str, Callable[[Frequencies, Fields, int], Rope]] = {
     "default": lambda base, fields, original: Rope(_floats(base)),
     "linear": lambda base, fields, original: Rope(_floats(base / fields["factor"])),
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -28,6 +28,7 @@ from easydel_like import (
     PretrainedConfig,
     Role,
 )
+from easydel_like.models.mixers.shared_keys import SharedKeyAttention
 
 TAPS = 3
 WINDOW = 4
@@ -58,28 +59,6 @@ class Convolution(Mixer):
 
     def flops(self, context):
         return jnp.full_like(context, 100.0)
-
-
-@dataclasses.dataclass(frozen=True)
-class LendsKeys(Attention):
-    shares = ("keys",)
-
-    def attend(self, scope, queries, visible):
-        scope.shared["keys"] = visible
-        return super().attend(scope, queries, visible)
-
-
-@dataclasses.dataclass(frozen=True)
-class BorrowsKeys(Attention):
-    def __call__(self, scope, x, cache):
-        queries = scope.linear("q_proj", x, self.heads * self.head_dim)
-        queries = queries.reshape(*x.shape[:2], self.heads, self.head_dim)
-        queries, _ = self.encode_positions(scope, queries, queries)
-        mixed = self.attend(scope, queries, scope.shared["keys"])
-        return self.output(scope, mixed, x.shape[-1]), None
-
-    def init_cache(self, batch, capacity, width, dtype):
-        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,8 +100,8 @@ class HybridConfig(PretrainedConfig):
             "A": (attention, mlp),
             "S": (dataclasses.replace(attention, window=WINDOW, rope=None), mlp),
             "E": (None, MixtureOfExperts(16, Experts(count=4, per_token=2, normalize=True))),
-            "K": (LendsKeys(*heads), None),
-            "R": (BorrowsKeys(*heads), None),
+            "K": (Attention(*heads, shared_as="keys"), None),
+            "R": (SharedKeyAttention(*heads, source="keys"), None),
         }
         norms = {"mixer_input_norm": Norm(), "feed_forward_input_norm": Norm()}
         blocks = [GainedBlock(*parts[letter], **norms, branch_scale=0.5) for letter in self.pattern]

@@ -11,14 +11,23 @@ from flax.traverse_util import unflatten_dict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easydel_like import Architecture, Block, FeedForward, LanguageModel, Mlp, Role, UserError
+from easydel_like import (
+    Architecture,
+    Attention,
+    Block,
+    FeedForward,
+    LanguageModel,
+    Mlp,
+    Role,
+    UserError,
+)
 from easydel_like.models.architecture import allows_reordering, mixing_flops, stacks_of
 from easydel_like.models.decoder import declared_parameters
 from easydel_like.models.model import run_module
 from easydel_like.models.parameters import parameters_of
 from easydel_like.models.stacks import Repeat, group_into_stacks, schedule_of
 from easydel_like.models.tokens import Tokens
-from models.hybrid import WINDOW, HybridConfig, LendsKeys
+from models.hybrid import WINDOW, HybridConfig
 from support import FAMILIES, SMALL, model_config
 
 LLAMA = Architecture(99, 16, layers=2, heads=2, kv_heads=2, head_dim=8, mlp_size=24)
@@ -100,7 +109,7 @@ class Unfrozen(FeedForward):
 
 
 @dataclasses.dataclass(frozen=True)
-class Secretive(LendsKeys):
+class Secretive(Attention):
     shares = ()
 
 
@@ -109,7 +118,7 @@ class Secretive(LendsKeys):
     [
         (LLAMA.blocks[:1], "blocks has 1 entries"),
         ([Block(None, Unfrozen())] * 2, "Unfrozen must be .*frozen=True"),
-        ([Block(Secretive(2, 2, 8), None)] * 2, "keys.*shares"),
+        ([Block(Secretive(2, 2, 8, shared_as="keys"), None)] * 2, "keys.*shares"),
     ],
 )
 def test_a_description_that_cannot_work_is_refused(blocks, cause):

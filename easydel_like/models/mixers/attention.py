@@ -3,6 +3,7 @@
 import dataclasses
 from typing import ClassVar, Literal, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -17,7 +18,7 @@ from easydel_like.models.execution import Execution, pallas_in_words
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.protocol import Mixer
 from easydel_like.models.norm import Norm
-from easydel_like.models.rope import Rope, RopeTables, rotate
+from easydel_like.models.rope import Rope, RopeTables, Scale, rotate
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.tokens import Tokens
 
@@ -29,7 +30,16 @@ class KeysAndValues(NamedTuple):
     """What queries attend to. As a cache, it has a slot for every token that a row can have."""
 
     keys: Float[Array, "batch slots kv_heads depth"]
-    values: Float[Array, "batch slots kv_heads depth"]
+    values: Float[Array, "batch slots kv_heads value_depth"]
+
+
+class Projections(NamedTuple):
+    """What attention makes of its input, before positions are encoded."""
+
+    queries: Heads
+    keys: Heads
+    values: Heads
+    gate: Heads | None = None  # the logits of the output gate
 
 
 class AttentionValues(NamedTuple):
@@ -61,6 +71,12 @@ class Attention(Mixer):
         qkv_bias: Whether those projections have biases.
         output_bias: Whether `o_proj` has one.
         clip_qkv: Bounds the queries, keys and values.
+        value_norm: A norm on each head of the values.
+        keys_as_values: Whether the values are the keys before their norm, with no `v_proj`.
+        output_gate: The module that gives a sigmoid gate on the mixed values. If it is `q_proj`,
+            each of its heads is a query and then a gate.
+        sinks: Whether each head has a trained logit, `sinks`, that joins the softmax's denominator.
+        shared_as: The name under which it leaves its keys and values in `scope.shared`.
 
     Example:
         >>> local = Attention(heads=8, kv_heads=2, head_dim=64, window=512)
@@ -86,6 +102,11 @@ class Attention(Mixer):
     qkv_bias: bool = False
     output_bias: bool = False
     clip_qkv: float | None = None
+    value_norm: Norm | None = None
+    keys_as_values: bool = False
+    output_gate: Literal["q_proj", "gate_proj"] | None = None
+    sinks: bool = False
+    shared_as: str | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -94,22 +115,52 @@ class Attention(Mixer):
                 f"num_attention_heads ({self.heads})."
             )
 
+    @property
+    def value_dim(self) -> int:
+        """The width of a head of the values."""
+        return self.head_dim
+
+    @property
+    def shares(self) -> tuple[str, ...]:
+        return () if self.shared_as is None else (self.shared_as,)
+
     def __call__(
         self, scope: Scope, x: Hidden, cache: KeysAndValues | None
     ) -> tuple[Hidden, KeysAndValues | None]:
-        queries, keys, values = self.project(scope, x)
-        queries, keys = self.encode_positions(scope, queries, keys)
+        queries, keys, values, gate = self.project(scope, x)
+        queries = self.rotated(scope, queries, self.query_scale(scope))
+        keys = self.rotated(scope, keys)
         visible, cache = self.remember(scope, KeysAndValues(keys, values), cache)
+        if self.shared_as is not None:
+            scope.shared[self.shared_as] = visible
         mixed = self.attend(scope, queries, visible)
-        return self.output(scope, mixed, x.shape[-1]), cache
+        return self.output(scope, mixed, x.shape[-1], gate), cache
 
-    def project(self, scope: Scope, x: Hidden) -> tuple[Heads, Heads, Heads]:
-        """Returns the queries, keys and values, after any clipping and norms."""
+    @property
+    def input_sizes(self) -> dict[str, int]:
+        """The width of each projection that gives queries, keys or values."""
+        parts_of_a_head = 2 if self.output_gate == "q_proj" else 1
         sizes = {
-            "q_proj": self.heads * self.head_dim,
+            "q_proj": self.heads * self.head_dim * parts_of_a_head,
             "k_proj": self.kv_heads * self.head_dim,
-            "v_proj": self.kv_heads * self.head_dim,
         }
+        if not self.keys_as_values:
+            sizes["v_proj"] = self.kv_heads * self.head_dim
+        return sizes
+
+    def project(self, scope: Scope, x: Hidden) -> Projections:
+        """Returns the queries, keys and values, after any clipping and norms, and any gate."""
+        parts = self.input_projections(scope, x)
+        queries, gate = self.queries_and_gate(scope, x, parts["q_proj"])
+        keys = self._in_normed_heads(scope, "k_norm", parts["k_proj"])
+        values = self._in_heads(parts["k_proj" if self.keys_as_values else "v_proj"])
+        if self.value_norm is not None:
+            values = self.value_norm(scope, "v_norm", values)
+        return Projections(queries, keys, values, gate)
+
+    def input_projections(self, scope: Scope, x: Hidden) -> dict[str, Hidden]:
+        """Returns the result of each projection in `input_sizes`, after any clipping."""
+        sizes = self.input_sizes
         modules = {"qkv_proj": sum(sizes.values())} if self.fused_qkv else sizes
         parts = scope.linears(modules, x, axes=("embed", "heads"), bias=self.qkv_bias)
         if self.fused_qkv:
@@ -117,33 +168,43 @@ class Attention(Mixer):
         parts = [checkpoint_name(part, "qkv") for part in parts]
         if self.clip_qkv is not None:
             parts = [jnp.clip(part, -self.clip_qkv, self.clip_qkv) for part in parts]
+        return dict(zip(sizes, parts, strict=True))
 
-        def into_heads(part: Hidden) -> Heads:
-            return part.reshape(*x.shape[:2], -1, self.head_dim)
+    def queries_and_gate(
+        self, scope: Scope, x: Hidden, projected: Hidden
+    ) -> tuple[Heads, Heads | None]:
+        """Returns the normed queries and any output gate, given the result of `q_proj`."""
+        gate = None
+        if self.output_gate == "q_proj":
+            both = projected.reshape(*x.shape[:2], self.heads, 2 * self.head_dim)
+            queries, gate = jnp.split(both, 2, axis=-1)
+            projected = queries.reshape(*x.shape[:2], -1)
+        elif self.output_gate == "gate_proj":
+            gate = scope.linear("gate_proj", x, projected.shape[-1], axes=("embed", "heads"))
+            gate = self._in_heads(checkpoint_name(gate, "qkv"))
+        return self._in_normed_heads(scope, "q_norm", projected), gate
 
-        def into_normed_heads(name: str, part: Hidden) -> Heads:
-            if self.qk_norm == "projection":
-                return into_heads(self.norm(scope, name, part))
-            if self.qk_norm == "head":
-                return self.norm(scope, name, into_heads(part))
-            return into_heads(part)
+    def _in_normed_heads(self, scope: Scope, name: str, part: Hidden) -> Heads:
+        """Cuts queries or keys into heads, and applies any `qk_norm` as the module `name`."""
+        if self.qk_norm == "projection":
+            return self._in_heads(self.norm(scope, name, part))
+        if self.qk_norm == "head":
+            return self.norm(scope, name, self._in_heads(part))
+        return self._in_heads(part)
 
-        queries, keys, values = parts
-        return (
-            into_normed_heads("q_norm", queries),
-            into_normed_heads("k_norm", keys),
-            into_heads(values),
-        )
+    def _in_heads(self, part: Hidden) -> Heads:
+        return part.reshape(*part.shape[:2], -1, self.head_dim)
 
-    def encode_positions(self, scope: Scope, queries: Heads, keys: Heads) -> tuple[Heads, Heads]:
-        """Returns the queries, scaled and rotated, and the keys, rotated."""
-        scale: Float[Array, ""] | float = self.scale or self.head_dim**-0.5
-        if self.scale_by_layer:
-            scale /= scope.layer_number + 1
-        tables = scope.values.rope
-        if tables is None:
-            return (queries * scale).astype(queries.dtype), keys
-        return rotate(queries, tables, scale), rotate(keys, tables, 1.0)
+    def query_scale(self, scope: Scope) -> Scale:
+        """Returns the factor on the scores, which the queries carry."""
+        scale = self.head_dim**-0.5 if self.scale is None else self.scale
+        return scale / (scope.layer_number + 1) if self.scale_by_layer else scale
+
+    def rotated(self, scope: Scope, x: Heads, scale: Scale = 1.0) -> Heads:
+        """Returns queries or keys, turned by any RoPE and multiplied by `scale`."""
+        if self.rope is None:
+            return (x * scale).astype(x.dtype)
+        return rotate(x, scope.values.rope, scale, self.rope.interleaved)
 
     def remember(
         self, scope: Scope, new: KeysAndValues, cache: KeysAndValues | None
@@ -164,13 +225,14 @@ class Attention(Mixer):
         """Returns each query's weighted sum of the values that it sees."""
         tokens = scope.tokens
         queries = constrain(queries, HEADS)
+        sinks = scope.weight("sinks", (self.heads,)).astype(jnp.float32) if self.sinks else None
         is_decoding = queries.shape[1] != visible.keys.shape[1]
         if is_decoding:
             seen = visible_range(tokens.index, tokens.position, self.window, scope.values.windowed)
             slots = lax.broadcasted_iota(jnp.int32, visible.keys.shape[:2], 1)
             options = blockwise.Options(1, 1, self.soft_cap)
             q, k, v = (part.swapaxes(1, 2) for part in (queries, *visible))
-            return blockwise.whole(q, k, v, seen, slots, options).swapaxes(1, 2)
+            return blockwise.whole(q, k, v, seen, slots, options, sinks).swapaxes(1, 2)
         return attention(
             queries,
             visible.keys,
@@ -183,15 +245,20 @@ class Attention(Mixer):
             soft_cap=self.soft_cap,
             dropout=self.dropout,
             seeds=scope.seeds("scores"),
+            sinks=sinks,
         )
 
-    def output(self, scope: Scope, mixed: Heads, width: int) -> Hidden:
-        """Joins the heads and projects them to the model's `width`."""
+    def output(self, scope: Scope, mixed: Heads, width: int, gate: Heads | None = None) -> Hidden:
+        """Gates the heads, joins them and projects them to the model's `width`."""
+        if gate is not None:
+            mixed *= jax.nn.sigmoid(gate)
         joined = mixed.reshape(*mixed.shape[:2], -1)
         y = scope.linear("o_proj", joined, width, axes=("heads", "embed"), bias=self.output_bias)
         return checkpoint_name(y, "attention_output")
 
-    def init_cache(self, batch: int, capacity: int, width: int, dtype: DTypeLike) -> KeysAndValues:
+    def init_cache(
+        self, batch: int, capacity: int, width: int, dtype: DTypeLike
+    ) -> KeysAndValues | None:
         empty = jnp.zeros((batch, capacity, self.kv_heads, self.head_dim), dtype)
         empty = constrain(empty, ("batch", None, "heads", None))
         return KeysAndValues(empty, empty)
@@ -204,7 +271,7 @@ class Attention(Mixer):
             return None
         if self.window and other.window and self.window != other.window:
             return None
-        if self.rope and other.rope and len(self.rope.frequencies) != len(other.rope.frequencies):
+        if self.rope and other.rope and not self.rope.pairs_as(other.rope):
             return None
         return dataclasses.replace(
             self,
@@ -216,21 +283,24 @@ class Attention(Mixer):
         windowed = own.window is not None
         if self.rope is None:
             return AttentionValues(windowed, None)
-        rope = own.rope or Rope((0.0,) * len(self.rope.frequencies))  # which turns nothing
+        still = Rope((0.0,) * len(self.rope.frequencies))  # which turns nothing
+        rope = own.rope or still
         return AttentionValues(windowed, rope.tables(tokens.position, tokens.example_length))
 
     def flops(self, context: Float[Array, "*tokens"]) -> Float[Array, "*tokens"]:
         """A query meets each key that it sees in two matmuls."""
         seen = context if self.window is None else jnp.minimum(context, self.window)
-        return 4.0 * self.heads * self.head_dim * seen
+        return 2.0 * self.heads * (self.head_dim + self.value_dim) * seen
 
     def kept_values(self, width: int, length: int) -> dict[str, KeptValue]:
-        queries = self.heads * self.head_dim
-        projected = queries + 2 * self.kv_heads * self.head_dim
+        mixed = self.heads * self.value_dim
+        projected = sum(self.input_sizes.values())
+        if self.output_gate == "gate_proj":
+            projected += mixed
         return {
             "qkv": KeptValue(projected, 2 * width * projected),
-            "attention": KeptValue(queries, 4 * length * queries),
-            "attention_output": KeptValue(width, 2 * queries * width, is_split=False),
+            "attention": KeptValue(mixed, 2 * length * (self.heads * self.head_dim + mixed)),
+            "attention_output": KeptValue(width, 2 * mixed * width, is_split=False),
         }
 
     def kernel(self, execution: Execution) -> str:
