@@ -28,6 +28,7 @@ HEADS = ("batch", "length", "heads", None)
 TOKENS = ("batch", "length", None)
 VOCABULARY_PER_DEVICE = 1100  # several tiles, the last of them partly padding
 OBJECTIVE = Objective(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
+SINK_STD = 4.0  # some sinks take a large share of the softmax, even among many keys
 
 
 class Sizes(NamedTuple):
@@ -106,7 +107,9 @@ def cases_of(workload: Workload) -> list[Case]:
     mixers = dict.fromkeys(stack.block.mixer for stack in stacks_of(arch))
     sizes = {part.size for part in feed_forwards_of(arch) if isinstance(part, MixtureOfExperts)}
     with jax.set_mesh(workload.mesh):
-        cases = [_attention_case(workload, x) for x in mixers if isinstance(x, Attention)]
+        attentions = [_attention_case(workload, x) for x in mixers if isinstance(x, Attention)]
+        # Layers that differ only around the kernel, as in sharing keys, need one case.
+        cases = list({str(case): case for case in attentions}.values())
         cases.append(_loss_case(workload))
         cases += [_experts_case(workload, size) for size in sorted(sizes)]
     return cases
@@ -139,18 +142,41 @@ def _attention_case(workload: Workload, mixer: Attention) -> Case:
         "dropout": mixer.dropout,
     }
 
-    def attend(rows: references.Rows, q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, Any]:
+    def attend(
+        rows: references.Rows,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        sinks: jax.Array | None = None,
+    ) -> dict[str, jax.Array]:
         position = rows.place - rows.start
-        per_token: dict[str, Any] = {"windowed": rows.windowed, "seeds": rows.seeds}
-        return {"output": attention(q, k, v, rows.place, position, kernel, **per_token, **options)}
+        output = attention(
+            q,
+            k,
+            v,
+            rows.place,
+            position,
+            kernel,
+            windowed=rows.windowed,
+            seeds=rows.seeds,
+            sinks=sinks,
+            **options,
+        )
+        return {"output": output}
 
     q_std = _score_std(mixer.soft_cap) / math.sqrt(mixer.head_dim)
     keys = Operand((batch, length, kv_heads, mixer.head_dim), HEADS)
     queries = Operand((batch, length, heads, mixer.head_dim), HEADS, q_std)
+    values = Operand((batch, length, kv_heads, mixer.value_dim), HEADS)
+    operands = {"q": queries, "k": keys, "v": values}
+    if mixer.sinks:
+        operands["sinks"] = Operand((heads,), ("heads",), SINK_STD)
     return Case(
         name=f"{kernel.mechanism} attention",
         settings=_settings(
             heads=f"{heads}/{kv_heads} of {mixer.head_dim}",
+            value_width=None if mixer.value_dim == mixer.head_dim else mixer.value_dim,
+            sinks=heads if mixer.sinks else None,
             length=length,
             block_q=kernel.block_q,
             block_k=kernel.block_k,
@@ -160,7 +186,7 @@ def _attention_case(workload: Workload, mixer: Attention) -> Case:
         pallas=kernel.pallas and kernel.mechanism != "vanilla",
         mesh=workload.mesh,
         dtype=workload.dtype,
-        operands={"q": queries, "k": keys, "v": keys},
+        operands=operands,
         constants=partial(_rows, length, kernel.mechanism == "ring"),
         kernel=attend,
         reference=partial(references.attention, **options),

@@ -32,6 +32,7 @@ def attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
+    sinks: jax.Array | None = None,
     *,
     window: int | None,
     soft_cap: float | None,
@@ -52,7 +53,12 @@ def attention(
         if window is not None:
             visible &= ~own.windowed | (own.place - keys < window)
         scores = _capped(jnp.einsum("bqhd,bkhd->bhqk", q, k), soft_cap)
-        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        scores = jnp.where(visible, scores, -jnp.inf)
+        if sinks is None:
+            weights = jax.nn.softmax(scores)
+        else:
+            column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+            weights = jax.nn.softmax(jnp.concatenate([scores, column], axis=-1))[..., :-1]
         if dropout:
             seeds = own.seeds + jnp.arange(heads)[:, None, None] * HEAD_STRIDE
             weights *= noise.dropout_factor(seeds, keys, dropout)
