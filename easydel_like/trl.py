@@ -5,4 +5,11 @@ from easydel_like.compat.trl.callbacks import TrainerCallback
 from easydel_like.compat.trl.data import DataCollatorForCompletionOnlyLM
 from easydel_like.compat.trl.trainer import SFTTrainer
 
-__all__ = ["DataCollatorForCompletionOnlyLM", "LoraConfig", "SFTConfig", "SFTTrainer", "TaskType", "TrainerCallback"]
+__all__ = [
+    "DataCollatorForCompletionOnlyLM",
+    "LoraConfig",
+    "SFTConfig",
+    "SFTTrainer",
+    "TaskType",
+    "TrainerCallback",
+]

@@ -1,1 +1,4 @@
-"""The EasyDeL and TRL doors. They translate into the run configuration, and hold no training logic."""
+"""The EasyDeL and TRL front ends.
+
+They translate into the run configuration, and hold no training logic.
+"""

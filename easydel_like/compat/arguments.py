@@ -1,32 +1,41 @@
-"""What the doors' argument classes share."""
+"""What the front ends' argument classes share."""
 
 import dataclasses
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.config import TaskSpec
 from easydel_like.config.refusals import Refusals
 
-Keys = dict[str, Any]
+Keys = dict[str, Any]  # values as the script gave them, not yet checked
+Meaning = TypeVar("Meaning")
 
 
 class CheckedKeywords:
-    """Refuses an unknown keyword with the nearest valid one, where a dataclass would only name it."""
+    """Refuses an unknown keyword with the nearest valid one, which a dataclass would not offer."""
 
     _unsupported: ClassVar[Mapping[str, str]] = {}  # fields that the trainer will refuse
 
-    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+    def __new__(cls, *_: object, **keywords: object) -> Self:
+        cls._check_keywords(keywords)
+        return super().__new__(cls)
+
+    @classmethod
+    def _check_keywords(cls, keywords: Mapping[str, object]) -> None:
         valid = inspect.signature(cls.__init__).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in valid.values())
         if not takes_any and keywords.keys() - valid.keys():
             refuse_keywords(keywords, valid, cls._unsupported, cls.__name__)
-        return super().__new__(cls)
 
 
 @dataclasses.dataclass(kw_only=True)
 class RunKeys(CheckedKeywords):
-    """Keys of the run configuration that both doors take as they are. They overrule what a door derives."""
+    """Keys of the run configuration that both front ends take as they are.
+
+    They overrule what a front end derives from its own fields.
+    """
 
     sharding_array: tuple[int, ...] | str | None = None
     global_batch_size: int | None = None
@@ -44,7 +53,7 @@ class RunKeys(CheckedKeywords):
     record_update_metrics: bool | None = None
     selective_updates: bool | None = None
     recipe: str | None = None
-    eval_tasks: list[Any] | None = None
+    eval_tasks: list[TaskSpec | Keys] | None = None
     sample_prompts: list[str] | None = None
     merge_lora: bool | None = None
     export_dtype: str | None = None
@@ -56,23 +65,35 @@ class RunKeys(CheckedKeywords):
 
 
 def run_keys(arguments: RunKeys) -> Keys:
+    """Returns the fields of `RunKeys` that are set."""
     values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunKeys)}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def fields_with(defaults: Mapping[str, Any]) -> Any:
-    """A base class with a keyword field for each entry of a table."""
-    fields: Any = [(name, Any, dataclasses.field(default=default, repr=False)) for name, default in defaults.items()]
-    return dataclasses.make_dataclass("OtherFields", fields, kw_only=True)
+def unused_fields(defaults: Mapping[str, object]) -> type:
+    """Returns a base class with a keyword field for each name, which is only noted or refused.
+
+    The fields are marked as unused, so that the API reference can leave them out.
+    """
+    fields = [
+        (name, object, dataclasses.field(default=default, repr=False, metadata={"unused": True}))
+        for name, default in defaults.items()
+    ]
+    return dataclasses.make_dataclass("UnusedFields", fields, kw_only=True)
 
 
-def changed(arguments: Any, *names: str) -> list[str]:
-    """Those of a dataclass's fields that differ from their defaults. Empty values all count as the same."""
+def changed(arguments: object, *names: str) -> list[str]:
+    """Returns those of a dataclass's fields that differ from their defaults.
 
-    def differs(value: Any, default: Any) -> bool:
+    Empty values, such as None, False and [], all count as the same.
+    """
+
+    def differs(name: str) -> bool:
+        value = getattr(arguments, name)
+        default = getattr(type(arguments), name, None)
         return value is not default and bool(value or default) and value != default
 
-    return [name for name in names if differs(getattr(arguments, name), getattr(type(arguments), name, None))]
+    return [name for name in names if differs(name)]
 
 
 def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
@@ -80,11 +101,12 @@ def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> No
     known = set(valid)
     refusals = Refusals()
     for name in sorted(set(given) - known):
-        refusals.add(f"{owner} has no setting {name!r}.{did_you_mean(name, known) or ' Remove it.'}")
+        hint = did_you_mean(name, known) or " Remove it."
+        refusals.add(f"{owner} has no setting {name!r}.{hint}")
     refusals.raise_all()
 
 
-def refuse_unsupported(values: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
+def refuse_unsupported(values: Mapping[str, object], remedies: Mapping[str, str]) -> None:
     """Refuses every name in `remedies` that is set to anything true."""
     refusals = Refusals()
     for name, remedy in remedies.items():
@@ -94,7 +116,7 @@ def refuse_unsupported(values: Mapping[str, Any], remedies: Mapping[str, str]) -
 
 
 def refuse_keywords(
-    keywords: Mapping[str, Any], valid: Iterable[str], unsupported: Mapping[str, str], owner: str
+    keywords: Mapping[str, object], valid: Iterable[str], unsupported: Mapping[str, str], owner: str
 ) -> None:
     """Refuses the unknown keywords and the unsupported ones together."""
     refusals = Refusals()
@@ -105,15 +127,19 @@ def refuse_keywords(
     refusals.raise_all()
 
 
-def check_choices(arguments: object, choices: Mapping[str, Mapping[Any, Any]], refusals: Refusals) -> None:
+def check_choices(
+    arguments: object, choices: Mapping[str, Mapping[str, object]], refusals: Refusals
+) -> None:
     """Adds a refusal for each field whose value is not among its choices."""
     for name, meanings in choices.items():
         with refusals.collecting():
             one_of(name, getattr(arguments, name), meanings)
 
 
-def one_of(name: str, value: Any, meanings: Mapping[Any, Any]) -> Any:
-    if value not in list(meanings):
-        hint = did_you_mean(str(value), map(str, meanings))
-        raise UserError(f"{name} is {value!r}: expected {', '.join(map(str, meanings))}.{hint}")
+def one_of(name: str, value: str, meanings: Mapping[str, Meaning]) -> Meaning:
+    """Returns what a setting's value means, and refuses a value that is not among the choices."""
+    choices = list(meanings)  # a wrong value may not be hashable
+    if value not in choices:
+        hint = did_you_mean(str(value), choices)
+        raise UserError(f"{name} is {value!r}: expected {', '.join(choices)}.{hint}")
     return meanings[value]

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from easydel_like.compat.arguments import Keys
 from easydel_like.config import DatasetSpec
@@ -12,29 +12,56 @@ from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.reporting.callback import Record
 from easydel_like.training.trainer import Trainer
 
+Row = Mapping[str, Any]
+# A path, rows (as a `datasets` object is), or columns.
+Dataset = str | os.PathLike[str] | Iterable[Row] | Mapping[str, list[Any]]
+FormattingFunction = Callable[[Row], str | list[str] | Row]
 
-def peek(dataset: Any) -> tuple[Keys, Mapping[str, Any]]:
-    """The start of a `datasets` entry for it, and its first row. An iterator keeps that row."""
-    whole = dataset
+
+class Peeked(NamedTuple):
+    """A data set, and a look at its start."""
+
+    entry: Keys  # of `datasets`, with only its `path` or `data`
+    first_row: Row  # empty if there are no rows
+
+
+class Evaluation(NamedTuple):
+    """The metrics of some data, and the number of its examples."""
+
+    record: Record
+    examples: int
+
+
+def peek(dataset: Dataset) -> Peeked:
+    """Reads a data set's first row. An iterator does not lose it."""
+    if isinstance(dataset, str | os.PathLike):
+        path = os.fspath(dataset)
+        return Peeked({"path": path}, _first_row(DatasetSpec(path=path)))
     if isinstance(dataset, Iterator):
-        dataset = list(itertools.islice(dataset, 1))
-        whole = itertools.chain(dataset, whole)
-    is_path = isinstance(dataset, str | os.PathLike)
-    entry: Keys = {"path": os.fspath(dataset)} if is_path else {"data": dataset}
-    first = next(read_rows(DatasetSpec(**entry)), None)
-    return entry if is_path else {"data": whole}, first.fields if first else {}
+        start = list(itertools.islice(dataset, 1))
+        whole = itertools.chain(start, dataset)
+        return Peeked({"data": whole}, _first_row(DatasetSpec(data=start)))
+    return Peeked({"data": dataset}, _first_row(DatasetSpec(data=dataset)))
 
 
-def holds_chat(row: Mapping[str, Any]) -> bool:
+def _first_row(spec: DatasetSpec) -> Row:
+    first = next(read_rows(spec), None)
+    return first.fields if first else {}
+
+
+def holds_chat(row: Row) -> bool:
     return any(row.get(column) is not None for column in CHAT_COLUMNS)
 
 
-def holds_pair(row: Mapping[str, Any]) -> bool:
+def holds_pair(row: Row) -> bool:
     return "prompt" in row and "completion" in row
 
 
-def evaluate_on(trainer: Trainer, entry: Keys) -> tuple[Record, int]:
-    """The current weights' figures on data that the run was not set up with, and the number of its examples."""
-    config = trainer.config.replace(datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)])
+def evaluate_on(trainer: Trainer, entry: Keys) -> Evaluation:
+    """Measures the current weights on data that the run was not set up with."""
+    config = trainer.config.replace(
+        datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)]
+    )
     examples = prepare(config, trainer.tokenizer, trainer.job.arch.vocab_size).eval
-    return Evaluator(trainer.job, examples, [])(trainer.params), len(examples or ())
+    record = Evaluator(trainer.job, examples, [])(trainer.params)
+    return Evaluation(record, len(examples or ()))

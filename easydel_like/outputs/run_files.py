@@ -1,5 +1,12 @@
-"""A run's own small files, `run.json`, `samples.json` and `metrics.jsonl`, and telling them from
-a user's files of the same names."""
+"""A run's own small files, and telling them from a user's files of the same names.
+
+They are `run.json`, `samples.json` and `metrics.jsonl`, and the TRL front end's
+`trainer_state.json` and `*_results.json`.
+"""
+
+import json
+import re
+from typing import Any
 
 from etils import epath
 
@@ -8,6 +15,21 @@ from easydel_like.io.durable import as_json, json_object, write_atomically
 from easydel_like.io.ledger import Fingerprint, Ledger, files_in_the_way, is_plain_file, is_taken
 from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 from easydel_like.reporting.runs import RUN_FILE, SAMPLES
+
+TRAINER_STATE = "trainer_state.json"
+RESULTS_SUFFIX = "_results.json"
+# The keys that release 0.1.0 wrote, in their order. A script may have added more to its results.
+STATE_KEYS = (
+    "epoch global_step max_steps num_train_epochs logging_steps num_input_tokens_seen total_flos "
+    "log_history best_metric best_global_step best_model_checkpoint is_local_process_zero "
+    "is_world_process_zero"
+)
+TRAIN_RESULT_KEYS = (
+    "train_runtime train_samples_per_second train_steps_per_second total_flos train_loss epoch"
+)
+EVAL_RESULT_KEYS = re.compile(
+    r"(\S+)_num_tokens \1_runtime \1_samples_per_second \1_steps_per_second epoch"
+)
 
 
 def is_ours(folder: epath.Path, name: str) -> bool:
@@ -27,7 +49,7 @@ def is_in_the_way(folder: epath.Path, name: str) -> bool:
 
 
 def write(folder: epath.Path, name: str, content: bytes) -> None:
-    """Writes `run.json` or `samples.json`, in place of our earlier one."""
+    """Writes any of the files but `metrics.jsonl`, in place of our earlier one."""
     if is_in_the_way(folder, name):
         raise files_in_the_way(folder, [name])
     path = folder / name
@@ -36,6 +58,11 @@ def write(folder: epath.Path, name: str, content: bytes) -> None:
     ledger.run[name] = [*earlier, Fingerprint.of(content)]
     ledger.write()
     write_atomically(path, content)
+
+
+def as_trl_json(content: dict[str, Any]) -> bytes:
+    """Lays out a file of the TRL front end. transformers' own sort their keys, and ours do not."""
+    return json.dumps(content, indent=2, default=str).encode()
 
 
 def _holds_our_metrics(folder: epath.Path) -> bool:
@@ -54,6 +81,8 @@ def _holds_our_metrics(folder: epath.Path) -> bool:
 
 def _has_our_form(path: epath.Path) -> bool:
     """Whether a file has the keys and the layout of release 0.1.0, which kept no ledger."""
+    if path.name == TRAINER_STATE or path.name.endswith(RESULTS_SUFFIX):
+        return _has_our_trl_form(path)
     content = json_object(path)
     if as_json(content) != path.read_bytes():
         return False
@@ -64,3 +93,15 @@ def _has_our_form(path: epath.Path) -> bool:
         return False
     forms = ({"prompt", "before"}, {"prompt", "after"}, {"prompt", "before", "after"})
     return all(isinstance(sample, dict) and sample.keys() in forms for sample in samples)
+
+
+def _has_our_trl_form(path: epath.Path) -> bool:
+    content = json_object(path)
+    if as_trl_json(content) != path.read_bytes():
+        return False
+    keys = " ".join(content)
+    if path.name == TRAINER_STATE:
+        return keys == STATE_KEYS
+    if keys.startswith(TRAIN_RESULT_KEYS):  # transformers' too, so a run of ours must be beside it
+        return is_ours(path.parent, RUN_FILE)
+    return EVAL_RESULT_KEYS.search(keys) is not None

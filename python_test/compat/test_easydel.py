@@ -1,4 +1,4 @@
-"""The EasyDeL door."""
+"""The EasyDeL front end."""
 
 import json
 import types
@@ -29,7 +29,8 @@ from easydel_like.step.optimizer import schedule_for
 from support import SMALL, VOCABULARY, figures, tensors_in, token_rows, write_model
 
 CHATS = [
-    {"messages": [{"role": "user", "content": "hi" * n}, {"role": "assistant", "content": "yes"}]} for n in range(1, 5)
+    {"messages": [{"role": "user", "content": "hi" * n}, {"role": "assistant", "content": "yes"}]}
+    for n in range(1, 5)
 ]
 
 
@@ -42,7 +43,11 @@ def loaded(tmp_path_factory):
 
 
 def arguments(config, **fields):
-    usual = {"configs_to_initialize_model_class": {"config": config}, "max_sequence_length": 64, "use_wandb": False}
+    usual = {
+        "configs_to_initialize_model_class": {"config": config},
+        "max_sequence_length": 64,
+        "use_wandb": False,
+    }
     return TrainArguments("run", 1, **usual | fields)
 
 
@@ -55,15 +60,23 @@ def loss_of(model, params, rows, **options):
     mask = np.array([[1] * len(row) + [0] * (64 - len(row)) for row in rows])
     logits = model(ids, mask, params=params, return_dict=True).logits
     loss, *_ = compute_weighted_cross_entropy_and_accuracy(
-        logits[:, :-1], ids[:, 1:], mask[:, 1:], loss_normalizing_factor="NUM_REAL_TARGET_TOKENS", **options
+        logits[:, :-1],
+        ids[:, 1:],
+        mask[:, 1:],
+        loss_normalizing_factor="NUM_REAL_TARGET_TOKENS",
+        **options,
     )
     return float(loss)
 
 
 def test_weights_load_into_shards(loaded):
     kernel = loaded.params["model"]["layers"]["mlp"]["up_proj"]["kernel"]
-    assert {shard.data.size for shard in kernel.addressable_shards} == {kernel.size // jax.device_count()}
-    np.testing.assert_array_equal(kernel[1].T, tensors_in(loaded.folder)["model.layers.1.mlp.up_proj.weight"])
+    assert {shard.data.size for shard in kernel.addressable_shards} == {
+        kernel.size // jax.device_count()
+    }
+    np.testing.assert_array_equal(
+        kernel[1].T, tensors_in(loaded.folder)["model.layers.1.mlp.up_proj.weight"]
+    )
     with pytest.raises(UserError, match="holds no weights"):
         loaded.model([[1, 2]])
 
@@ -71,28 +84,57 @@ def test_weights_load_into_shards(loaded):
 def test_lora_with_ring_attention_trains_the_params_that_were_passed(loaded, tmp_path):
     config, tokenizer = loaded.model.config.replace(), loaded.tokenizer
     config.add_basic_configurations(attn_mechanism="ring", block_b=1, block_q=128, block_k=128)
-    edited = FrozenDict({"params": loaded.params | {"lm_head": {"kernel": 2 * loaded.params["lm_head"]["kernel"]}}})
+    edited = FrozenDict(
+        {"params": loaded.params | {"lm_head": {"kernel": 2 * loaded.params["lm_head"]["kernel"]}}}
+    )
     to_text = conversations_formatting_function(tokenizer, messages_field="messages")
     settings = arguments(
-        config, model_class=type(loaded.model), save_dir=str(tmp_path), sharding_array=(1, 1, 2, 4), backend="cpu",
-        rapture_config=EasyDeLXRapTureConfig(edited, lora_dim=4, lora_fine_tune_parameters=["q_proj", "o_proj"]),
-        total_batch_size=4, max_training_steps=2, learning_rate=1e-2, label_smoothing_factor=0.1, z_loss=1e-3,
-        dtype=jnp.float32, remove_ckpt_after_load=True, training_time=None,
+        config,
+        model_class=type(loaded.model),
+        save_dir=str(tmp_path),
+        sharding_array=(1, 1, 2, 4),
+        backend="cpu",
+        rapture_config=EasyDeLXRapTureConfig(
+            edited, lora_dim=4, lora_fine_tune_parameters=["q_proj", "o_proj"]
+        ),
+        total_batch_size=4,
+        max_training_steps=2,
+        learning_rate=1e-2,
+        label_smoothing_factor=0.1,
+        z_loss=1e-3,
+        dtype=jnp.float32,
+        remove_ckpt_after_load=True,
+        training_time=None,
     )
-    trainer = SFTTrainer(settings, tokenizer, CHATS, CHATS, formatting_func=lambda row: [to_text(row)])
+    trainer = SFTTrainer(
+        settings, tokenizer, CHATS, CHATS, formatting_func=lambda row: [to_text(row)]
+    )
     output = trainer.train()
 
-    rows, smoothing = [tokenizer.encode(to_text(chat)) for chat in CHATS], {"label_smoothing": 0.1, "z_loss": 1e-3}
-    assert figures(output.history)[0] == pytest.approx(loss_of(loaded.model, edited, rows, **smoothing), rel=1e-5)
+    rows, smoothing = (
+        [tokenizer.encode(to_text(chat)) for chat in CHATS],
+        {"label_smoothing": 0.1, "z_loss": 1e-3},
+    )
+    assert figures(output.history)[0] == pytest.approx(
+        loss_of(loaded.model, edited, rows, **smoothing), rel=1e-5
+    )
     assert (output.state.step, tuple(output.mesh.shape.values())) == (2, (1, 1, 2, 4))
     assert output.state.trainer.job.model.config.attn_mechanism == "ring"
     adapter = json.loads((tmp_path / "run/adapter_config.json").read_text())
-    assert (adapter["r"], adapter["lora_alpha"], adapter["base_model_name_or_path"]) == (4, 1, str(loaded.folder))
+    assert (adapter["r"], adapter["lora_alpha"], adapter["base_model_name_or_path"]) == (
+        4,
+        1,
+        str(loaded.folder),
+    )
     merged, before = tensors_in(output.checkpoint_path), tensors_in(loaded.folder)
-    differing = {name.split(".")[-2] for name in before if not np.array_equal(merged[name], before[name])}
+    differing = {
+        name.split(".")[-2] for name in before if not np.array_equal(merged[name], before[name])
+    }
     assert differing == {"q_proj", "o_proj", "lm_head"}
     returned = output.state.params["params"]["model"]["layers"]["self_attn"]["q_proj"]["kernel"]
-    np.testing.assert_allclose(returned[0].T, merged["model.layers.0.self_attn.q_proj.weight"], atol=1e-6)
+    np.testing.assert_allclose(
+        returned[0].T, merged["model.layers.0.self_attn.q_proj.weight"], atol=1e-6
+    )
     [evaluation] = trainer.eval(output.state)
     reloaded = AutoEasyDelModelForCausalLM.from_pretrained(output.checkpoint_path)
     assert evaluation["eval/cross_entropy"] == pytest.approx(loss_of(*reloaded, rows), rel=1e-5)
@@ -103,19 +145,34 @@ def test_a_model_from_a_config_trains_and_is_exported_when_time_runs_out(tmp_pat
         Qwen2Config(**SMALL, use_scan_mlp=True, scan_mlp_chunk_size=10)
     )
     rows = [row["input_ids"] for row in token_rows(8)]
-    padded = [{"input_ids": row + [0] * (24 - len(row)), "attention_mask": np.arange(24) < len(row)} for row in rows]
+    padded = [
+        {"input_ids": row + [0] * (24 - len(row)), "attention_mask": np.arange(24) < len(row)}
+        for row in rows
+    ]
     settings = arguments(
-        model.config, save_dir=str(tmp_path), total_batch_size=8, max_training_steps=50, training_time=1e-3,
+        model.config,
+        save_dir=str(tmp_path),
+        total_batch_size=8,
+        max_training_steps=50,
+        training_time=1e-3,
         dtype=jnp.float32,
     )
     trainer = CausalLanguageModelTrainer(settings, iter(padded))
     with pytest.raises(UserError, match="no weights"):
         trainer.train()
     output = trainer.train(model_parameters=FrozenDict({"params": params}))
-    assert (trainer.config.use_scan_mlp, trainer.config.scan_mlp_chunk_size, output.state.step) == (True, 10, 1)
+    assert (trainer.config.use_scan_mlp, trainer.config.scan_mlp_chunk_size, output.state.step) == (
+        True,
+        10,
+        1,
+    )
     assert figures(output.history) == pytest.approx([loss_of(model, params, rows)], rel=1e-5)
-    on_host = jax.tree.map(lambda gather, array: gather(array), output.gather_fns, output.state.params)["params"]
-    np.testing.assert_array_equal(tensors_in(tmp_path / "run")["lm_head.weight"], on_host["lm_head"]["kernel"].T)
+    on_host = jax.tree.map(
+        lambda gather, array: gather(array), output.gather_fns, output.state.params
+    )["params"]
+    np.testing.assert_array_equal(
+        tensors_in(tmp_path / "run")["lm_head.weight"], on_host["lm_head"]["kernel"].T
+    )
     assert jax.tree.leaves(output.state.opt_state)
 
 
@@ -123,12 +180,21 @@ def test_defaults_are_easydels_but_for_float32_weights(loaded):
     config = config_of(loaded)
     assert (config.global_batch_size, config.weight_decay, config.max_grad_norm) == (32, 0.01, 0)
     assert (config.bf16, config.export_dtype, config.param_dtype) == (True, "bfloat16", "float32")
-    assert (config.gradient_checkpointing, config.excess_length_strategy) == (True, "truncate_start")
+    assert (config.gradient_checkpointing, config.excess_length_strategy) == (
+        True,
+        "truncate_start",
+    )
     assert config.output_dir == "EasyDel-Checkpoints/run"
 
 
 def test_batches_and_steps_count_forward_passes(loaded):
-    config = config_of(loaded, total_batch_size=8, gradient_accumulation_steps=4, max_training_steps=40, save_steps=8)
+    config = config_of(
+        loaded,
+        total_batch_size=8,
+        gradient_accumulation_steps=4,
+        max_training_steps=40,
+        save_steps=8,
+    )
     assert (config.global_batch_size, config.max_steps, config.save_steps) == (32, 10, 2)
 
 
@@ -149,12 +215,16 @@ def test_enums_reach_the_run(loaded):
     ],
 )
 def test_schedules(loaded, scheduler, rates):
-    config = config_of(loaded, scheduler=scheduler, learning_rate=1, learning_rate_end=0.2, warmup_steps=2)
+    config = config_of(
+        loaded, scheduler=scheduler, learning_rate=1, learning_rate_end=0.2, warmup_steps=2
+    )
     np.testing.assert_allclose(schedule_for(config, 10)(np.array([0, 6, 10])), rates, atol=1e-6)
 
 
 def test_a_rapture_name_is_any_part_of_a_path(loaded):
-    config = config_of(loaded, rapture_config=EasyDeLXRapTureConfig(loaded.params, 2, ["norm"], ["mlp", "q_proj"]))
+    config = config_of(
+        loaded, rapture_config=EasyDeLXRapTureConfig(loaded.params, 2, ["norm"], ["mlp", "q_proj"])
+    )
     assert config.lora_target_modules == ["mlp.down_proj", "mlp.gate_proj", "mlp.up_proj", "q_proj"]
     assert config.lora_modules_to_save == ["model.norm"]
 
@@ -164,12 +234,18 @@ def test_a_rapture_name_is_any_part_of_a_path(loaded):
     [
         ([{"body": "abcdef"}], {"dataset_text_field": "body"}, ["abcd"]),
         ([{"body": "ab"}], {"dataset_text_field": "body"}, ["ab"]),
-        ([{"body": "abcdef"}], {"dataset_text_field": "body", "packing": True}, ["abcd", "ef<eos>"]),
+        (
+            [{"body": "abcdef"}],
+            {"dataset_text_field": "body", "packing": True},
+            ["abcd", "ef<eos>"],
+        ),
         ([{"prompt": "a", "completion": "b"}], {}, ["<turn>use"]),
     ],
 )
 def test_sft_reads_text_as_easydel_does(loaded, rows, options, texts):
-    trainer = SFTTrainer(arguments(loaded.model.config, max_sequence_length=4), loaded.tokenizer, rows, **options)
+    trainer = SFTTrainer(
+        arguments(loaded.model.config, max_sequence_length=4), loaded.tokenizer, rows, **options
+    )
     examples = prepare(trainer.config, loaded.tokenizer, VOCABULARY).train
     assert [loaded.tokenizer.decode(examples[n].input_ids) for n in range(len(examples))] == texts
 

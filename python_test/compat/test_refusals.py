@@ -65,10 +65,22 @@ def test_trl_settings_are_all_refused_at_once(base):
     )
     peft_config = LoraConfig(bias="all", lora_bias=True)
     with pytest.raises(UserError) as caught:
-        SFTTrainer(base, args, len, ROWS, peft_config=peft_config, compute_metrics=len, pakcing=True)
+        SFTTrainer(
+            base, args, len, ROWS, peft_config=peft_config, compute_metrics=len, pakcing=True
+        )
     assert_one_line_each(
         caught,
-        *("fp16", "push_to_hub", "dft", "best", "galore", "mlflow", "hiden_size", "sets bias", "lora_bias"),
+        *(
+            "fp16",
+            "push_to_hub",
+            "dft",
+            "best",
+            "galore",
+            "mlflow",
+            "hiden_size",
+            "sets bias",
+            "lora_bias",
+        ),
         *("data_collator", "compute_metrics", "pakcing"),
     )
 
@@ -87,7 +99,15 @@ def test_easydel_settings_are_all_refused_at_once(base):
     with pytest.raises(UserError) as caught:
         EasyDelSFTTrainer(settings, None, ROWS, pakcing=True)
     assert_one_line_each(
-        caught, "step_start_point", "neftune", "scheduler", "middle", "b3", "weight_decay", "do_eval", "pakcing"
+        caught,
+        "step_start_point",
+        "neftune",
+        "scheduler",
+        "middle",
+        "b3",
+        "weight_decay",
+        "do_eval",
+        "pakcing",
     )
 
 
@@ -109,10 +129,14 @@ def test_trl_overrides_are_refused_even_from_a_mixin(base):
 
     with pytest.raises(UserError) as caught:
         Mine(base, SFTConfig(eval_strategy="epoch"), None, ROWS, ROWS)
-    assert_one_line_each(caught, "Mine.compute_loss", "create_optimizer", "get_train_dataloader", "Mine.evaluate")
+    assert_one_line_each(
+        caught, "Mine.compute_loss", "create_optimizer", "get_train_dataloader", "Mine.evaluate"
+    )
 
 
-@pytest.mark.parametrize("name", ["compute_loss", "compute_metrics", "lr_scheduler", "train_dataset", "model"])
+@pytest.mark.parametrize(
+    "name", ["compute_loss", "compute_metrics", "lr_scheduler", "train_dataset", "model"]
+)
 def test_what_is_assigned_to_a_trl_trainer_is_refused_before_training(base, name, tmp_path):
     trainer = SFTTrainer(base, train_dataset=ROWS)
     setattr(trainer, name, object())
@@ -146,7 +170,9 @@ def test_easydel_overrides_are_refused(base):
 
     with pytest.raises(UserError) as caught:
         Mine(arguments(base, Arguments), ROWS)
-    assert_one_line_each(caught, "get_optimizer_and_scheduler", "configure_functions", "create_collate_function")
+    assert_one_line_each(
+        caught, "get_optimizer_and_scheduler", "configure_functions", "create_collate_function"
+    )
     trainer = CausalLanguageModelTrainer(arguments(base), ROWS)
     trainer.tx = object()
     with pytest.raises(UserError, match=r"tx is overridden or assigned.*optax"):

@@ -1,4 +1,4 @@
-"""The EasyDeL 0.0.61 door."""
+"""The EasyDeL 0.0.61 front end."""
 
 from easydel_core.loss import compute_weighted_cross_entropy_and_accuracy
 from easydel_like.compat.easydel.arguments import (
@@ -17,10 +17,17 @@ from easydel_like.compat.easydel.trainers import (
 from easydel_like.runtime.hosts import join_hosts
 
 __all__ = [
-    "AutoEasyDelModelForCausalLM", "CausalLanguageModelTrainer", "EasyDeLXRapTureConfig",
-    "EasyDelGradientCheckPointers", "EasyDelOptimizers", "EasyDelSchedulers", "SFTTrainer", "TrainArguments",
-    "compute_weighted_cross_entropy_and_accuracy", "conversations_formatting_function",
-]  # fmt: skip
+    "AutoEasyDelModelForCausalLM",
+    "CausalLanguageModelTrainer",
+    "EasyDeLXRapTureConfig",
+    "EasyDelGradientCheckPointers",
+    "EasyDelOptimizers",
+    "EasyDelSchedulers",
+    "SFTTrainer",
+    "TrainArguments",
+    "compute_weighted_cross_entropy_and_accuracy",
+    "conversations_formatting_function",
+]
 
-# EasyDeL scripts call jax.devices() straight after their imports, and hosts cannot be joined after that.
+# EasyDeL scripts call jax.devices() straight after their imports, which is too late to join hosts.
 join_hosts()

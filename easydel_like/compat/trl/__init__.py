@@ -1,1 +1,1 @@
-"""The TRL door. Its public names are in `easydel_like.trl`."""
+"""The TRL front end. Its public names are in `easydel_like.trl`."""

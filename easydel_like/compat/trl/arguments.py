@@ -2,38 +2,56 @@
 
 import dataclasses
 import enum
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 from easydel_core.errors import UserError
-from easydel_like.compat.arguments import CheckedKeywords, RunKeys, changed, fields_with
+from easydel_like.compat.arguments import CheckedKeywords, RunKeys, changed, unused_fields
 
 OLD_NAMES = {
     "max_seq_length": "max_length",
     "evaluation_strategy": "eval_strategy",
     "activation_checkpointing": "gradient_checkpointing",
 }
-# Switches for torch, CUDA or transformers' own plumbing.
+# Switches for torch, CUDA or transformers' own plumbing, with their defaults.
 NO_EFFECT = dict.fromkeys(
     """
-    tf32 bf16_full_eval fp16_full_eval gradient_checkpointing_kwargs activation_checkpointing_kwargs
-    activation_offloading torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps
-    use_liger_kernel use_liger liger_kernel_config use_cache use_cpu no_cuda use_mps_device padding_free
-    dataset_num_proc dataset_batch_size num_of_sequences chars_per_token shuffle_dataset group_by_length
-    dataloader_num_workers dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
-    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend fsdp fsdp_config
-    deepspeed accelerator_config parallelism_config tpu_num_cores debug disable_tqdm logging_dir label_names
-    full_determinism do_train do_eval do_predict prediction_loss_only eval_accumulation_steps eval_use_gather_object
-    batch_eval_metrics include_for_metrics include_tokens_per_second save_only_model save_on_each_node
-    enable_jit_checkpoint restore_callback_states_from_checkpoint hub_token hub_model_id hub_private_repo
-    hub_always_push hub_revision trackio_space_id trackio_bucket_id trackio_static_space_id save_compressed
+    tf32 bf16_full_eval fp16_full_eval gradient_checkpointing_kwargs
+    activation_checkpointing_kwargs activation_offloading torch_compile torch_compile_backend
+    torch_compile_mode torch_empty_cache_steps use_liger_kernel use_liger liger_kernel_config
+    use_cache use_cpu no_cuda use_mps_device padding_free dataset_num_proc dataset_batch_size
+    num_of_sequences chars_per_token shuffle_dataset group_by_length dataloader_num_workers
+    dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
+    ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
+    ddp_backend fsdp fsdp_config deepspeed accelerator_config parallelism_config tpu_num_cores
+    debug disable_tqdm logging_dir label_names full_determinism do_train do_eval do_predict
+    prediction_loss_only eval_accumulation_steps eval_use_gather_object batch_eval_metrics
+    include_for_metrics include_tokens_per_second save_only_model save_on_each_node
+    enable_jit_checkpoint restore_callback_states_from_checkpoint hub_token hub_model_id
+    hub_private_repo hub_always_push hub_revision trackio_space_id trackio_bucket_id
+    trackio_static_space_id save_compressed
     """.split()  # noqa: SIM905
 ) | {
-    "remove_unused_columns": True, "dataloader_pin_memory": True, "dataloader_in_order": True, "save_safetensors": True,
-    "average_tokens_across_devices": True, "log_on_each_node": True, "logging_nan_inf_filter": True,
-    "skip_memory_metrics": True, "eval_do_concat_batches": True, "log_level": "passive", "local_rank": -1,
-    "log_level_replica": "warning", "ddp_timeout": 1800, "hub_strategy": "every_save", "length_column_name": "length",
-    "include_num_input_tokens_seen": "no", "pad_to_multiple_of": "auto", "half_precision_backend": "auto",
-}  # fmt: skip
+    "remove_unused_columns": True,
+    "dataloader_pin_memory": True,
+    "dataloader_in_order": True,
+    "save_safetensors": True,
+    "average_tokens_across_devices": True,
+    "log_on_each_node": True,
+    "logging_nan_inf_filter": True,
+    "skip_memory_metrics": True,
+    "eval_do_concat_batches": True,
+    "log_level": "passive",
+    "local_rank": -1,
+    "log_level_replica": "warning",
+    "ddp_timeout": 1800,
+    "hub_strategy": "every_save",
+    "length_column_name": "length",
+    "include_num_input_tokens_seen": "no",
+    "pad_to_multiple_of": "auto",
+    "half_precision_backend": "auto",
+}
+# Refused when set, each with its remedy if it has one.
 UNSUPPORTED = {
     "fp16": "TPUs compute in bfloat16: set bf16=True.",
     "push_to_hub": "Upload output_dir with `hf upload`.",
@@ -44,12 +62,39 @@ UNSUPPORTED = {
     **dict.fromkeys(("neftune_noise_alpha", "optim_target_modules", "eval_delay"), ""),
 }
 
-_OtherFields: Any = fields_with(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD_NAMES]))
+_UnusedFields: Any = unused_fields(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD_NAMES]))
 
 
 @dataclasses.dataclass
-class SFTConfig(RunKeys, _OtherFields):
-    """docs/trl.md lists what differs from TRL's class."""
+class SFTConfig(RunKeys, _UnusedFields):
+    """The settings of an `SFTTrainer`, with the fields and defaults of TRL's class.
+
+    The most used fields are below, and docs/trl.md says what differs from TRL. Switches for torch
+    are accepted, and noted as having no effect. Keys of the run configuration that are fields
+    here, such as `sharding_array`, mean what docs/configuration.md says.
+
+    Args:
+      output_dir: Where the run writes. By default it is "trainer_output".
+      model_init_kwargs: May set `dtype`, `revision`, `quantization_config` and fields of the
+        model's config.
+      max_length: The tokens in a row. A longer example is truncated.
+      packing: Whether to fill each row with several examples, which do not see each other.
+      completion_only_loss: Whether to leave prompts out of the loss. By default they are left out
+        of rows that have a `prompt` and a `completion`.
+      assistant_only_loss: Whether to train on only the assistant's turns of a chat.
+      per_device_train_batch_size: The rows of one data-parallel device in a micro-batch.
+      gradient_accumulation_steps: The micro-batches in an update.
+      num_train_epochs: The length of the run.
+      max_steps: If positive, the length of the run in updates.
+      learning_rate: The peak learning rate.
+      warmup_steps: The updates of warm-up, or a share of the run if below 1.
+      eval_strategy: When to evaluate: "no", "steps" or "epoch".
+      save_strategy: When to write a checkpoint, with the same choices.
+      report_to: "tensorboard", "wandb", or a list of those.
+
+    Example:
+      >>> args = SFTConfig("out", learning_rate=2e-4, num_train_epochs=1, packing=True)
+    """
 
     _unsupported = UNSUPPORTED
 
@@ -114,19 +159,22 @@ class SFTConfig(RunKeys, _OtherFields):
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+    @classmethod
+    def _check_keywords(cls, keywords: Mapping[str, object]) -> None:
         # Only here can a value that was passed be told from the default.
         for old, new in OLD_NAMES.items():
             if keywords.get(old) is not None and keywords.get(new) not in (None, keywords[old]):
                 raise _conflict(old, new)
-        return super().__new__(cls, *arguments, **keywords)
+        super()._check_keywords(keywords)
 
     def __post_init__(self) -> None:
         for old, new in OLD_NAMES.items():
-            if (value := getattr(self, old)) is not None:
-                if changed(self, new) and getattr(self, new) != value:
-                    raise _conflict(old, new)
-                setattr(self, new, value)
+            value = getattr(self, old)
+            if value is None:
+                continue
+            if changed(self, new) and getattr(self, new) != value:
+                raise _conflict(old, new)
+            setattr(self, new, value)
         self.output_dir = self.output_dir or "trainer_output"
         if self.load_best_model_at_end:
             self.metric_for_best_model = self.metric_for_best_model or "loss"
@@ -134,6 +182,7 @@ class SFTConfig(RunKeys, _OtherFields):
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns every field's value, by its name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
@@ -141,45 +190,89 @@ def _conflict(old: str, new: str) -> UserError:
     return UserError(f"{old} and {new} mean the same but differ. Keep one.")
 
 
-def as_sft_config(args: Any, overrides: dict[str, Any]) -> tuple[SFTConfig, list[str]]:
-    """A plain `SFTConfig` from a subclass or any object with such fields, and the other fields that it sets."""
-    if not dataclasses.is_dataclass(args) and not hasattr(args, "output_dir"):
-        raise UserError(f"args is {args!r:.60}: expected an SFTConfig, or an object with its fields.")
+def as_sft_config(args: object, overrides: dict[str, Any]) -> tuple[SFTConfig, list[str]]:
+    """Makes a plain `SFTConfig` from a subclass, or from any object with such fields.
+
+    Returns:
+      The settings, and the names of the object's other fields that are set.
+    """
+    if dataclasses.is_dataclass(args):
+        own_names = [field.name for field in dataclasses.fields(args)]
+    elif hasattr(args, "output_dir"):
+        own_names = list(vars(args))
+    else:
+        raise UserError(
+            f"args is {args!r:.60}: expected an SFTConfig, or an object with its fields."
+        )
     names = [field.name for field in dataclasses.fields(SFTConfig)]
     values = {name: _plain(getattr(args, name)) for name in names if hasattr(args, name)}
     for old, new in OLD_NAMES.items():
-        if old in overrides or new in overrides:
-            values = {name: value for name, value in values.items() if name not in (old, new)}
+        if old in overrides or new in overrides:  # either spelling replaces both
+            values.pop(old, None)
+            values.pop(new, None)
         elif values.get(old) is not None and new in values and not changed(args, new):
             del values[new]
-    own = [field.name for field in dataclasses.fields(args)] if dataclasses.is_dataclass(args) else vars(args)
-    others = [name for name in own if name not in names and not name.startswith("_") and hasattr(args, name)]
+    others = [
+        name
+        for name in own_names
+        if name not in names and not name.startswith("_") and hasattr(args, name)
+    ]
     return SFTConfig(**values | overrides), changed(args, *others)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
 class TaskType(enum.StrEnum):
+    """The values of `LoraConfig.task_type`. Only causal language models are trained.
+
+    Example:
+      >>> LoraConfig(task_type=TaskType.CAUSAL_LM)
+    """
+
     CAUSAL_LM = "CAUSAL_LM"
 
 
 # `keys_from_peft` refuses those that it does not know to be harmless.
-_OtherLoraFields: Any = fields_with(
+_UnusedLoraFields: Any = unused_fields(
     dict.fromkeys(
         """
-        base_model_name_or_path revision inference_mode fan_in_fan_out layers_pattern lora_bias loftq_config eva_config
-        corda_config megatron_config target_parameters layer_replication use_qalora
-        alora_invocation_tokens
+        base_model_name_or_path revision inference_mode fan_in_fan_out layers_pattern lora_bias
+        loftq_config eva_config corda_config megatron_config target_parameters layer_replication
+        use_qalora alora_invocation_tokens
         """.split()  # noqa: SIM905
     )
 )
 
 
 @dataclasses.dataclass(kw_only=True)
-class LoraConfig(CheckedKeywords, _OtherLoraFields):
-    """PEFT's own class works too."""
+class LoraConfig(CheckedKeywords, _UnusedLoraFields):
+    """The settings of a LoRA adapter, with PEFT's defaults. PEFT's own class works too.
+
+    Args:
+      task_type: "CAUSAL_LM", or None.
+      r: The rank.
+      lora_alpha: The update is scaled by `lora_alpha / r`.
+      lora_dropout: The dropout rate on the adapter's input.
+      target_modules: Module names or their endings, a regular expression, or "all-linear". By
+        default they are the family's query and value projections.
+      exclude_modules: Modules to leave out, written in the same way.
+      modules_to_save: Modules to train whole and save with the adapter.
+      layers_to_transform: The only layers to adapt.
+      rank_pattern: A rank for the modules that match each key.
+      alpha_pattern: An alpha for the modules that match each key.
+      bias: It must be "none".
+      use_rslora: Whether to scale by `lora_alpha / sqrt(r)`.
+      use_dora: Whether to train each output's magnitude too.
+      init_lora_weights: How the A factor starts: True for uniform, or "gaussian".
+      ensure_weight_tying: Whether tied embeddings stay one tensor when they are trained.
+      trainable_token_indices: The token ids whose embeddings are trained. By default they are the
+        added tokens in the data that the base model never learnt, and `[]` trains none.
+
+    Example:
+      >>> peft_config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    """
 
     task_type: str | None = None
     r: int = 8

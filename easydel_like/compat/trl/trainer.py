@@ -1,48 +1,58 @@
 """TRL's `SFTTrainer`."""
 
 import dataclasses
+import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import optax
 from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, refuse_keywords
-from easydel_like.compat.data import evaluate_on
-from easydel_like.compat.hooks import refuse_hooks
-from easydel_like.compat.trl.arguments import SFTConfig, as_sft_config
-from easydel_like.compat.trl.callbacks import Events, TrainerState
+from easydel_like.compat.data import Dataset, FormattingFunction, evaluate_on
+from easydel_like.compat.hooks import is_overridden, refuse_hooks
+from easydel_like.compat.trl.arguments import LoraConfig, SFTConfig, as_sft_config
+from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerState
 from easydel_like.compat.trl.data import collator_keys, entry_for
+from easydel_like.compat.trl.events import Events, events_never_fired
 from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS
+from easydel_like.compat.trl.model_keys import ModelArguments
 from easydel_like.compat.trl.translation import translate
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.loading import check_each_key
 from easydel_like.config.refusals import Refusals
 from easydel_like.console import log
+from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.outputs import checkpoint_folders
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
+from easydel_like.sampling.text import Prompts, Tools
 from easydel_like.training.trainer import Trainer
 
 Path = str | os.PathLike[str]
+AnyCallback = TrainerCallback | Callback | type[TrainerCallback] | type[Callback]
 UNSUPPORTED = {
-    "compute_metrics": "Logits are never held whole. Loss and accuracy are built in, and eval_tasks scores choices.",
+    "compute_metrics": (
+        "Logits are never held whole. Loss and accuracy are built in, and eval_tasks scores "
+        "choices."
+    ),
     "preprocess_logits_for_metrics": "Logits are never held whole. Remove it.",
     "compute_loss_func": "label_smoothing_factor and z_loss are built in.",
     "optimizer_cls_and_kwargs": "Set optim, or pass optimizers=(an optax transform, None).",
     "model_init": "Pass a hub id or a folder as model.",
     "data_args": "Pass train_dataset and max_seq_length.",
 }
-# They would run between the passes of one compiled update.
-NEVER_CALLED = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step")
 
 
 class TrainOutput(NamedTuple):
+    """What `SFTTrainer.train` returns."""
+
     global_step: int
     training_loss: float
     metrics: Record
@@ -50,106 +60,336 @@ class TrainOutput(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
-    """`trainer.model`: what scripts do with it that needs no torch."""
+    """`trainer.model`, with those methods of a PEFT model that need no torch."""
 
     trainer: Trainer
     merged: bool = False
 
     @property
     def config(self) -> PretrainedConfig:
+        """The model's configuration."""
         return self.trainer.job.model.config
 
     def save_pretrained(self, save_directory: Path, *, safe_serialization: bool = True) -> None:
+        """Writes the adapter, or the whole model if there is none or it has been merged."""
         if not safe_serialization:
-            raise UserError("Weights are written as safetensors only. Remove safe_serialization=False.")
+            raise UserError(
+                "Weights are written as safetensors only. Remove safe_serialization=False."
+            )
         self.trainer.save(save_directory, merge=self.merged)
 
     def merge_and_unload(self) -> "TrainedModel":
+        """Returns a model whose `save_pretrained` merges the adapter into the base."""
         return TrainedModel(self.trainer, merged=True)
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
+        """Returns the number of trained parameters, and the number of all parameters."""
         trained, frozen = self.trainer.job.spec.parameter_counts
         return trained, trained + frozen
 
     def print_trainable_parameters(self) -> None:
+        """Prints how many of the parameters are trained."""
         trained, total = self.get_nb_trainable_parameters()
         print(f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%}).")
 
 
 class SFTTrainer:
-    """`model` is a hub id or a folder, of a model or of an adapter to go on training.
+    """Supervised fine-tuning, with the arguments and methods of TRL's class.
 
-    Further keywords are fields of `SFTConfig`, such as `recipe`, or `max_seq_length` as older scripts pass it.
+    Args:
+      model: A hub id or a folder, of a model or of an adapter to go on training.
+      args: An `SFTConfig`, or any object with such fields.
+      data_collator: A `DataCollatorForCompletionOnlyLM`, to train on responses only.
+      train_dataset: A `datasets` object, a list of rows, or a file's path.
+      eval_dataset: The evaluation data, in the same forms.
+      processing_class: A transformers tokenizer, in place of the model's own.
+      tokenizer: The older name of `processing_class`.
+      peft_config: A `LoraConfig`, ours or PEFT's. Without one, every weight is trained.
+      formatting_func: Turns a row into text, or a batch into a list of texts.
+      callbacks: Callbacks, as for `add_callback`.
+      optimizers: `(an optax transform, None)`, in place of `args.optim`.
+      quantization_config: An object or a dict that sets `load_in_4bit` or `load_in_8bit`.
+      **overrides: Fields of `SFTConfig`, which replace those of `args`.
+
+    Attributes:
+      model: Has `config`, `save_pretrained`, `merge_and_unload` and `print_trainable_parameters`.
+      processing_class: The run's tokenizer.
+
+    Example:
+      >>> trainer = SFTTrainer("my-model", SFTConfig("out"), train_dataset="chats.jsonl")
+      >>> trainer.train()
     """
 
     def __init__(
         self,
         model: Path,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        args: SFTConfig | None = None,
+        data_collator: object = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+        processing_class: Tokenizer | None = None,
         *,
-        tokenizer: Any = None,
-        peft_config: Any = None,
-        formatting_func: Callable[..., Any] | None = None,
-        callbacks: Iterable[Any] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
+        tokenizer: Tokenizer | None = None,
+        peft_config: LoraConfig | None = None,
+        formatting_func: FormattingFunction | None = None,
+        callbacks: Iterable[AnyCallback] | None = None,
+        optimizers: tuple[optax.GradientTransformation | None, None] = (None, None),
+        quantization_config: object = None,
         **overrides: Any,
     ) -> None:
         hosts.start_runtime()
         refusals = Refusals()
-        settings = [field.name for field in dataclasses.fields(SFTConfig)]
+        fields = [field.name for field in dataclasses.fields(SFTConfig)]
         with refusals.collecting():
-            refuse_keywords(overrides, [*settings, *UNSUPPORTED], UNSUPPORTED, "SFTTrainer")
-        if tokenizer is not None and processing_class is not None and tokenizer is not processing_class:
+            refuse_keywords(overrides, [*fields, *UNSUPPORTED], UNSUPPORTED, "SFTTrainer")
+        if processing_class is None:
+            processing_class = tokenizer
+        elif tokenizer is not None and tokenizer is not processing_class:
             refusals.add("tokenizer and processing_class mean the same but differ. Keep one.")
-        given = tokenizer if processing_class is None else processing_class
-        self.args = SFTConfig(f"{os.path.basename(str(model).rstrip('/'))}-SFT") if args is None else args
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if args is None:
+            args = SFTConfig(f"{os.path.basename(str(model).rstrip('/'))}-SFT")
+        optimizer, scheduler = optimizers
+
+        self.args = args
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
         self._formatting_func = formatting_func
-        self._overrides = {name: value for name, value in overrides.items() if name in settings}
-        self._settings, idle = as_sft_config(self.args, self._overrides)
+        self._overrides = {name: value for name, value in overrides.items() if name in fields}
+        self._settings, no_effect = as_sft_config(args, self._overrides)
         self._given = {
             "model": model,
             "train_dataset": train_dataset,
             "eval_dataset": eval_dataset,
             "data_collator": data_collator,
-            "optimizer": optimizers[0],
-            "tokenizer": given,
-            "processing_class": given,
+            "optimizer": optimizer,
+            "tokenizer": processing_class,
+            "processing_class": processing_class,
         }
         with refusals.collecting():
             self._refuse_hooks()
-        if eval_dataset is None and self._settings.eval_strategy != "no" and not self._settings.eval_tasks:
-            refusals.add("eval_strategy is set, but there is no eval_dataset. Pass one, or set it to 'no'.")
-        keys = translate(self._settings, model, peft_config, quantization_config, idle, refusals)
-        if optimizers[1] is not None or hasattr(optimizers[0], "param_groups"):
-            refusals.add("torch optimisers are not supported. Set optim, or pass (an optax transform, None).")
-        elif optimizers[0] is not None:
-            keys["optimizer"] = optimizers[0]
+
+        source = ModelArguments(model, peft_config, quantization_config)
+        keys = translate(self._settings, source, no_effect, refusals)
+        if scheduler is not None or hasattr(optimizer, "param_groups"):
+            refusals.add(
+                "torch optimisers are not supported. Set optim, or pass (an optax transform, None)."
+            )
+        elif optimizer is not None:
+            keys["optimizer"] = optimizer
         self._masking: Keys = {}
         with refusals.collecting():
-            self._masking = collator_keys(data_collator, idle)
-        for key, dataset in (("datasets", train_dataset), ("test_datasets", eval_dataset)):
-            with refusals.collecting():
-                keys[key] = [] if dataset is None else [self._entry(dataset, idle)]
+            self._masking = collator_keys(data_collator, no_effect)
+        keys |= self._data_keys(no_effect, refusals)
         if refusals:
             check_each_key(keys, refusals)
             refusals.raise_all()
-        if idle:
-            note_no_effect(list(dict.fromkeys(idle)))
-        self._events = Events(self._settings, self.args)
+        note_no_effect(no_effect)
+
+        self._events = Events(self._settings, args)
         self._events.state.is_world_process_zero = self.is_world_process_zero()
-        self._trainer = Trainer(keys, tokenizer=given, callbacks=[self._events])
+        self._trainer = Trainer(keys, tokenizer=processing_class, callbacks=[self._events])
         self.model = TrainedModel(self._trainer)
-        self.processing_class = self.tokenizer = self._trainer.tokenizer
+        self.processing_class = self._trainer.tokenizer
+        self.tokenizer = self.processing_class
         self._events.keywords = {"model": self.model, "processing_class": self.processing_class}
         for callback in callbacks or ():
             self.add_callback(callback)
         self._events.fire("on_init_end")
+
+    @property
+    def state(self) -> TrainerState:
+        """The run's progress, with `global_step`, `epoch` and `log_history`."""
+        return self._events.state
+
+    def train(self, resume_from_checkpoint: Path | bool | None = None) -> TrainOutput:
+        """Trains, and exports the result to `output_dir`.
+
+        Args:
+          resume_from_checkpoint: A checkpoint's folder, or True for the newest in `output_dir`.
+
+        Returns:
+          A named tuple of `global_step`, `training_loss` and `metrics`.
+
+        Example:
+          >>> trainer.train(resume_from_checkpoint=True).training_loss
+        """
+        self._refuse_hooks()
+        if is_overridden(self, "save_model", SFTTrainer):
+            log.warning(
+                "Your save_model runs only when you call it, not at checkpoints. "
+                "For those, use on_save."
+            )
+        self._refuse_changed_args()
+        events = self._events
+        events.resumed_from = self._earlier_run(resume_from_checkpoint)
+        hosts.together(events.require_place_for_state)
+
+        started = time.monotonic()
+        result = self._trainer.train(resume_from_checkpoint)
+        seconds = time.monotonic() - started
+        steps = range(result.step - len(events.losses), result.step)
+        examples = sum(map(self._trainer.batches.examples_in, steps))
+        metrics = {
+            "train_runtime": seconds,
+            "train_samples_per_second": examples / seconds,
+            "train_steps_per_second": len(steps) / seconds,
+            "total_flos": self.state.total_flos,
+            "train_loss": statistics.fmean(events.losses or [0.0]),
+        }
+        events.log(metrics)
+        events.save_state_or_warn()
+        events.fire("on_train_end")
+        if result.stopped_by == "sigint":  # as in TRL, so the script does not go on as if finished
+            raise KeyboardInterrupt
+        return TrainOutput(result.step, metrics["train_loss"], metrics)
+
+    def evaluate(
+        self, eval_dataset: Dataset | None = None, *, metric_key_prefix: str = "eval"
+    ) -> Record:
+        """Measures the current weights.
+
+        Args:
+          eval_dataset: Data to use in place of the trainer's own evaluation data.
+          metric_key_prefix: The start of each metric's name.
+
+        Returns:
+          The metrics, under TRL's names.
+
+        Example:
+          >>> trainer.evaluate()["eval_loss"]
+        """
+        self._refuse_hooks()
+        started = time.monotonic()
+        if eval_dataset is not None:
+            record, examples = evaluate_on(self._trainer, self._entry(eval_dataset, []))
+        elif self.eval_dataset is None and not self._settings.eval_tasks:
+            raise UserError(
+                "There is nothing to evaluate on. Pass eval_dataset, here or to the trainer."
+            )
+        else:
+            record = self._trainer.evaluate()
+            examples = len(self._trainer.data.eval or ())
+        seconds = time.monotonic() - started
+        batch_size = self._settings.per_device_eval_batch_size * self._trainer.job.data_shards
+        speed = {
+            "eval_runtime": seconds,
+            "eval_samples_per_second": examples / seconds,
+            "eval_steps_per_second": math.ceil(examples / batch_size) / seconds,
+        }
+        return self._events.report_evaluation(record, prefix=metric_key_prefix, speed=speed)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        *,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        chat: bool | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str | list[str]:
+        """Answers with the current weights. The arguments are those of `easydel_like.generate`.
+
+        Returns:
+          The answer, or a list of answers to a list of prompts.
+
+        Example:
+          >>> trainer.generate("Hello!", max_new_tokens=32)
+        """
+        return self._trainer.generate(
+            prompts,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            chat=chat,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+
+    def add_callback(self, callback: AnyCallback) -> None:
+        """Adds a callback to the run.
+
+        Args:
+          callback: A `TrainerCallback` or an `easydel_like.Callback`, as an instance or a class.
+
+        Example:
+          >>> trainer.add_callback(transformers.EarlyStoppingCallback(3))
+        """
+        instance = callback() if isinstance(callback, type) else callback
+        if isinstance(instance, Callback):
+            self._trainer.callbacks.append(instance)
+        else:
+            self._events.callbacks.append(instance)
+        name = type(instance).__name__
+        note_no_effect(f"{name}.{event}" for event in events_never_fired(instance))
+
+    def save_model(self, output_dir: Path | None = None) -> None:
+        """Writes the adapter, or the model if there is none, with the tokenizer and the recipe.
+
+        Args:
+          output_dir: Where to write. By default it is `args.output_dir`.
+
+        Example:
+          >>> trainer.save_model("final")
+        """
+        self._trainer.save(output_dir)
+
+    def save_state(self) -> None:
+        """Writes `state` to `trainer_state.json` in `output_dir`, as `train` does."""
+        self._events.save_state()
+
+    def save_metrics(self, split: str, metrics: Record) -> None:
+        """Writes metrics to `{split}_results.json` in `output_dir`.
+
+        Args:
+          split: The start of the file's name, such as "train".
+          metrics: What `evaluate` returned, or the `metrics` of what `train` did.
+
+        Raises:
+          UserError: A file of that name is there, which this library did not write.
+
+        Example:
+          >>> trainer.save_metrics("eval", trainer.evaluate())
+        """
+        self._events.save_json(f"{split}_results.json", metrics)
+
+    def log_metrics(self, split: str, metrics: Record) -> None:
+        """Prints metrics on the first host. The arguments are those of `save_metrics`."""
+        if not self.is_world_process_zero():
+            return
+        print(f"{split} metrics:")
+        for name, value in sorted(metrics.items()):
+            print(f"  {name} = {value}")
+
+    def is_world_process_zero(self) -> bool:
+        """Returns whether this is the first host."""
+        return jax.process_index() == 0
+
+    def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises a `UserError` that gives the `hf upload` command to run instead."""
+        folder = self._trainer.config.output_dir
+        raise UserError(f"push_to_hub is not supported. Run `hf upload REPO {folder}`.")
+
+    def _data_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
+        settings = self._settings
+        if self.eval_dataset is None and settings.eval_strategy != "no" and not settings.eval_tasks:
+            refusals.add(
+                "eval_strategy is set, but there is no eval_dataset. Pass one, or set it to 'no'."
+            )
+        keys: Keys = {}
+        datasets = {"datasets": self.train_dataset, "test_datasets": self.eval_dataset}
+        for key, dataset in datasets.items():
+            with refusals.collecting():
+                keys[key] = [] if dataset is None else [self._entry(dataset, no_effect)]
+        return keys
+
+    def _entry(self, dataset: Dataset, no_effect: list[str]) -> Keys:
+        return entry_for(dataset, self._settings, self._formatting_func, self._masking, no_effect)
 
     def _refuse_hooks(self) -> None:
         """Refuses the overrides and assignments that training would ignore."""
@@ -161,102 +401,35 @@ class SFTTrainer:
                 if getattr(self, name, None) is self._trainer.tokenizer:
                     del remedies[name]
         evaluates = self._settings.eval_strategy != "no" or self._settings.eval_on_start
-        if evaluates and self._is_overridden("evaluate"):
+        if evaluates and is_overridden(self, "evaluate", SFTTrainer):
             remedies["evaluate"] = EVALUATE_REMEDY
         refuse_hooks(self, remedies, self._given)
 
-    def _is_overridden(self, method: str) -> bool:
-        return method in vars(self) or getattr(type(self), method) is not getattr(SFTTrainer, method)
-
-    def _entry(self, dataset: Any, idle: list[str]) -> Keys:
-        return entry_for(dataset, self._settings, self._formatting_func, self._masking, idle)
-
-    @property
-    def state(self) -> TrainerState:
-        return self._events.state
-
-    def is_world_process_zero(self) -> bool:
-        return jax.process_index() == 0
-
-    def add_callback(self, callback: Any) -> None:
-        """One in transformers' style, or an `easydel_like.Callback`; an instance or a class."""
-        callback = callback() if isinstance(callback, type) else callback
-        (self._trainer.callbacks if isinstance(callback, Callback) else self._events.callbacks).append(callback)
-        own = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
-        if unused := [event for event in NEVER_CALLED if any(event in vars(kind) for kind in own)]:
-            note_no_effect([f"{type(callback).__name__}.{event}" for event in unused])
-
-    def train(self, resume_from_checkpoint: Path | bool | None = None) -> TrainOutput:
-        """Trains, and exports to `output_dir`. True resumes from its newest checkpoint."""
-        self._refuse_hooks()
-        if self._is_overridden("save_model"):
-            log.warning("Your save_model runs only when you call it, not at checkpoints. For those, use on_save.")
-        then, now = self._settings.to_dict(), as_sft_config(self.args, self._overrides)[0].to_dict()
-        if names := [name for name in now if now[name] is not then[name] and now[name] != then[name]]:
-            listed = ", ".join(f"args.{name}" for name in names)
-            raise UserError(f"{listed} changed after the trainer was made. Make a new SFTTrainer.")
-        events, started = self._events, time.monotonic()
-        events.resumed_from = self._earlier_run(resume_from_checkpoint)
-        result = self._trainer.train(resume_from_checkpoint)
-        seconds, steps = time.monotonic() - started, len(events.losses)
-        examples = sum(map(self._trainer.batches.examples_in, range(result.step - steps, result.step)))
-        metrics = {
-            "train_runtime": seconds,
-            "train_samples_per_second": examples / seconds,
-            "train_steps_per_second": steps / seconds,
-            "total_flos": self.state.total_flos,
-            "train_loss": statistics.fmean(events.losses or [0.0]),
-        }
-        events.log(metrics)
-        events.save_state()
-        events.fire("on_train_end")
-        if result.stopped_by == "sigint":  # as in TRL, what follows train() must not take the run for finished
-            raise KeyboardInterrupt
-        return TrainOutput(result.step, metrics["train_loss"], metrics)
+    def _refuse_changed_args(self) -> None:
+        before = self._settings.to_dict()
+        now, _ = as_sft_config(self.args, self._overrides)
+        names = [
+            f"args.{name}"
+            for name, value in now.to_dict().items()
+            if value is not before[name] and value != before[name]
+        ]
+        if names:
+            raise UserError(
+                f"{', '.join(names)} changed after the trainer was made. Make a new SFTTrainer."
+            )
 
     def _earlier_run(self, resume: Path | bool | None) -> epath.Path:
-        """The output folder of the run to resume."""
+        """Returns the output folder of the run to resume."""
         config = self._trainer.config
-        named = (None if isinstance(resume, bool) else resume or config.resume_from_checkpoint) or config.output_dir
+        if isinstance(resume, bool):
+            named: Path = config.output_dir
+        else:
+            named = resume or config.resume_from_checkpoint or config.output_dir
         path = epath.Path(named).expanduser()
         if resume is True and not checkpoint_folders.checkpoint_steps(path):
             raise UserError(
-                f"resume_from_checkpoint is True, but {path} has no checkpoint. To resume only when there is one, "
-                "set auto_resume_from_checkpoints=True in SFTConfig."
+                f"resume_from_checkpoint is True, but {path} has no checkpoint. To resume only "
+                "when there is one, set auto_resume_from_checkpoints=True in SFTConfig."
             )
-        return path.parent if (path / checkpoint_folders.MANIFEST).exists() else path
-
-    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> Record:
-        self._refuse_hooks()
-        started = time.monotonic()
-        if eval_dataset is not None:
-            record, examples = evaluate_on(self._trainer, self._entry(eval_dataset, []))
-        elif self.eval_dataset is None and not self._settings.eval_tasks:
-            raise UserError("There is nothing to evaluate on. Pass eval_dataset, here or to the trainer.")
-        else:
-            record, examples = self._trainer.evaluate(), len(self._trainer.data.eval or ())
-        seconds = time.monotonic() - started
-        batches = -(-examples // (self._settings.per_device_eval_batch_size * self._trainer.job.data_shards))
-        rates = {"runtime": seconds, "samples_per_second": examples / seconds, "steps_per_second": batches / seconds}
-        return self._events.evaluated(record, None, metric_key_prefix, **rates)
-
-    def save_model(self, output_dir: Path | None = None) -> None:
-        """The adapter if there is one, or else the model; with the tokenizer and the recipe."""
-        self._trainer.save(output_dir)
-
-    def generate(self, prompts: Any, **options: Any) -> Any:
-        """With the current weights; see `easydel_like.generate`."""
-        return self._trainer.generate(prompts, **options)
-
-    def save_state(self) -> None:
-        self._events.save_state()
-
-    def save_metrics(self, split: str, metrics: Record) -> None:
-        self._events.save_json(f"{split}_results.json", metrics)
-
-    def log_metrics(self, split: str, metrics: Record) -> None:
-        if self.is_world_process_zero():
-            print(f"{split} metrics:", *(f"  {name} = {value}" for name, value in sorted(metrics.items())), sep="\n")
-
-    def push_to_hub(self, *_: Any, **__: Any) -> None:
-        raise UserError(f"push_to_hub is not supported. Run `hf upload REPO {self._trainer.config.output_dir}`.")
+        is_checkpoint = (path / checkpoint_folders.MANIFEST).exists()
+        return path.parent if is_checkpoint else path
