@@ -15,8 +15,15 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.slow
 def test_a_wheel_trains_and_reports_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__"))
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__"),
+    )
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source],
+        check=True,
+    )
     assert {"easydel_core", "easydel_like"} <= set(os.listdir(site))
     assert "lib" not in os.listdir(site)
     program = f"""
@@ -25,5 +32,10 @@ assert all(package.__file__.startswith({str(site)!r}) for package in (easydel_co
 easydel_like.report(easydel_like.train("job.yaml").output_dir)
 """
     (tmp_path / "job.yaml").write_text(json.dumps(job_keys(tmp_path, **LORA, max_steps=1)))
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(PYTHONPATH=str(site)), check=True)
+    subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=tmp_path,
+        env=environment(PYTHONPATH=str(site)),
+        check=True,
+    )
     assert {"adapter_model.safetensors", "report.html"} <= set(os.listdir(tmp_path / "out"))

@@ -1,7 +1,11 @@
-"""The `easydel-like` command. It imports the library only once a command runs, so that `--help` is quick."""
+"""The `easydel-like` command.
+
+It imports the library only once a command runs, so that `--help` is quick.
+"""
 
 import os
 import sys
+from typing import NoReturn
 
 from easydel_core.errors import UserError
 from easydel_like.cli.commands import app
@@ -9,6 +13,7 @@ from easydel_like.errors import TrainingDiverged
 
 
 def main() -> None:
+    """Runs the command line. A user's mistake exits with 2, and a failed run with 1."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("USE_TORCH", "0")  # importing it would take seconds, for nothing
@@ -20,8 +25,9 @@ def main() -> None:
         _fail(error, 1)
 
 
-def _fail(error: Exception, status: int) -> None:
+def _fail(error: Exception, status: int) -> NoReturn:
     print(f"error: {error}", file=sys.stderr)
+    # Other hosts can be waiting only if this module has been imported.
     if hosts := sys.modules.get("easydel_like.runtime.hosts"):
         hosts.leave(status)
     sys.exit(status)

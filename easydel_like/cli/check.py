@@ -24,13 +24,16 @@ WINDOWED_MODEL = SIZES | {"model_type": "gemma2", "head_dim": 256, "sliding_wind
 
 
 def check_machine(path: str | None, keys: Mapping[str, Any]) -> Report:
+    """Checks what the job in a YAML file would use, or the common kernels if there is no file."""
     config = read_config(path, keys, needs_base=path is not None)
     hosts.start_runtime()
     if config.sharding_array == "auto":
         log.info("sharding_array is auto, so the default mesh is checked.")
         config = config.replace(sharding_array=(1, -1, 1, 1))
     # These change no kernel, and `auto` would need a search.
-    config = config.replace(gradient_checkpointing=True, micro_batch_size=None, gradient_accumulation_steps=1)
+    config = config.replace(
+        gradient_checkpointing=True, micro_batch_size=None, gradient_accumulation_steps=1
+    )
     workloads = hosts.together(_workloads, config, keys)
     return run_checks(workloads, as_path(config.output_dir))
 

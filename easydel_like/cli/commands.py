@@ -3,40 +3,52 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import easydel_like
 
+if TYPE_CHECKING:
+    from easydel_like.config import RunConfig
+
 HLO_START = b"HloModule "
 
 app = typer.Typer(
-    help="Fine-tune Hugging Face language models on TPUs. Any key of CONFIG can be overridden: --learning-rate 1e-4.",
+    help=(
+        "Fine-tune Hugging Face language models on TPUs. "
+        "Any key of CONFIG can be overridden: --learning-rate 1e-4."
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-command = app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+# A command that hands its unknown flags on as keys of the configuration.
+command_with_overrides = app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
 Config = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file with axolotl's keys; see docs/configuration.md.")
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A YAML file with axolotl's keys; see docs/configuration.md."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 
 
-def _keys(context: typer.Context) -> dict[str, Any]:
+def _overrides(context: typer.Context) -> dict[str, Any]:
     from easydel_like.cli.overrides import parse_overrides
 
     return parse_overrides(context.args)
 
 
-def _config(path: str, context: typer.Context) -> Any:
-    return easydel_like.load_config(path, **_keys(context))
+def _config(path: str, context: typer.Context) -> "RunConfig":
+    return easydel_like.load_config(path, **_overrides(context))
 
 
 def _print(text: object) -> None:
-    """From the first host only."""
+    """Prints on the first host only."""
     import jax
 
     if jax.process_index() == 0:
@@ -44,7 +56,7 @@ def _print(text: object) -> None:
 
 
 def _require_place_for_hlo(path: Path) -> None:
-    """Only an earlier dump may be replaced."""
+    """Refuses a path that cannot be written, or that holds anything but an earlier dump."""
     if not path.parent.is_dir():
         raise easydel_like.UserError(f"--dump-hlo: there is no folder {path.parent}. Create it.")
     if path.is_dir():
@@ -58,7 +70,7 @@ def _require_place_for_hlo(path: Path) -> None:
         raise easydel_like.UserError(f"{problem} Choose another file.")
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         print(easydel_like.__version__)
         raise typer.Exit
@@ -66,29 +78,36 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def options(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
-    pass
+    """Takes the options that come before a command."""
 
 
-@command
+@command_with_overrides
 def train(context: typer.Context, config: Config, as_json: Json = False) -> None:
     """Train, and write an adapter or a model to output_dir.
 
-    Override any key after CONFIG: easydel-like train job.yaml --learning-rate 1e-4 --sharding-array 1,4,2,1
+    Override any key after CONFIG, as in --learning-rate 1e-4 --sharding-array 1,4,2,1.
     """
     settings = _config(config, context)
     result = easydel_like.train(settings)
     if as_json:
-        _print(json.dumps({"output_dir": result.output_dir, "stopped_by": result.stopped_by} | result.metrics))
+        outcome = {"output_dir": result.output_dir, "stopped_by": result.stopped_by}
+        _print(json.dumps(outcome | result.metrics))
 
 
-@command
+@command_with_overrides
 def preprocess(
     context: typer.Context,
     config: Config,
-    show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N examples, supervised tokens marked.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each example's input_ids and labels.")] = False,
+    show: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Print N examples, supervised tokens marked.")
+    ] = 0,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each example's input_ids and labels.")
+    ] = False,
 ) -> None:
     """Tokenise and cache the data, and show what will be learnt."""
     from easydel_like.cli.preprocess import show_data
@@ -96,14 +115,20 @@ def preprocess(
     show_data(_config(config, context), show, as_json)
 
 
-@command
+@command_with_overrides
 def plan(
     context: typer.Context,
     config: Config,
-    tpu: Annotated[str, typer.Option(metavar="SLICE", help="Such as v4-32, v5e-8, v5p-16 or v6e-8.")],
-    auto: Annotated[bool, typer.Option("--auto", help="Search for the fastest settings that fit.")] = False,
+    tpu: Annotated[
+        str, typer.Option(metavar="SLICE", help="The slice, such as v4-32, v5e-8 or v6e-8.")
+    ],
+    auto: Annotated[
+        bool, typer.Option("--auto", help="Search for the fastest settings that fit.")
+    ] = False,
     as_json: Json = False,
-    dump_hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the optimised module's text.")] = None,
+    dump_hlo: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the optimised module's text.")
+    ] = None,
 ) -> None:
     """Compile the step for a TPU slice, with no TPU, and say whether it fits.
 
@@ -122,64 +147,89 @@ def plan(
     raise typer.Exit(0 if result.fits else 1)
 
 
-@command
+@command_with_overrides
 def evaluate(context: typer.Context, config: Config, as_json: Json = False) -> None:
     """Measure loss, perplexity, accuracy and multiple-choice tasks.
 
-    It measures base_model. For a result, add --lora-model-dir OUTPUT_DIR or --base-model OUTPUT_DIR.
+    It measures base_model. To measure a result, add --lora-model-dir OUTPUT_DIR for an adapter,
+    or --base-model OUTPUT_DIR for a whole model.
     """
     settings = _config(config, context)
     record = easydel_like.evaluate(settings)
-    _print(json.dumps(record) if as_json else "\n".join(f"{name:<28}{value:.6g}" for name, value in record.items()))
+    if as_json:
+        _print(json.dumps(record))
+    else:
+        _print("\n".join(f"{name:<28}{value:.6g}" for name, value in record.items()))
 
 
-@command
+@command_with_overrides
 def export(
     context: typer.Context,
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint-N folder, or an adapter.")],
+    checkpoint: Annotated[
+        str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint-N folder, or an adapter.")
+    ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into its base model.")] = False,
-    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the base's.")] = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge the adapter into its base model.")
+    ] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16; by default the base's.")
+    ] = None,
     allow_other_base: Annotated[
-        bool, typer.Option("--allow-other-base", help="Merge into other weights than it was trained on.")
+        bool,
+        typer.Option("--allow-other-base", help="Merge into other weights than it was trained on."),
     ] = False,
 ) -> None:
     """Write a checkpoint or an adapter as PEFT or Hugging Face files.
 
     If the base model has moved, add --base-model PATH.
     """
-    keys = _keys(context)
+    keys = _overrides(context)
     if dtype:
         keys["export_dtype"] = dtype
     easydel_like.export(checkpoint, out, merge=merge, allow_other_base=allow_other_base, **keys)
 
 
-@command
+@command_with_overrides
 def generate(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL_OR_OUTPUT_DIR", help="Also an adapter or a checkpoint.")],
-    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="May be repeated.")],
-    max_new_tokens: int = 128,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int = 0,
-    chat: Annotated[bool | None, typer.Option(help="Use the chat template. By default, if training did.")] = None,
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL_OR_OUTPUT_DIR", help="A model, an adapter or a checkpoint."),
+    ],
+    prompt: Annotated[
+        list[str], typer.Option(metavar="TEXT", help="The text to answer. It may be repeated.")
+    ],
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 128,
+    temperature: Annotated[float, typer.Option(help="Divides the logits; 0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="The seed of the sampling.")] = 0,
+    chat: Annotated[
+        bool | None, typer.Option(help="Use the chat template. By default, if training did.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, to try a result."""
-    sampling: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-    }
-    answers = easydel_like.generate(model, prompt, chat=chat, seed=seed, **sampling, **_keys(context))
-    pairs = [{"prompt": text, "text": answer} for text, answer in zip(prompt, answers, strict=True)]
-    _print("\n".join(map(json.dumps, pairs)) if as_json else "\n\n".join(answers))
+    answers = easydel_like.generate(
+        model,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        **_overrides(context),
+    )
+    if not as_json:
+        _print("\n\n".join(answers))
+        return
+    for text, answer in zip(prompt, answers, strict=True):
+        _print(json.dumps({"prompt": text, "text": answer}))
 
 
-@command
+@command_with_overrides
 def check(
     context: typer.Context,
     config: Annotated[
@@ -197,16 +247,21 @@ def check(
     if config and config.startswith("--"):  # with no CONFIG, the first override lands in its place
         context.args.insert(0, config)
         config = None
-    result = check_machine(config, _keys(context))
+    result = check_machine(config, _overrides(context))
     _print(json.dumps(result.to_dict()) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)
 
 
 @app.command()
 def report(
-    output_dirs: Annotated[list[str], typer.Argument(metavar="OUTPUT_DIR...")],
+    output_dirs: Annotated[
+        list[str], typer.Argument(metavar="OUTPUT_DIR...", help="The folders of the runs.")
+    ],
     output: Annotated[
-        str | None, typer.Option("--output", "-o", help="By default report.html in the first folder.")
+        str | None,
+        typer.Option(
+            "--output", "-o", help="The page; by default report.html in the first folder."
+        ),
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of a run, or of several side by side."""

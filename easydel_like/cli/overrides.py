@@ -6,11 +6,9 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.config.yaml_file import parse_yaml
 
-TEXT = (str, str | None)
-
 
 def parse_overrides(arguments: list[str]) -> dict[str, Any]:
-    """Values are read as YAML. A flag with no value is true."""
+    """Returns the keys that flags set. A value is read as YAML, and a flag with none is true."""
     keys: dict[str, Any] = {}
     rest = list(arguments)
     while rest:
@@ -18,8 +16,16 @@ def parse_overrides(arguments: list[str]) -> dict[str, Any]:
         if not flag.startswith("--"):
             raise UserError(f"Unexpected argument {flag!r}. Give a key as --learning-rate 1e-4.")
         if not equals:
-            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+            has_value = rest and not rest[0].startswith("--")
+            value = rest.pop(0) if has_value else "true"
         key = flag.removeprefix("--").replace("-", "_")
-        is_text = key in RunConfig.model_fields and RunConfig.model_fields[key].annotation in TEXT and value != "null"
-        keys[key] = value if is_text else parse_yaml(value, flag)
+        if _takes_text(key) and value != "null":  # a folder may be called 007
+            keys[key] = value
+        else:
+            keys[key] = parse_yaml(value, flag)
     return keys
+
+
+def _takes_text(key: str) -> bool:
+    field = RunConfig.model_fields.get(key)
+    return field is not None and field.annotation in (str, str | None)

@@ -10,8 +10,20 @@ from support import LORA, environment, job_keys, run_command, token_rows
 
 
 def test_flags_become_keys():
-    flags = ["--learning-rate", "1e-4", "--merge-lora", "--output_dir=007", "--sharding-array", "[1, -1, 2, 1]"]
-    expected = {"learning_rate": 1e-4, "merge_lora": True, "output_dir": "007", "sharding_array": [1, -1, 2, 1]}
+    flags = [
+        "--learning-rate",
+        "1e-4",
+        "--merge-lora",
+        "--output_dir=007",
+        "--sharding-array",
+        "[1, -1, 2, 1]",
+    ]
+    expected = {
+        "learning_rate": 1e-4,
+        "merge_lora": True,
+        "output_dir": "007",
+        "sharding_array": [1, -1, 2, 1],
+    }
     assert parse_overrides(flags) == expected
     with pytest.raises(UserError, match="stray"):
         parse_overrides(["stray"])
@@ -51,14 +63,25 @@ def test_a_user_goes_from_a_file_to_an_answer(tmp_path):
     )
     assert [line for line in trained.stderr.splitlines() if not line.startswith(known)] == []
     answered = run_command(
-        "generate", tmp_path / "out", "--prompt", "a", "--prompt", "b", "--max-new-tokens", 3, "--json"
+        "generate",
+        tmp_path / "out",
+        "--prompt",
+        "a",
+        "--prompt",
+        "b",
+        "--max-new-tokens",
+        3,
+        "--json",
     )
     assert [json.loads(line)["prompt"] for line in answered.stdout.splitlines()] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [(["--learnig-rate", "1"], "learning_rate"), (["--sharding-array", "1,3,1,1"], "sharding_array")],
+    [
+        (["--learnig-rate", "1"], "learning_rate"),
+        (["--sharding-array", "1,3,1,1"], "sharding_array"),
+    ],
 )
 def test_a_mistake_exits_with_2_and_no_traceback(tmp_path, flags, named):
     (tmp_path / "job.yaml").write_text(json.dumps(job_keys(tmp_path)))

@@ -4,7 +4,9 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize(("chosen", "expected"), [("NOTSET", "INFO"), ("ERROR", "ERROR"), ("DEBUG", "DEBUG")])
+@pytest.mark.parametrize(
+    ("chosen", "expected"), [("NOTSET", "INFO"), ("ERROR", "ERROR"), ("DEBUG", "DEBUG")]
+)
 def test_a_level_set_before_the_lazy_imports_is_kept(chosen, expected):
     script = f"""
 import logging, easydel_like
