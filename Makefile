@@ -44,4 +44,4 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/python -m easydel_like.config.reference > docs/configuration.md
+	$(BIN)/python -m easydel_like.reference docs

@@ -276,40 +276,6 @@ class ExecutionKeys(Section):
     """Keep optimiser state in pinned host memory, on a TPU."""
 
 
-class EvaluationKeys(Section):
-    """Evaluation"""
-
-    eval_strategy: Literal["no", "steps", "epoch", "end"] | None = None
-    """When to evaluate. Unset, `steps` with `eval_steps` or `evals_per_epoch`, or else `epoch`. All
-    but `no` also evaluate at the end."""
-    eval_steps: Positive | None = None
-    """Updates between evaluations; below 1, a share of the run."""
-    evals_per_epoch: Count | None = None
-    """Evaluations in an epoch, instead of `eval_steps`."""
-    eval_on_start: bool = False
-    """Evaluate before the first update too."""
-    eval_batch_size: Count | None = None
-    """Rows per data-parallel device in evaluation. Unset, as in training."""
-    max_eval_steps: Count | None = None
-    """Evaluate on at most this many batches."""
-    eval_tasks: list["TaskSpec"] = []
-    """Multiple-choice tasks."""
-    metric_for_best_model: Fixed[str] = "eval_loss"
-    """The metric that early stopping and the best checkpoint follow."""
-    greater_is_better: Fixed[bool | None] = None
-    """Whether a higher `metric_for_best_model` is better. Unset, true for accuracies."""
-    early_stopping_patience: Count | None = None
-    """Stop after this many evaluations without improvement."""
-    load_best_model_at_end: bool = False
-    """Keep the best checkpoint, and export it rather than the last."""
-    sample_prompts: list[str] = []
-    """Prompts to answer before and after training, for the report."""
-    eval_table_size: Annotated[int, Field(ge=0)] = 0
-    """Also answer this many prompts from the data."""
-    eval_max_new_tokens: Count = 64
-    """The most tokens in an answer to a sample prompt."""
-
-
 class TaskSpec(Section):
     """One entry of `eval_tasks`."""
 
@@ -329,6 +295,40 @@ class TaskSpec(Section):
     """The column with the list of choices."""
     field_answer: str = "answer"
     """The column with the right choice's index."""
+
+
+class EvaluationKeys(Section):
+    """Evaluation"""
+
+    eval_strategy: Literal["no", "steps", "epoch", "end"] | None = None
+    """When to evaluate. Unset, `steps` with `eval_steps` or `evals_per_epoch`, or else `epoch`. All
+    but `no` also evaluate at the end."""
+    eval_steps: Positive | None = None
+    """Updates between evaluations; below 1, a share of the run."""
+    evals_per_epoch: Count | None = None
+    """Evaluations in an epoch, instead of `eval_steps`."""
+    eval_on_start: bool = False
+    """Evaluate before the first update too."""
+    eval_batch_size: Count | None = None
+    """Rows per data-parallel device in evaluation. Unset, as in training."""
+    max_eval_steps: Count | None = None
+    """Evaluate on at most this many batches."""
+    eval_tasks: list[TaskSpec] = []
+    """Multiple-choice tasks."""
+    metric_for_best_model: Fixed[str] = "eval_loss"
+    """The metric that early stopping and the best checkpoint follow."""
+    greater_is_better: Fixed[bool | None] = None
+    """Whether a higher `metric_for_best_model` is better. Unset, true for accuracies."""
+    early_stopping_patience: Count | None = None
+    """Stop after this many evaluations without improvement."""
+    load_best_model_at_end: bool = False
+    """Keep the best checkpoint, and export it rather than the last."""
+    sample_prompts: list[str] = []
+    """Prompts to answer before and after training, for the report."""
+    eval_table_size: Annotated[int, Field(ge=0)] = 0
+    """Also answer this many prompts from the data."""
+    eval_max_new_tokens: Count = 64
+    """The most tokens in an answer to a sample prompt."""
 
 
 class OutputKeys(Section):
