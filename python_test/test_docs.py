@@ -81,7 +81,8 @@ def test_every_public_name_has_a_docstring():
             for name, member in api.members(public.value).items():
                 documented[f"{public.module}.{public.name}.{name}"] = member
     assert "easydel_like.trl.SFTTrainer.train" in documented
-    assert [name for name, value in documented.items() if not docstrings.docstring(value)] == []
+    missing = [name for name, value in documented.items() if not docstrings.docstring(value)]
+    assert not missing, "\n".join(missing)
 
 
 def test_a_docstring_that_python_made_up_does_not_count():

@@ -60,7 +60,7 @@ class _Loader(yaml.SafeLoader):
         self._values = 0
         self._extents: dict[int, _Extent] = {}  # of the finished nodes, by their id
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Reads a node, and counts what its aliases would expand to without expanding them."""
         mark = self.peek_event().start_mark
         is_alias = self.check_event(yaml.AliasEvent)

@@ -18,12 +18,13 @@ OMITTED = "..."
 
 
 def docstring(value: object) -> str:
-    """Returns what the author wrote: not a base's docstring, nor one that Python made up."""
+    """Returns what an author wrote. A method may inherit it, as in `help()`, but a class not."""
+    if not inspect.isclass(value):
+        return inspect.getdoc(value) or ""
     text = inspect.cleandoc(value.__doc__ or "")
     # Python gives a dataclass or a named tuple its signature as a docstring.
-    if inspect.isclass(value) and re.fullmatch(rf"{value.__name__}(\(.*\))?", text):
-        return ""
-    return text
+    is_made_up = re.fullmatch(rf"{value.__name__}(\(.*\))?", text)
+    return "" if is_made_up else text
 
 
 def summary(value: object) -> str:
