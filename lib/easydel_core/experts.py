@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from easydel_core.kernels import grouped_matmul
+from easydel_core.lora import LoraWeight, Weight, path_name
 from easydel_core.loss import ratio
-from easydel_core.mesh import Axes, layout, mesh_axes_in, per_device
+from easydel_core.mesh import Axes, gather, layout, mesh_axes_in, per_device
 from easydel_core.precision import precision_for
+from easydel_core.projection import LOW_RANK, field_axes, in_use
 
 INWARD: Axes = ("experts", "embed", "mlp")
 OUTWARD: Axes = ("experts", "mlp", "embed")
@@ -102,6 +106,17 @@ def weigh(
     return Routing(chosen, shares, load)
 
 
+class AdaptedMatrices(NamedTuple):
+    """Each expert's matrix and its adapter, ready for use. They stand for `w + a @ b`."""
+
+    w: Float[Array, "experts inputs outputs"]
+    a: Float[Array, "experts inputs rank"] | None  # None in a later part of a fused matrix
+    b: Float[Array, "experts rank outputs"]
+
+
+Matrices = Float[Array, "experts inputs outputs"] | AdaptedMatrices
+
+
 class ExpertRows(NamedTuple):
     """One device's tokens, with a row for each choice of an expert, sorted by expert."""
 
@@ -113,14 +128,29 @@ class ExpertRows(NamedTuple):
     pallas: bool
 
     def matmul(
-        self, x: Float[Array, "rows inputs"], matrices: Float[Array, "experts inputs outputs"]
+        self, x: Float[Array, "rows inputs"], matrices: Matrices
     ) -> Float[Array, "rows outputs"]:
-        """Multiplies each row of `x` by its own expert's matrix."""
-        matmul = grouped_matmul.pallas if self.pallas else grouped_matmul.plain
-        return matmul(x, matrices, self.sizes)
+        """Multiplies each row of `x` by its own expert's matrix. No update is ever formed."""
+        return self.fused_matmul(x, [matrices])[0]
 
-    def pick(self, vectors: Float[Array, "experts size"]) -> Float[Array, "rows size"]:
+    def fused_matmul(
+        self, x: Float[Array, "rows inputs"], parts: Sequence[Matrices]
+    ) -> list[Float[Array, "rows outputs"]]:
+        """Is `matmul` for each part of a fused matrix. Its adapter's `a` lies in the first."""
+        matmul = grouped_matmul.pallas if self.pallas else grouped_matmul.plain
+        products = []
+        for part in parts:
+            if not isinstance(part, AdaptedMatrices):
+                products.append(matmul(x, part, self.sizes))
+                continue
+            if part.a is not None:
+                low_rank = checkpoint_name(matmul(x, part.a, self.sizes), LOW_RANK)
+            products.append(matmul(x, part.w, self.sizes) + matmul(low_rank, part.b, self.sizes))
+        return products
+
+    def pick(self, vectors: Matrices) -> Float[Array, "rows size"]:
         """Returns each row's own expert's vector. As a matmul, its gradient needs no scatter."""
+        assert not isinstance(vectors, AdaptedMatrices)
         with precision_for(vectors.dtype):
             return jax.nn.one_hot(self.experts, len(vectors), dtype=vectors.dtype) @ vectors
 
@@ -128,11 +158,32 @@ class ExpertRows(NamedTuple):
 class ExpertWeight(NamedTuple):
     """An array with the experts' axis first, and its logical axes. `tp` splits the "mlp" axis."""
 
-    array: jax.Array
+    array: Matrices
     axes: Axes
 
+    @classmethod
+    def of(cls, weight: Weight, axes: Axes, dtype: DTypeLike) -> "ExpertWeight":
+        """Gathers one layer's matrices of any leaf type, in `dtype`."""
+        base = weight.w if isinstance(weight, LoraWeight) else weight
+        # Without the barrier, jax 0.10 copies every layer's experts into the layout that suits one
+        # layer's gather.
+        w = in_use(lax.optimization_barrier(base), axes, dtype)
+        if not isinstance(weight, LoraWeight):
+            return cls(w, axes)
+        a = None if weight.a is None else gather(weight.a.astype(dtype), field_axes("a", axes))
+        b = gather((weight.scale[:, None, None] * weight.b).astype(dtype), field_axes("b", axes))
+        return cls(AdaptedMatrices(w, a, b), axes)
 
-Compute = Callable[[ExpertRows, Mapping[str, jax.Array]], Float[Array, "rows width"]]
+    def partition(self) -> PyTree:
+        """Returns the `PartitionSpec` of each of its arrays."""
+
+        def of_field(path: jax.tree_util.KeyPath, array: jax.Array) -> PartitionSpec:
+            return layout(array.shape, field_axes(path_name(path), self.axes))
+
+        return jax.tree.map_with_path(of_field, self.array)
+
+
+Compute = Callable[[ExpertRows, Mapping[str, Matrices]], Float[Array, "rows width"]]
 
 
 def dispatch(x: Hidden, chosen: Chosen, experts: int, pallas: bool) -> ExpertRows:
@@ -147,16 +198,16 @@ def dispatch(x: Hidden, chosen: Chosen, experts: int, pallas: bool) -> ExpertRow
 
 
 def gated_experts(
-    rows: ExpertRows, weights: Mapping[str, jax.Array], activation: Callable[[jax.Array], jax.Array]
+    rows: ExpertRows, weights: Mapping[str, Matrices], activation: Callable[[jax.Array], jax.Array]
 ) -> Float[Array, "rows width"]:
     """Computes a gated MLP for each row, from the matrices `gate`, `up` and `down`."""
-    gate = activation(checkpoint_name(rows.matmul(rows.inputs, weights["gate"]), "gate"))
-    up = checkpoint_name(rows.matmul(rows.inputs, weights["up"]), "up")
-    return checkpoint_name(rows.matmul(gate * up, weights["down"]), "down")
+    gate, up = rows.fused_matmul(rows.inputs, [weights["gate"], weights["up"]])
+    hidden = activation(checkpoint_name(gate, "gate")) * checkpoint_name(up, "up")
+    return checkpoint_name(rows.matmul(hidden, weights["down"]), "down")
 
 
 def plain_experts(
-    rows: ExpertRows, weights: Mapping[str, jax.Array], activation: Callable[[jax.Array], jax.Array]
+    rows: ExpertRows, weights: Mapping[str, Matrices], activation: Callable[[jax.Array], jax.Array]
 ) -> Float[Array, "rows width"]:
     """Computes an MLP without a gate for each row, from the matrices `up` and `down`."""
     hidden = activation(checkpoint_name(rows.matmul(rows.inputs, weights["up"]), "up"))
@@ -186,11 +237,11 @@ def run_experts(
     """
     tokens = layout(x.shape, TOKENS)
     arrays = {name: weight.array for name, weight in weights.items()}
-    specs = {name: layout(weight.array.shape, weight.axes) for name, weight in weights.items()}
-    split_over = {axis for spec in specs.values() for axis in mesh_axes_in(*spec)}
-    experts = len(next(iter(arrays.values())))
+    specs = {name: weight.partition() for name, weight in weights.items()}
+    split_over = {axis for spec in jax.tree.leaves(specs) for axis in mesh_axes_in(*spec)}
+    experts = len(jax.tree.leaves(arrays)[0])
 
-    def local(x: Hidden, chosen: Chosen, shares: Shares, arrays: dict[str, jax.Array]) -> Hidden:
+    def local(x: Hidden, chosen: Chosen, shares: Shares, arrays: dict[str, Matrices]) -> Hidden:
         rows = dispatch(x, chosen, experts, pallas)
         mixed = combine(compute(rows, arrays), rows, shares)
         return lax.psum(mixed, tuple(sorted(split_over)))

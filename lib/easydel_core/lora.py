@@ -3,6 +3,7 @@
 `rapture` wraps leaves in adapters, and `split` parts off what is trained.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -91,6 +92,19 @@ class LoraWeight:
         ).astype(dtype)
 
 
+@struct.dataclass
+class FusedLoraWeight(LoraWeight):
+    """A later part of a matrix that is adapted as one, as the experts' gate and up are.
+
+    Its `a` is None: all parts use the first one's. `with_shared_factors` fills it in.
+
+    Args:
+        first: The name of the first part's module, which lies beside its own.
+    """
+
+    first: str = struct.field(pytree_node=False, default="")
+
+
 Adapter = LoraWeight | TrainableTokens
 Weight = jax.Array | QuantizedWeight | Adapter
 
@@ -163,6 +177,18 @@ def named_weights(tree: Tree) -> dict[str, Any]:
     return {
         path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)
     }
+
+
+def with_shared_factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Gives each `FusedLoraWeight` its `a`, so that it can be merged. `weights` are by path."""
+    result = dict(weights)
+    for path, weight in weights.items():
+        if isinstance(weight, FusedLoraWeight):
+            *parents, _, leaf = path.split("/")
+            first = weights["/".join((*parents, weight.first, leaf))]
+            assert isinstance(first, LoraWeight)
+            result[path] = dataclasses.replace(weight, a=first.a)
+    return result
 
 
 def map_weights(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
@@ -282,4 +308,5 @@ def materialize(params: Tree, dtype: DTypeLike = jnp.float32) -> Tree:
         >>> materialize({"kernel": quantize(jnp.eye(64), bits=8)})["kernel"].shape
         (64, 64)
     """
-    return map_weights(lambda _, weight: as_array(weight, dtype), params)
+    weights = with_shared_factors(named_weights(params))
+    return map_weights(lambda name, _: as_array(weights[name], dtype), params)

@@ -1,11 +1,22 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from easydel_core import make_mesh
-from easydel_core.experts import mix_experts, route
+from easydel_core import LoraWeight, make_mesh, materialize, merge, split
+from easydel_core.experts import (
+    INWARD,
+    OUTWARD,
+    ExpertWeight,
+    gated_experts,
+    mix_experts,
+    route,
+    run_experts,
+)
 from easydel_core.kernels import grouped_matmul
+from easydel_core.lora import FusedLoraWeight
 
 RNG = np.random.default_rng(0)
 
@@ -35,12 +46,16 @@ def test_no_token_is_dropped_even_when_all_choose_one_expert(pallas, sizes):
         return mix_experts(x, chosen, shares, matrices, jax.nn.silu, pallas=pallas)
 
     def with_gradients(function):
-        return jax.jit(jax.value_and_grad(lambda inputs: (function(*inputs) * cotangent).sum()))(inputs)
+        return jax.jit(jax.value_and_grad(lambda inputs: (function(*inputs) * cotangent).sum()))(
+            inputs
+        )
 
     expected = jax.device_get(with_gradients(every_expert))
     with jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)])):
         got = with_gradients(routed)
-    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-5), got, expected)
+    jax.tree.map(
+        lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-5), got, expected
+    )
 
 
 def test_the_plain_twin_does_about_the_routed_work():
@@ -57,3 +72,44 @@ def test_the_balance_loss_follows_its_formula_and_ignores_padding():
     shares = np.bincount(np.argsort(-probabilities)[:, :2].ravel(), minlength=4) / 6
     loss = route(logits, real, 2, normalize=False)[2].balance_loss()
     assert loss == pytest.approx(4 * (shares * probabilities.mean(0)).sum(), rel=1e-5)
+
+
+def adapted_experts(experts, width, size, rank):
+    def adapted(inputs, outputs):
+        factors = normal(experts, inputs, rank), normal(experts, rank, outputs)
+        return LoraWeight(normal(experts, inputs, outputs), *factors, jnp.full(experts, 1.5))
+
+    up = adapted(width, size)
+    return {
+        "gate": {"kernel": adapted(width, size)},
+        "up": {"kernel": FusedLoraWeight(up.w, None, up.b, up.scale, first="gate")},
+        "down": {"kernel": adapted(size, width)},
+    }
+
+
+def with_adapters(x, logits, params, pallas):
+    chosen, shares, _ = route(logits, jnp.ones(x.shape[:2]), 2, normalize=True)
+    axes = {"gate": INWARD, "up": INWARD, "down": OUTWARD}
+    weights = {name: ExpertWeight.of(params[name]["kernel"], axes[name], x.dtype) for name in axes}
+    compute = partial(gated_experts, activation=jax.nn.silu)
+    return run_experts(x, chosen, shares, weights, compute, pallas=pallas)
+
+
+@pytest.mark.parametrize("pallas", [False, True])
+def test_adapters_on_experts_have_the_gradients_of_the_merged_matrices(pallas):
+    x = normal(2, 10, 8)
+    logits = normal(2, 10, 6)
+    trained, frozen = split(adapted_experts(experts=6, width=8, size=12, rank=3))
+
+    def merged(params):
+        matrices = materialize(params)
+        return every_expert(x, logits, *(matrices[m]["kernel"] for m in ("gate", "up", "down")))
+
+    def gradients(function):
+        loss = jax.value_and_grad(lambda trained: (function(merge(trained, frozen)) * x).sum())
+        return jax.device_get(jax.jit(loss)(trained))
+
+    expected = gradients(merged)
+    with jax.set_mesh(make_mesh((1, 2, 2, 1), jax.devices()[:4])):
+        got = gradients(lambda params: with_adapters(x, logits, params, pallas))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), got, expected)

@@ -56,14 +56,15 @@ def grouped_latent_squared_relu(x, w):
 
 
 def clamped(x, w):
-    def linear(x, name, expert):
-        return x @ w[f"experts/{name}/kernel"][expert] + w[f"experts/{name}/bias"][expert]
-
+    gate_up_biases = w["experts/gate_up_proj_bias"].reshape(12, 6, 2)
+    down_biases = w["experts/down_proj_bias"].reshape(12, 8)
     y = 0
     for expert, share in softmax_of_best(x @ w["router/kernel"] + w["router/bias"]):
-        gate = np.minimum(linear(x, "gate_proj", expert), 0.5)
-        up = np.clip(linear(x, "up_proj", expert), -0.5, 0.5)
-        y += share * linear((up + 1) * gate * sigmoid(1.7 * gate), "down_proj", expert)
+        gate = x @ w["experts/gate_proj/kernel"][expert] + gate_up_biases[expert, :, 0]
+        up = x @ w["experts/up_proj/kernel"][expert] + gate_up_biases[expert, :, 1]
+        gate = np.minimum(gate, 0.5)
+        hidden = (np.clip(up, -0.5, 0.5) + 1) * gate * sigmoid(1.7 * gate)
+        y += share * (hidden @ w["experts/down_proj/kernel"][expert] + down_biases[expert])
     return y
 
 

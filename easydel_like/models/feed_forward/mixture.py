@@ -13,6 +13,7 @@ from easydel_core.experts import (
     OUTWARD,
     ExpertRows,
     ExpertWeight,
+    Matrices,
     RouterLoad,
     Routing,
     gated_experts,
@@ -20,7 +21,6 @@ from easydel_core.experts import (
     run_experts,
 )
 from easydel_core.mesh import Axes
-from easydel_core.projection import in_use
 from easydel_like.models.activations import activation_named
 from easydel_like.models.declaration import Role
 from easydel_like.models.execution import Execution, pallas_in_words
@@ -114,12 +114,12 @@ class MixtureOfExperts(FeedForward):
 
     def mix(self, scope: Scope, x: Hidden, routing: Routing) -> Hidden:
         """Returns the weighted sum of the results of each token's experts."""
-        weights = self.expert_weights(experts_module(scope), x)
+        weights = self.expert_weights(scope, x)
         pallas = scope.execution.pallas
         return run_experts(x, routing.chosen, routing.shares, weights, self.compute, pallas=pallas)
 
     def expert_weights(self, scope: Scope, x: Hidden) -> dict[str, ExpertWeight]:
-        """Declares the weights that `compute` gets, in the scope of the `experts` module."""
+        """Declares the weights that `compute` gets."""
         gate = {"gate": self.matrices(scope, "gate_proj", INWARD, x)} if self.gated else {}
         return gate | {
             "up": self.matrices(scope, "up_proj", INWARD, x),
@@ -129,20 +129,17 @@ class MixtureOfExperts(FeedForward):
     def matrices(self, scope: Scope, name: str, axes: Axes, x: Hidden) -> ExpertWeight:
         """Declares one matrix for each expert, and gathers them in the dtype of `x`."""
         sizes = {"experts": self.experts.count, "embed": x.shape[-1], "mlp": self.size}
-        weight = scope.kernel(
+        weight = scope.child("experts", stored_as="experts.{expert}").kernel(
             name,
             tuple(sizes[str(axis)] for axis in axes),
             axes,
             role=Role.EXPERT,
             active_share=self.experts.per_token / self.experts.count,
         )
-        # Without the barrier, jax 0.10 copies every layer's experts into the layout that suits one
-        # layer's gather.
-        weight = jax.lax.optimization_barrier(weight)
-        return ExpertWeight(in_use(weight, axes, x.dtype), axes)
+        return ExpertWeight.of(weight, axes, x.dtype)
 
     def compute(
-        self, rows: ExpertRows, weights: Mapping[str, jax.Array]
+        self, rows: ExpertRows, weights: Mapping[str, Matrices]
     ) -> Float[Array, "rows width"]:
         """Applies each row's expert to it, on one device. See `run_experts`."""
         mlp = gated_experts if self.gated else plain_experts
@@ -179,8 +176,3 @@ class MixtureOfExperts(FeedForward):
 
     def kernel(self, execution: Execution) -> str:
         return f"experts (gmm, {pallas_in_words()})" if execution.pallas else "experts (XLA)"
-
-
-def experts_module(scope: Scope) -> Scope:
-    """Returns the scope in which a feed-forward's routed experts declare their weights."""
-    return scope.child("experts", stored_as="experts.{expert}")

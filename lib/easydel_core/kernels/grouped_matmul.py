@@ -4,7 +4,9 @@
 expert's rows, and sums to the number of rows.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 
 import chex
@@ -19,6 +21,20 @@ from easydel_core.precision import precision_for, with_precision_for
 MOST_TILE_ROWS = 512
 MOST_TILE_ROW_BYTES = 2048
 
+Tiles = tuple[int, int, int]  # rows, inputs and outputs
+Tiling = Tiles | Callable[[int, int, int], Tiles]
+
+
+@dataclasses.dataclass(frozen=True)
+class _TileEachSide:
+    """Chooses tiles for each pass anew. It compares by value, since `gmm` is jitted on it."""
+
+    tile_rows: int
+    widest: int
+
+    def __call__(self, rows: int, inputs: int, outputs: int) -> Tiles:
+        return self.tile_rows, _even_tile(inputs, self.widest), _even_tile(outputs, self.widest)
+
 
 def pallas(
     x: Float[Array, "rows inputs"],
@@ -31,13 +47,16 @@ def pallas(
     # A tile that two experts share is computed twice, so tiles stay well below the mean group.
     half_a_group = len(x) // experts // 2
     tile_rows = min(max(half_a_group // LANES, 1) * LANES, MOST_TILE_ROWS)
-    # The backward pass swaps inputs and outputs, so one width must serve both.
     widest = MOST_TILE_ROW_BYTES // x.dtype.itemsize
+    # The backward pass swaps inputs and outputs, so one width must serve both.
     tile_width = min(_even_tile(inputs, widest), _even_tile(outputs, widest))
+    tiling: Tiling = (tile_rows, tile_width, tile_width)
+    if min(inputs, outputs) <= LANES:  # an adapter's factor, whose rank must not narrow both sides
+        tiling = _TileEachSide(tile_rows, widest)
     gmm = partial(
         megablox.gmm,
         preferred_element_type=x.dtype,
-        tiling=(tile_rows, tile_width, tile_width),
+        tiling=tiling,
         interpret=not on_tpu(),
     )
     padded = pad_axis(x, 0, tile_rows)
