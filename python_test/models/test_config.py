@@ -76,8 +76,7 @@ def test_an_exported_config_describes_the_same_model(family):
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(family, changes, named):

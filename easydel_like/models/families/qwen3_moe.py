@@ -1,4 +1,4 @@
-"""Qwen3 with experts in every layer."""
+"""Qwen3 with experts in every layer, or in some."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -7,7 +7,8 @@ from easydel_core.errors import UserError
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.config import register_family
 from easydel_like.models.families.qwen3 import Qwen3Config
-from easydel_like.models.feed_forward.mixture import Experts
+from easydel_like.models.feed_forward.mlp import Mlp
+from easydel_like.models.feed_forward.routers import Experts
 
 
 @register_family
@@ -26,6 +27,7 @@ class Qwen3MoeConfig(Qwen3Config):
     torch_class = "Qwen3MoeForCausalLM"
     defaults: ClassVar = Qwen3Config.defaults | {
         "hidden_size": 2048,
+        "intermediate_size": 6144,
         "num_hidden_layers": 24,
         "num_key_value_heads": 4,
         "head_dim": None,
@@ -34,22 +36,34 @@ class Qwen3MoeConfig(Qwen3Config):
         "num_experts_per_tok": 8,
         "norm_topk_prob": False,
         "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
         "output_router_logits": False,
         "router_aux_loss_coef": 1e-3,
     }
 
     def architecture(self) -> Architecture:
-        self.refuse("mlp_only_layers")
-        if self.decoder_sparse_step != 1:
+        if self.decoder_sparse_step < 1:
             raise UserError(
-                "decoder_sparse_step other than 1 is not supported: every layer must have experts."
+                f"decoder_sparse_step is {self.decoder_sparse_step}: expected a positive integer."
             )
-        aux_loss = self.router_aux_loss_coef if self.output_router_logits else 0.0
+        arch = replace(super().architecture(), sliding=())
         count = self.get("num_local_experts", self.num_experts)
+        if not count:
+            return arch
+        aux_loss = self.router_aux_loss_coef if self.output_router_logits else 0.0
         experts = Experts(count, self.num_experts_per_tok, self.norm_topk_prob, aux_loss)
-        return replace(
-            super().architecture(), mlp_size=self.moe_intermediate_size, experts=experts, sliding=()
+        arch = replace(arch, mlp_size=self.moe_intermediate_size, experts=experts)
+        if not any(map(self._is_dense, range(arch.layers))):
+            return arch
+        mlp = Mlp(self.intermediate_size, activation=self.hidden_act)
+        blocks = tuple(
+            replace(block, feed_forward=mlp) if self._is_dense(layer) else block
+            for layer, block in enumerate(arch.blocks)
         )
+        return replace(arch, blocks=blocks)
+
+    def _is_dense(self, layer: int) -> bool:
+        return layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step != 0
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"num_experts": self.get("num_local_experts", self.num_experts)}
