@@ -19,11 +19,13 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import log
 from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.hub import multimodal
 from easydel_like.hub.export_files import METADATA_FILE, RECIPE
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tokenizer_files import tokenizer_files
 from easydel_like.io.durable import as_json
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.multimodal import MultimodalConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +106,11 @@ def assemble(
     source = ModelSource(base, files, params, adapter)
     metadata = ExportMetadata.read(adapter) if adapter else ExportMetadata()
     _warn_of_other_settings(config, metadata)
+    if isinstance(base, MultimodalConfig):
+        log.info("This is a multimodal checkpoint. Only its text model is loaded and trained.")
+        config = config.replace(**multimodal.keys_in_text_names(config, base))
+        if adapter:
+            multimodal.warn_of_adapted_towers(adapter, base)
 
     loaded = tokenizer_for(config, base, tokenizer)
     resolved, spec = resolve(config, base, grown_vocabulary=loaded.grown_length)

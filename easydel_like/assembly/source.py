@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.layout import Layout
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import StoredTensor, model_tensors
 from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
@@ -23,6 +25,20 @@ class StartingAdapter(NamedTuple):
     replaced: Mapping[str, StoredTensor]  # whole tensors in place of the base's, by stored name
 
 
+class BaseAddress(NamedTuple):
+    """A base model that may have gone since a checkpoint named it."""
+
+    name: str
+    revision: str | None
+
+
+class StoredBase(NamedTuple):
+    """A base model's files, as an export follows them."""
+
+    files: ModelFiles
+    layout: Layout
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
     """Names a model's files, or holds the arrays that a user gave. It reads them when asked."""
@@ -33,6 +49,36 @@ class ModelSource:
     adapter: ModelFiles | None = None
     # A checkpoint's record of the base's dtypes, which spares opening the base.
     stored_dtypes: Mapping[str, str] | None = None
+    # For a checkpoint that loads without its base, but whose export copies tensors from it.
+    export_base: BaseAddress | None = None
+
+    @cached_property
+    def stored_base(self) -> StoredBase | None:
+        """The base that a whole export follows, or None if it needs and has no files."""
+        if self.files is None:
+            return self._reopened(self.export_base) if self.export_base else None
+        if self.given_params is not None and not self.base_config.is_multimodal:
+            return None
+        return StoredBase(self.files, Layout(self.base_config, model_tensors(self.files)))
+
+    def _reopened(self, address: BaseAddress) -> StoredBase:
+        try:
+            files = ModelFiles(*address)
+            # The base's own config says whether it is quantised, and a copy may not be.
+            quantization = files.model_config().get("quantization_config")
+            config = self.base_config.replace(quantization_config=quantization)
+            return StoredBase(files, StoredWeights(config, model_tensors(files), files.name).layout)
+        except UserError as error:
+            raise UserError(
+                "The export copies the tensors that were not trained, such as a vision tower, "
+                f"from the base model {address.name}, which cannot be used. Put it back, or give "
+                f"a copy with --base-model. {error}"
+            ) from None
+
+    @property
+    def export_needs_base(self) -> bool:
+        """Whether the base has more than the model's tensors, which an export must carry."""
+        return self.stored_base is not None and self.stored_base.layout.is_needed_for_export
 
     @property
     def location(self) -> str | None:

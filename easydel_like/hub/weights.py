@@ -4,7 +4,7 @@ Each source hands them out a piece at a time. A piece is one layer's part of a w
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, named_weights
 from easydel_core.quantization import QuantizedWeight
+from easydel_like.hub.layout import Layout
+from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter
 from easydel_like.models.model import without_root
@@ -73,6 +75,12 @@ def _refuse_mismatch(source: str, expected: Shapes, tensors: Mapping[str, Any]) 
         )
 
 
+def _widest(tensors: Iterable[Tensor]) -> np.dtype:
+    """Returns a dtype that holds the values of all the tensors."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Joined:
     """Tensors of one shape, seen as one with a further axis in front."""
@@ -85,31 +93,30 @@ class _Joined:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.tensors[0].dtype
+        return _widest(self.tensors)
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         chosen, *within = whole_index(index, self.shape)
-        return np.stack([tensor.read(tuple(within)) for tensor in self.tensors[chosen]])
+        parts = [tensor.read(tuple(within)) for tensor in self.tensors[chosen]]
+        if len({tensor.dtype for tensor in self.tensors}) > 1:  # every shard needs the same dtype
+            return np.stack([part.astype(self.dtype) for part in parts])
+        return np.stack(parts)
 
 
 class StoredWeights:
     """A checkpoint's safetensors, checked against its config before any is read."""
 
-    def __init__(self, config: PretrainedConfig, stored: Mapping[str, Tensor], source: str) -> None:
+    def __init__(
+        self, config: PretrainedConfig, stored: Mapping[str, StoredTensor], source: str
+    ) -> None:
         self.parameters = parameters_of(config)
-        tensors: Mapping[str, Tensor] = {
-            name: tensor
-            for key, tensor in stored.items()
-            if (name := config.standard_name(key)) is not None
-        }
-        for mapping in config.weight_mappings():
-            tensors = mapping.from_checkpoint(tensors)
-        self._tensors = dict(tensors)
+        self.layout = Layout(config, stored)
+        self._tensors = dict(self.layout.tensors)
         if HEAD not in self.parameters and TIED_HEAD in self._tensors:
             self._drop_tied_head(source)
         _refuse_mismatch(source, self._expected_shapes(), self._tensors)
         self._dtypes = {
-            path: self._tensor(parameter, parameter.layers[0]).dtype
+            path: _widest(self._tensor(parameter, layer) for layer in parameter.layers)
             for path, parameter in self.parameters.items()
         }
 

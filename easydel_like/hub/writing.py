@@ -29,10 +29,12 @@ STAGING = ".unfinished-export"
 
 # One name, or a name for each entry of the array's first axis.
 TensorNames = str | list[str]
+# An array on the host is needed only on the first.
+NamedTensor = tuple[TensorNames, jax.Array | np.ndarray]
 
 
 def write_folder(
-    folder: epath.Path, tensors: Iterable[tuple[TensorNames, jax.Array]], files: Mapping[str, bytes]
+    folder: epath.Path, tensors: Iterable[NamedTensor], files: Mapping[str, bytes]
 ) -> None:
     """Writes an export. Every host calls this and joins each gather, and the first one writes.
 
@@ -50,8 +52,9 @@ def write_folder(
             if writer.failure and jax.process_count() == 1:
                 break
             writer.attempt(staging.make_room, array.nbytes)
-            writer.attempt(staging.add, names, to_host(array))
-            del array
+            value = array if isinstance(array, np.ndarray) else to_host(array)
+            writer.attempt(staging.add, names, value)
+            del array, value
         writer.attempt(staging.publish, files)
     finally:
         if jax.process_index() == 0:
@@ -135,7 +138,7 @@ class _Staging:
             self._flush()
 
     def add(self, names: TensorNames, value: np.ndarray) -> None:
-        value = np.ascontiguousarray(value)
+        value = np.asarray(value, order="C")  # unlike ascontiguousarray, it keeps a scalar's shape
         self._total_bytes += value.nbytes
         if isinstance(names, list):
             self._held.update(zip(names, value, strict=True))

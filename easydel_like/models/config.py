@@ -10,6 +10,7 @@ from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.models import execution
 from easydel_like.models.architecture import Architecture
+from easydel_like.models.released import release_format
 from easydel_like.models.rope import Rope, make_rope
 from easydel_like.models.weight_mapping import WeightMapping, fused_experts
 
@@ -33,13 +34,9 @@ COMMON_DEFAULTS = {
     "layer_types": None,
 }
 # These are refused, unless a family has one among its `defaults`, and so reads it itself.
-NEVER_SUPPORTED = (
-    "quantization_config",
-    "use_bidirectional_attention",
-    "add_cross_attention",
-    "per_layer_config",
-)
+NEVER_SUPPORTED = ("use_bidirectional_attention", "add_cross_attention", "per_layer_config")
 OPTIONAL = (
+    "quantization_config",
     "rope_scaling",
     "rope_parameters",
     "original_max_position_embeddings",
@@ -81,7 +78,7 @@ def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
         )
     # Old checkpoints have a torch switch named gradient_checkpointing.
     own = {name: value for name, value in fields.items() if name not in execution.FIELDS}
-    return FAMILIES[model_type](**own)
+    return FAMILIES[model_type]._variant(own)(**own)
 
 
 class PretrainedConfig:
@@ -98,6 +95,7 @@ class PretrainedConfig:
         renames: From parts of our module names, which are Llama's, to the family's.
         stores_inputs_first: Whether matrices are stored [inputs, outputs], as GPT-2's are.
         decoder_module: Where PEFT finds the decoder.
+        is_multimodal: Whether its checkpoints also have a tower for images or sound.
         origin: The folder or hub id, and the revision, that a user loaded it from.
 
     Example:
@@ -112,6 +110,7 @@ class PretrainedConfig:
     renames: ClassVar[Mapping[str, str]] = {}
     stores_inputs_first: ClassVar[bool] = False
     decoder_module: ClassVar[str] = "model"
+    is_multimodal: ClassVar[bool] = False
 
     fields: dict[str, Any]
     execution: execution.Execution
@@ -127,6 +126,11 @@ class PretrainedConfig:
     def __init__(self, **keywords: Any) -> None:
         for name, value in sorted(keywords.items(), key=lambda item: item[0] == "rope_parameters"):
             setattr(self, name, value)
+
+    @classmethod
+    def _variant(cls, fields: Mapping[str, Any]) -> type["PretrainedConfig"]:
+        """Returns the class that reads these fields, where one `model_type` has several."""
+        return cls
 
     def __getattr__(self, name: str) -> Any:
         if name in execution.FIELDS:
@@ -183,6 +187,7 @@ class PretrainedConfig:
     def architecture(self) -> Architecture:
         """Returns Llama's reading of the fields. A family extends it, and replaces what differs."""
         self.refuse(*(name for name in NEVER_SUPPORTED if name not in self.defaults))
+        release_format(self.get("quantization_config"))  # refuses what cannot be expanded
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return Architecture(
             vocab_size=self.vocab_size,
@@ -247,7 +252,10 @@ class PretrainedConfig:
         return make_rope(fields, head_dim, self.max_position_embeddings)
 
     def standard_name(self, stored: str) -> str | None:
-        """Returns a stored tensor's name as transformers gives it today, or None to skip it."""
+        """Returns a stored tensor's name as transformers gives it today.
+
+        None means that the model does not use it. An export then copies it from the base.
+        """
         return None if stored.endswith("rotary_emb.inv_freq") else stored
 
     def weight_mappings(self) -> Sequence[WeightMapping]:
@@ -264,6 +272,7 @@ class PretrainedConfig:
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields for `config.json`, with the spellings that transformers 4 needs."""
         fields = self.fields | {"model_type": self.model_type, "architectures": [self.torch_class]}
+        fields.pop("quantization_config", None)  # an export is expanded
         if self.architecture().rope is not None:
             scaling = self.rope_fields()
             fields["rope_theta"] = scaling.pop("rope_theta")

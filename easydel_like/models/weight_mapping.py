@@ -25,7 +25,8 @@ class Tensor(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     @property
-    def dtype(self) -> np.dtype: ...
+    def dtype(self) -> np.dtype:
+        """The dtype that an export keeps. A quantised tensor may be read in a wider one."""
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         """Returns the part that `index` selects: a slice for each axis, or none for all of it."""

@@ -13,26 +13,34 @@ from etils import epath
 from easydel_core.lora import Tensors, named_weights
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.metadata import ExportMetadata
+from easydel_like.assembly.source import StoredBase
+from easydel_like.assembly.tokenizer import TEMPLATE_FILE
 from easydel_like.assembly.weights import Weights, read_base_checksums
-from easydel_like.hub import peft
+from easydel_like.config import RunConfig
+from easydel_like.console import log
+from easydel_like.hub import multimodal, peft
 from easydel_like.hub.export_files import CARD, METADATA_FILE
 from easydel_like.hub.merging import model_tensors
 from easydel_like.hub.tokenizer_files import portable
-from easydel_like.hub.writing import write_folder
+from easydel_like.hub.writing import NamedTensor, write_folder
 from easydel_like.io.durable import as_json
+from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.reporting.model_card import model_card
+from easydel_like.runtime.hosts import together
 
 MASKED_ADAPTER = (
     "The adapter was trained with its update masked to the base's zeros, which PEFT does not do. "
     "Use the merged model: set merge_lora: true, or run `easydel-like export --merge`."
 )
+TEXT_ONLY = "It was trained on text alone. The base's other towers are unchanged."
 
 
 class _Contents(NamedTuple):
-    tensors: Iterable[tuple[str | list[str], jax.Array]]
-    config_file: dict[str, bytes]
+    tensors: Iterable[NamedTensor]
+    files: dict[str, bytes]
     notes: list[str]  # for the model card
+    is_multimodal: bool
 
 
 def export(
@@ -56,7 +64,7 @@ def export(
     """
     is_adapter = assembly.spec.adaptation is not None and not merge
     contents = (_adapter if is_adapter else _whole_model)(assembly, weights)
-    files = portable(assembly.files) | contents.config_file
+    files = portable(assembly.files) | contents.files
 
     # Arrays that a user gave may have been cast, so their checksums say nothing of any files.
     names_its_base = is_adapter and assembly.source.given_params is None
@@ -74,6 +82,7 @@ def export(
         results or {},
         is_adapter=is_adapter,
         is_chat=bool(assembly.assets.is_chat),
+        is_multimodal=contents.is_multimodal,
         notes=contents.notes,
     )
     write_folder(folder, contents.tensors, files | {CARD: card.encode()})
@@ -102,21 +111,26 @@ def export_bytes(assembly: Assembly) -> int:
         path: parameter.size * np.dtype(dtypes[path]).itemsize
         for path, parameter in spec.parameters.items()
     }
+    stored = assembly.source.stored_base
+    whole = sum(sizes.values()) + (stored.layout.untouched_bytes if stored else 0)
     if spec.adaptation is None:
-        return sum(sizes.values())
+        return whole
     adapter = 4 * sum(tensor.size for tensor in spec.abstract.trained.values())
     carried = sum(sizes[path] for path in assembly.source.carried_paths(spec))
-    merged = sum(sizes.values()) if assembly.config.merge_lora else 0
+    merged = whole if assembly.config.merge_lora else 0
     return adapter + carried + merged
+
+
+def _keeps_dtypes(config: RunConfig) -> bool:
+    return config.export_dtype == "auto" and config.bf16 is not False
 
 
 def _export_dtypes(assembly: Assembly) -> Mapping[str, str]:
     config = assembly.config
-    if config.export_dtype != "auto":
-        return dict.fromkeys(assembly.spec.parameters, config.export_dtype)
-    if config.bf16 is False:
-        return dict.fromkeys(assembly.spec.parameters, "float32")
-    return assembly.source.base_dtypes(assembly.spec)
+    if _keeps_dtypes(config):
+        return assembly.source.base_dtypes(assembly.spec)
+    dtype = "float32" if config.export_dtype == "auto" else config.export_dtype
+    return dict.fromkeys(assembly.spec.parameters, dtype)
 
 
 def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
@@ -136,6 +150,9 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
         tensors = itertools.chain(tensors, carried)
 
     notes = []
+    if isinstance(model, MultimodalConfig):
+        fields = multimodal.fields_in_wrapped_names(fields, model)
+        notes.append(TEXT_ONLY)
     if spec.has_masked_adapter:
         notes.append(MASKED_ADAPTER)
     if spec.arch.vocab_size > source.base_config.vocab_size:
@@ -143,20 +160,49 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
             f"It adds tokens: resize the base model's embeddings to {spec.arch.vocab_size} before "
             "loading it."
         )
-    return _Contents(tensors, {peft.CONFIG: as_json(fields)}, notes)
+    return _Contents(tensors, {peft.CONFIG: as_json(fields)}, notes, model.is_multimodal)
 
 
 def _whole_model(assembly: Assembly, weights: Weights) -> _Contents:
     spec = assembly.spec
+    source = assembly.source
+    stored = together(lambda: source.stored_base)
+    followed = stored if source.export_needs_base else None
     dtypes = _export_dtypes(assembly)
-    fields = spec.model.config.to_dict() | dict(assembly.assets.token_ids)
-    fields.pop("auto_map", None)  # it points to code that is not exported
-    fields["dtype"] = dtypes[EMBEDDINGS]
-    fields["torch_dtype"] = dtypes[EMBEDDINGS]
-    base = assembly.source.base_weights(spec) if spec.frozen_paths else None
+    base = source.base_weights(spec) if spec.frozen_paths else None
     by_path = named_weights(weights.params)
-    mappings = spec.model.config.weight_mappings()
-    tensors = model_tensors(
-        by_path, spec.formats, dtypes, spec.parameters, base, spec.mesh, mappings
+    mappings = followed.layout.mappings if followed else spec.model.config.weight_mappings()
+    own = model_tensors(by_path, spec.formats, dtypes, spec.parameters, base, spec.mesh, mappings)
+    if stored and _keeps_dtypes(assembly.config):
+        own = stored.layout.with_stored_dtypes(own)
+    files = _model_files(assembly, dtypes[EMBEDDINGS], followed)
+    if followed is None:
+        return _Contents(own, files, notes=[], is_multimodal=False)
+
+    # Only the first host writes, so only it reads what is merely copied.
+    untouched = followed.layout.read_untouched() if jax.process_index() == 0 else ()
+    tensors: Iterable[NamedTensor] = itertools.chain(
+        followed.layout.with_stored_names(own), untouched
     )
-    return _Contents(tensors, {"config.json": as_json(fields)}, notes=[])
+    is_multimodal = spec.model.config.is_multimodal
+    return _Contents(tensors, files, [TEXT_ONLY] if is_multimodal else [], is_multimodal)
+
+
+def _model_files(assembly: Assembly, dtype: str, base: StoredBase | None) -> dict[str, bytes]:
+    """Returns `config.json`, and the processor's files if the model is multimodal."""
+    model = assembly.spec.model.config
+    changes = {**assembly.assets.token_ids, "dtype": dtype, "torch_dtype": dtype}
+    fields = model.to_dict() | changes
+    files = {}
+    if isinstance(model, MultimodalConfig) and base:
+        fields = model.within(together(base.files.json, "config.json"), changes)
+        has_template = TEMPLATE_FILE in assembly.files
+        files = together(multimodal.processor_files, base.files, has_template=has_template)
+    elif isinstance(model, MultimodalConfig):
+        log.warning(
+            "The export is the text model alone, of the type %s. To carry the vision tower too, "
+            "export a checkpoint with --base-model.",
+            model.text_type,
+        )
+    fields.pop("auto_map", None)  # it points to code that is not exported
+    return files | {"config.json": as_json(fields)}

@@ -40,6 +40,7 @@ def run_facts(
         "base_config": source.base_config.as_given(),
         "base_location": source.location,
         "base_dtypes": source.base_dtypes(assembly.spec),
+        "export_needs_base": source.export_needs_base,
         "base_is_given": source.given_params is not None,
         "carried_from": source.adapter.location if source.adapter and carries else None,
     }

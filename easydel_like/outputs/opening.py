@@ -17,7 +17,7 @@ from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.resolving import resolve, without_master_weights
-from easydel_like.assembly.source import ModelSource
+from easydel_like.assembly.source import BaseAddress, ModelSource
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.assembly.weights import TrainedOn, Weights
@@ -141,11 +141,16 @@ def _open_checkpoint(path: epath.Path, overrides: Mapping[str, Any]) -> OpenedMo
         load_config(RunConfig(**stored), **overrides),
         base.replace(vocab_size=manifest["vocab_size"]),
     )
+    address = BaseAddress(config.base_model, config.revision_of_model)
+    # Without a record, as in the first release, a text model is exported alone unless told more.
+    is_named = base.is_multimodal and "base_model" in overrides
+    needs_base = manifest.get("export_needs_base") or is_named
     source = ModelSource(
         base,
         _base_files(path, config) if spec.frozen_paths else None,
         adapter=_carrying_adapter(path, manifest, spec, base),
         stored_dtypes=manifest["base_dtypes"],
+        export_base=address if needs_base else None,
     )
     files = read_assets(path, manifest)
     assembly = Assembly(

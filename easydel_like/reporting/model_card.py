@@ -12,10 +12,10 @@ from easydel_like.config import RunConfig
 # PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
 SNIPPET = """```python
 from transformers import AutoTokenizer, GenerationConfig
-from {library} import {loader}
+{imports}
 
 folder = "path/to/this/folder"
-model = {loader}.from_pretrained(folder)
+{loading}
 tokenizer = AutoTokenizer.from_pretrained(folder)
 generation = GenerationConfig.from_pretrained(folder, max_new_tokens=256)  # holds the stop tokens
 
@@ -23,6 +23,14 @@ generation = GenerationConfig.from_pretrained(folder, max_new_tokens=256)  # hol
 ids = model.generate(**inputs, generation_config=generation)[0, inputs["input_ids"].shape[1] :]
 print(tokenizer.decode(ids, skip_special_tokens=True))
 ```"""
+# AutoPeftModelForCausalLM may build the text class, on which this adapter would do nothing.
+MULTIMODAL_ADAPTER_IMPORTS = """from transformers import AutoModelForImageTextToText
+from peft import PeftConfig, PeftModel"""
+MULTIMODAL_ADAPTER = """adapter = PeftConfig.from_pretrained(folder)
+base = AutoModelForImageTextToText.from_pretrained(
+    adapter.base_model_name_or_path, revision=adapter.revision
+)
+model = PeftModel.from_pretrained(base, folder)"""
 CHAT_PROMPT = """chat = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(
     chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
@@ -39,6 +47,7 @@ def model_card(
     *,
     is_adapter: bool,
     is_chat: bool = False,
+    is_multimodal: bool = False,
     notes: Sequence[str] = (),
     objective_tag: str | None = "sft",
 ) -> str:
@@ -50,6 +59,7 @@ def model_card(
       results: Figures for the table. Those that are None are left out.
       is_adapter: Whether the export is a PEFT adapter, and not a whole model.
       is_chat: Whether the model expects its chat template.
+      is_multimodal: Whether it loads with its vision tower.
       notes: Further paragraphs.
       objective_tag: The hub's tag for the training method, or None if it has none.
     """
@@ -64,11 +74,7 @@ def model_card(
         metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
     origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
-    snippet = SNIPPET.format(
-        library=library,
-        loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
-        prompt=CHAT_PROMPT if is_chat else TEXT_PROMPT,
-    )
+    snippet = _snippet(is_adapter=is_adapter, is_chat=is_chat, is_multimodal=is_multimodal)
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---",
         f"{kind} {origin}, trained with easydel-like {__version__}.",
@@ -83,6 +89,20 @@ def model_card(
         ]
         parts.append("\n".join(["| Training | |", "|---|---|", *rows]))
     return "\n\n".join(parts) + "\n"
+
+
+def _snippet(*, is_adapter: bool, is_chat: bool, is_multimodal: bool) -> str:
+    prompt = CHAT_PROMPT if is_chat else TEXT_PROMPT
+    if is_adapter and is_multimodal:
+        imports = MULTIMODAL_ADAPTER_IMPORTS
+        return SNIPPET.format(imports=imports, loading=MULTIMODAL_ADAPTER, prompt=prompt)
+    if is_adapter:
+        loader = "AutoPeftModelForCausalLM"
+    else:
+        loader = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    imports = f"from {'peft' if is_adapter else 'transformers'} import {loader}"
+    loading = f"model = {loader}.from_pretrained(folder)"
+    return SNIPPET.format(imports=imports, loading=loading, prompt=prompt)
 
 
 def _settings(config: RunConfig) -> dict[str, object]:

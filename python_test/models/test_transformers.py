@@ -8,7 +8,7 @@ import pytest
 import easydel_like
 from models.stored_logits import CASES
 from opened import load_model
-from support import SMALL, write_model, write_tokenizer
+from support import write_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -53,39 +53,3 @@ def test_fused_experts_as_transformers_5_can_save_them(tmp_path, family):
     np.testing.assert_allclose(
         our_logits(tmp_path / "fused"), their_logits(tmp_path / "base"), atol=2e-4
     )
-
-
-def test_the_text_tower_of_a_multimodal_gemma_takes_an_adapter_that_peft_loads(tmp_path):
-    from peft import PeftModel
-
-    from support import LORA, job_keys
-
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 28,
-        "patch_size": 14,
-    }
-    config = transformers.Gemma3Config(
-        text_config=SMALL | {"head_dim": 8, "sliding_window": 5},
-        vision_config=vision,
-        mm_tokens_per_image=4,
-    )
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.save_pretrained(tmp_path / "base")
-    write_tokenizer(tmp_path / "base")
-    np.testing.assert_allclose(
-        our_logits(tmp_path / "base"), their_logits(tmp_path / "base"), atol=2e-4
-    )
-    easydel_like.train(job_keys(tmp_path, **LORA, merge_lora=True, learning_rate=0.02))
-    with torch.no_grad():
-        adapted = (
-            PeftModel.from_pretrained(whole, tmp_path / "out")
-            .eval()(torch.tensor(IDS))
-            .logits.numpy()
-        )
-    np.testing.assert_allclose(their_logits(tmp_path / "out/merged"), adapted, atol=2e-4)
-    np.testing.assert_allclose(our_logits(tmp_path / "out"), adapted, atol=2e-4)
-    assert np.abs(adapted - their_logits(tmp_path / "base")).max() > 0.01

@@ -406,6 +406,7 @@ def test_the_stored_formats_stay_as_promised(runs):
         "evaluation_fingerprint",
         "objective",
         "base_is_given",
+        "export_needs_base",
         "carried_from",
     }
     modules = [

@@ -1,13 +1,10 @@
-"""Gemma 3's text model, alone or as the text tower of a multimodal checkpoint."""
+"""Gemma 3's text model: Gemma 2 with head norms and two RoPEs."""
 
-import re
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from easydel_like.console import log
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.config import register_family
-from easydel_like.models.execution import FIELDS
 from easydel_like.models.families.gemma2 import Gemma2Config
 
 
@@ -59,38 +56,3 @@ class Gemma3TextConfig(Gemma2Config):
     def to_dict(self) -> dict[str, Any]:
         local = self._rope_of("sliding_attention", self.rope_local_base_freq)
         return super().to_dict() | {"rope_local_base_freq": local["rope_theta"]}
-
-
-@register_family
-class Gemma3TowerConfig(Gemma3TextConfig):
-    """Reads a multimodal `gemma3` checkpoint. An exported model is the text model alone."""
-
-    model_type = "gemma3"
-    decoder_module = "model.language_model"
-
-    def __init__(self, text_config: dict[str, Any] | None = None, **outer: Any) -> None:
-        log.info(
-            "This is a multimodal checkpoint. Only its text model is loaded, trained and exported."
-        )
-        shared = (
-            "eos_token_id",
-            "dtype",
-            "torch_dtype",
-            "tie_word_embeddings",
-            "quantization_config",
-            *FIELDS,
-        )
-        super().__init__(
-            **(text_config or {}) | {name: outer[name] for name in shared if name in outer}
-        )
-
-    def standard_name(self, stored: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
-            return None
-        return stored.removeprefix("language_model.").replace("model.language_model.", "model.")
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"model_type": Gemma3TextConfig.model_type}
-
-    def as_given(self) -> dict[str, Any]:
-        return {"model_type": self.model_type, "text_config": self.fields}

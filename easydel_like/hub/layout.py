@@ -1,0 +1,104 @@
+"""How a checkpoint's tensors become the model's, and what an export must put back."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import jax
+import numpy as np
+
+from easydel_core.errors import UserError
+from easydel_like.hub.expanding import expanded
+from easydel_like.hub.raw import raw_dtype, read_raw
+from easydel_like.hub.tensors import StoredTensor
+from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.multimodal import named_like
+from easydel_like.models.released import release_format
+from easydel_like.models.weight_mapping import Fused, Tensor, WeightMapping
+
+# Old checkpoints hold tables that follow from the config. A copy could contradict a changed one.
+DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\bh\.\d+\.attn\.(masked_)?bias)")
+NamedArray = tuple[str | list[str], jax.Array]  # a list names each entry of the first axis
+
+
+class Layout:
+    """A checkpoint's tensors, sorted by what becomes of them. None is read yet.
+
+    Attributes:
+        tensors: The model's, by the names that its layers declare.
+        untouched: Those that the model does not use, such as a vision tower's, by stored name.
+        mappings: The family's, set to export what this checkpoint fuses, fused.
+    """
+
+    def __init__(self, config: PretrainedConfig, stored: Mapping[str, StoredTensor]) -> None:
+        self._is_multimodal = config.is_multimodal
+        self._stored = expanded(stored, release_format(config.get("quantization_config")))
+        self._stored_names: dict[str, str] = {}
+        unused = []
+        for key in self._stored:
+            name = config.standard_name(key)
+            if name is None:
+                unused.append(key)
+            elif self._stored_names.setdefault(name, key) != key:
+                raise UserError(
+                    f"The checkpoint has {key} and {self._stored_names[name]}. Remove one."
+                )
+
+        self.tensors: Mapping[str, Tensor] = {
+            name: self._stored[key] for name, key in self._stored_names.items()
+        }
+        self.mappings: list[WeightMapping] = []
+        for mapping in config.weight_mappings():
+            before = self.tensors
+            self.tensors = mapping.from_checkpoint(before)
+            if self.tensors.keys() <= before.keys():  # it only leaves tensors out
+                left_out = (before.keys() - self.tensors.keys()) & self._stored_names.keys()
+                unused += [self._stored_names[name] for name in sorted(left_out)]
+            if isinstance(mapping, Fused):
+                is_used = any(x is not before.get(name) for name, x in self.tensors.items())
+                mapping = dataclasses.replace(mapping, exported=is_used)
+            self.mappings.append(mapping)
+        self.untouched = {key: self._stored[key] for key in unused if not DERIVED.fullmatch(key)}
+
+    @property
+    def is_needed_for_export(self) -> bool:
+        """Whether the model's own tensors and config would make less than this checkpoint."""
+        return self._is_multimodal or bool(self.untouched)
+
+    @property
+    def untouched_bytes(self) -> int:
+        return sum(math.prod(x.shape) * _own_dtype(x).itemsize for x in self.untouched.values())
+
+    def read_untouched(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields the untouched tensors one at a time, bit for bit unless they were quantised."""
+        for name, tensor in self.untouched.items():
+            if isinstance(tensor, StoredTensor):
+                yield name, read_raw(tensor)
+            else:
+                yield name, tensor.read().astype(tensor.dtype)
+
+    def with_stored_dtypes(self, tensors: Iterable[NamedArray]) -> Iterator[NamedArray]:
+        """Casts each tensor to its dtype here, which may differ between the layers of a stack."""
+        for names, array in tensors:
+            listed = [names] if isinstance(names, str) else names
+            keys = (self._stored_names.get(name, name) for name in listed)
+            dtypes = {self._stored[key].dtype for key in keys if key in self._stored}
+            yield names, array.astype(dtypes.pop()) if len(dtypes) == 1 else array
+
+    def with_stored_names(self, tensors: Iterable[NamedArray]) -> Iterator[NamedArray]:
+        """Gives each tensor the name that it has here, or would have."""
+        example = next(key for name, key in self._stored_names.items() if "lm_head" not in name)
+
+        def stored_name(name: str) -> str:
+            return self._stored_names.get(name) or named_like(name, example)
+
+        for names, array in tensors:
+            if isinstance(names, str):
+                yield stored_name(names), array
+            else:
+                yield [stored_name(name) for name in names], array
+
+
+def _own_dtype(tensor: Tensor) -> np.dtype:
+    return raw_dtype(tensor) if isinstance(tensor, StoredTensor) else tensor.dtype
