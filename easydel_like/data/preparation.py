@@ -24,6 +24,7 @@ from easydel_like.data.reading.sources import (
     open_source,
 )
 from easydel_like.data.reading.token_files import read_token_files
+from easydel_like.data.shapes import MEDIA_NOTE
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.terminal import printable, printable_errors
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
@@ -74,6 +75,7 @@ def prepare(
     *,
     rows_needed: int | None = None,
     group_of: GroupOf | None = None,
+    is_multimodal: bool = False,
 ) -> PreparedData:
     """Reads, tokenises and splits a run's data sets.
 
@@ -84,10 +86,12 @@ def prepare(
       rows_needed: The rows of all updates together. A stream is read only until it fills them.
       group_of: An objective's `examples`, which turns a row into a `Group`. Without it, each row is
         one sequence.
+      is_multimodal: Whether the model could see images. Rows that have them are then refused.
     """
     if not config.datasets and not config.test_datasets:
         raise UserError("There is no data. Add datasets: [{path: FILE}].")
-    preparer = _Preparer(config, tokenizer, vocab_size, Grouper(group_of) if group_of else None)
+    grouper = Grouper(group_of) if group_of else None
+    preparer = _Preparer(config, tokenizer, vocab_size, grouper, is_multimodal=is_multimodal)
     train, counts, terminator_ids = preparer.prepare(config.datasets, TRAINING_SPLITS, rows_needed)
     evaluation = None
     eval_counts = None
@@ -162,7 +166,10 @@ class _Preparer:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         grouper: Grouper | None,
+        *,
+        is_multimodal: bool,
     ) -> None:
+        self._is_multimodal = is_multimodal
         self._config = config
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -263,6 +270,11 @@ class _Preparer:
         notes = dict(report.notes)
         if not counts.read:
             raise UserError(f"{name} has no rows. Check the file, and split.")
+        if (media := notes.pop(MEDIA_NOTE, None)) and self._is_multimodal:
+            raise UserError(
+                f"{media}, but a multimodal model is trained on text alone here. Leave such rows "
+                "out, or remove the column if their text makes sense without it."
+            )
         total = f"{counts.read + counts.added:,} {'examples' if counts.added else 'rows'}"
         losses = [
             f"{rows:,} of {total} dropped: {reason}. {notes.pop(reason, '')}".rstrip()

@@ -39,6 +39,8 @@ COLUMN_HINTS = {
     "label": " (rows are trained as good examples, whatever their label)",
     "images": " (only text is trained)",
 }
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "pixel_values")
+MEDIA_NOTE = "media"  # it is an error for a multimodal model, and is not shown otherwise
 TEXT_KEYS = ("field", "split_long_text", "append_eos")
 # The keys of an entry that only some shapes read.
 SHAPE_KEYS = (*CHAT_KEYS, *TEXT_KEYS, "memmap_dtype", "label_mask_paths")
@@ -99,6 +101,8 @@ class Drafter:
             if holds_something(value):
                 hint = COLUMN_HINTS.get(folded(name), "")
                 self._findings.left_out(f"the column {name!r:.60}{hint}", where)
+                if str(name).lower() in MEDIA_COLUMNS:
+                    self._notes.setdefault(MEDIA_NOTE, f"{where} has the column {name!r}")
 
     def unused_keys(self) -> list[str]:
         """Returns the keys that the entry sets, and that its rows had no use for."""

@@ -128,6 +128,7 @@ def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None
             job.arch.vocab_size,
             rows_needed=config.max_steps and config.max_steps * job.rows_per_update,
             group_of=job.objective.examples if reads_rows else None,
+            is_multimodal=assembly.spec.model.config.is_multimodal,
         )
     assets = dataclasses.replace(
         assembly.assets.with_stop_ids(data.end_of_turn_ids),
