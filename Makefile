@@ -8,6 +8,9 @@ LOWEST := .venv-lowest
 LOWEST_TESTS := config cli hub releases data/test_tokenizer.py data/test_chats.py data/test_files.py \
 	reporting/test_console.py
 
+# pip installs without bytecode, to save time. Without this, each process would compile JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-marked test-lowest lint docs
 
 $(INSTALLED): setup.py requirements.txt
