@@ -36,16 +36,16 @@ def peek(dataset: Dataset) -> Peeked:
     """Reads a data set's first row. An iterator does not lose it."""
     if isinstance(dataset, str | os.PathLike):
         path = os.fspath(dataset)
-        return Peeked({"path": path}, _first_row(DatasetSpec(path=path)))
+        return Peeked({"path": path}, _first_row({"path": path}))
     if isinstance(dataset, Iterator):
         start = list(itertools.islice(dataset, 1))
         whole = itertools.chain(start, dataset)
-        return Peeked({"data": whole}, _first_row(DatasetSpec(data=start)))
-    return Peeked({"data": dataset}, _first_row(DatasetSpec(data=dataset)))
+        return Peeked({"data": whole}, _first_row({"data": start}))
+    return Peeked({"data": dataset}, _first_row({"data": dataset}))
 
 
-def _first_row(spec: DatasetSpec) -> Row:
-    first = next(read_rows(spec), None)
+def _first_row(entry: Keys) -> Row:
+    first = next(read_rows(DatasetSpec(**entry)), None)
     return first.fields if first else {}
 
 
