@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
@@ -36,7 +37,7 @@ def _section(name: str, command: TyperCommand) -> list[str]:
     if command.context_settings.get("allow_extra_args"):
         usage.append("[--KEY VALUE]...")
     description = inspect.cleandoc(command.help or "")
-    rows = [[f"`{_spelling(each)}`", _meaning(each)] for each in parameters]
+    rows = [[f"`{_spelling(each)}`", _meaning(command, each)] for each in parameters]
     return [
         f"## {name}",
         re.sub(r"--[a-z-]+( \S*[^\s.,])?", r"`\g<0>`", description),  # flags are set as code
@@ -61,8 +62,12 @@ def _spelling(parameter: TyperArgument | TyperOption) -> str:
     return f"{flags} {parameter.metavar or 'VALUE'}"
 
 
-def _meaning(parameter: TyperArgument | TyperOption) -> str:
-    meaning = parameter.help or ""
+def _meaning(command: TyperCommand, parameter: TyperArgument | TyperOption) -> str:
+    # An old typer under a new click loses an argument's help, so it is read where it is declared.
+    assert command.callback is not None
+    annotation = inspect.signature(command.callback).parameters[str(parameter.name)].annotation
+    _, declaration = typing.get_args(annotation)
+    meaning = declaration.help or ""
     if type(parameter.default) in (int, float, str):
         meaning += f" The default is {parameter.default}."
     return meaning
