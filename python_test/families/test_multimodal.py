@@ -26,7 +26,7 @@ from families.store import (
     transformers_model,
     write_case,
 )
-from support import LORA, job_keys, tensors_in, write_rows, write_tokenizer
+from support import LORA, SMALL, job_keys, tensors_in, write_rows, write_tokenizer
 
 MODEL = config_from_dict(keywords_of("gemma3"))
 LAYERS = "language_model.model.layers"
@@ -95,6 +95,30 @@ def test_a_checkpoint_opens_without_its_base_and_says_why_an_export_needs_it(run
         shutil.move(moved, run.base)
     assert bits(tensors_in(tmp_path / "out")) == bits(tensors_in(run.out))
     assert config_in(tmp_path / "out") == config_in(run.out)
+
+
+def test_a_release_with_fused_experts_and_a_draft_head_is_exported_as_it_is(tmp_path):
+    base = write_case(tmp_path / "base", "qwen3_5_moe")
+    tensors = tensors_in(base) | {"mtp.fc.weight": np.ones((2, 3), np.float16)}
+    experts = "model.language_model.layers.0.mlp.experts"
+    gate, up, down = (
+        np.stack([tensors.pop(f"{experts}.{n}.{name}_proj.weight") for n in range(4)])
+        for name in ("gate", "up", "down")
+    )
+    tensors[f"{experts}.gate_up_proj"] = np.concatenate([gate, up], axis=1)
+    tensors[f"{experts}.down_proj"] = down
+    save_file(tensors, base / "model.safetensors")
+    easydel_like.export(base, tmp_path / "out", **UNSHARDED)
+    assert bits(tensors_in(tmp_path / "out")) == bits(tensors)
+
+
+@pytest.mark.parametrize("text_type", ["mistral", "ministral3"])
+def test_mistral3_wraps_either_text_family(text_type):
+    text = SMALL | {"model_type": text_type}
+    recorded = config_from_dict({"model_type": "mistral3", "text_config": text}).as_given()
+    assert config_from_dict(recorded).architecture() == config_from_dict(text).architecture()
+    with pytest.raises(UserError, match="text model is 'mamba'"):
+        config_from_dict({"model_type": "mistral3", "text_config": {"model_type": "mamba"}})
 
 
 def test_a_checkpoint_records_the_base_as_the_first_release_did():

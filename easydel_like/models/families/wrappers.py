@@ -9,6 +9,8 @@ from easydel_like.models.families.gemma4 import Gemma4TextConfig, Gemma4UnifiedT
 from easydel_like.models.families.ministral3 import Ministral3Config
 from easydel_like.models.families.mistral import MistralConfig
 from easydel_like.models.families.muse_glimmer import MuseGlimmerTextConfig
+from easydel_like.models.families.qwen3_5_moe_text import Qwen35MoeTextConfig
+from easydel_like.models.families.qwen3_5_text import Qwen35TextConfig
 from easydel_like.models.multimodal import MultimodalConfig
 
 LLAVA_TOWERS = ("vision_tower", "multi_modal_projector")
@@ -73,3 +75,21 @@ class MuseGlimmerConfig(MultimodalConfig, MuseGlimmerTextConfig):
     model_type = "muse_glimmer"
     text_type = "muse_glimmer_text"
     towers = ("vision_tower", "vision_adapter", "vision_projection")
+
+
+@register_family
+class Qwen35Config(MultimodalConfig, Qwen35TextConfig):
+    """Qwen3.5."""
+
+    model_type = "qwen3_5"
+    text_type = "qwen3_5_text"
+    towers = ("visual",)
+
+
+@register_family
+class Qwen35MoeConfig(MultimodalConfig, Qwen35MoeTextConfig):
+    """Qwen3.5 with experts."""
+
+    model_type = "qwen3_5_moe"
+    text_type = "qwen3_5_moe_text"
+    towers = ("visual",)
