@@ -3,20 +3,18 @@
 It imports the library only once a command runs, so that `--help` is quick.
 """
 
-import os
 import sys
 from typing import NoReturn
 
 from easydel_core.errors import UserError
 from easydel_like.cli.commands import app
 from easydel_like.errors import TrainingDiverged
+from easydel_like.runtime.environment import prepare_command
 
 
 def main() -> None:
     """Runs the command line. A user's mistake exits with 2, and a failed run with 1."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("USE_TORCH", "0")  # importing it would take seconds, for nothing
+    prepare_command()
     try:
         app(prog_name="easydel-like")
     except UserError as error:

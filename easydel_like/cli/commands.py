@@ -1,13 +1,13 @@
 """The commands. Each parses its arguments, calls the library and prints."""
 
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import easydel_like
+from easydel_like.runtime.environment import leave_chips_free
 
 if TYPE_CHECKING:
     from easydel_like.config import RunConfig
@@ -134,7 +134,7 @@ def plan(
 
     It needs only the model's config.json. It exits with 1 if the job does not fit.
     """
-    os.environ["JAX_PLATFORMS"] = "cpu"  # on a TPU machine, the chips stay free for a run
+    leave_chips_free()
     if dump_hlo:
         _require_place_for_hlo(dump_hlo)
     settings = _config(config, context)

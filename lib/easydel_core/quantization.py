@@ -44,6 +44,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the matrix that it stands for."""
         return self.codes.shape
 
     def materialize(self, dtype: DTypeLike = jnp.float32) -> Matrix:
