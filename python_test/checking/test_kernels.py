@@ -142,6 +142,38 @@ def test_sound_bfloat16_kernels_pass_with_room_to_spare(family, mechanism, sizes
             assert error["worst"] < BFLOAT16_TOLERANCE.worst / 3
 
 
+def attention_cases(*arguments, **changes):
+    return [case for case in cases_of(workload(*arguments, **changes)) if "attention" in case.name]
+
+
+def test_each_distinct_attention_of_a_model_has_one_case():
+    shared_keys = attention_cases(
+        "gemma4_text",
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        head_dim=256,
+    )
+    assert [case.operands["k"].shape[-1] for case in shared_keys] == [256, 512]
+    (latent,) = attention_cases("deepseek_v3", num_key_value_heads=4)
+    assert [latent.operands[name].shape[-1] for name in "qkv"] == [192, 192, 128]
+    assert "value width 128" in str(latent)
+
+
+@pytest.mark.slow
+def test_sinks_are_checked_with_their_gradient():
+    splash = dataclasses.replace(FLASH, attn_mechanism="splash")
+    (case,) = attention_cases("gpt_oss", splash)
+    outcome = compare(case)
+    assert outcome.status == "ok", outcome
+    assert outcome.errors["gradient of sinks"]["overall"] < BFLOAT16_TOLERANCE.overall / 2
+
+    def forgetful(rows, q, k, v, sinks):
+        return case.kernel(rows, q, k, v)
+
+    assert "output: off by" in compare(dataclasses.replace(case, kernel=forgetful)).detail
+
+
 def test_a_pass_is_remembered_for_its_settings_and_versions(as_on_tpu, compared, monkeypatch):
     for _ in range(2):
         require_sound_kernels(*workload())

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from easydel_core import make_mesh
+from easydel_core.attention import AttentionKernel, attention
 from easydel_like.checking.cases import Workload, cases_of
 from easydel_like.checking.comparison import QUICK_COMPILE, make_inputs, measure_errors, run_kernel
 from easydel_like.models.execution import Execution
@@ -52,3 +53,27 @@ def test_each_comparison_compiles_and_fits_beside_a_model(family, tpu, sizes, dt
         assert "tpu_custom_call" not in reference.as_text()
         for program in (kernel, reference):
             assert program.memory_analysis().peak_memory_in_bytes < 2 * GIB, str(case)
+
+
+@pytest.mark.parametrize(
+    ("tpu", "mechanism", "dtype", "depth", "value_depth"),
+    [
+        ("v4-8", "flash", "float32", 512, 512),
+        ("v5e-4", "splash", "bfloat16", 512, 512),
+        ("v4-8", "flash", "bfloat16", 192, 128),
+    ],
+)
+def test_wide_heads_with_sinks_fit_in_fast_memory(tpu, mechanism, dtype, depth, value_depth):
+    length = 2048
+    kernel = AttentionKernel(mechanism, pallas=True)
+
+    def loss(q, k, v, sinks):
+        index = jnp.arange(length)[None]
+        return attention(q, k, v, index, index, kernel, sinks=sinks).sum()
+
+    shapes = [(1, length, 8, depth), (1, length, 2, depth), (1, length, 2, value_depth)]
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    sinks = jax.ShapeDtypeStruct((8,), jnp.float32)
+    with jax.set_mesh(make_mesh((1, 1, 1, 1), slice_devices(tpu)[:1])):
+        compiled, _ = compile_and_place(jax.grad(loss, (0, 1, 2, 3)), *operands, sinks)
+    assert compiled.as_text().count('"tpu_custom_call"') == 3
