@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.config import register_family
 from easydel_like.models.families.gemma2 import Gemma2Config
+from easydel_like.models.rope import fields_of_layer_type
 
 
 @register_family
@@ -40,19 +41,15 @@ class Gemma3TextConfig(Gemma2Config):
             sliding=self.sliding_layers(
                 [layer % self.sliding_window_pattern != 0 for layer in layers]
             ),
-            sliding_rope=self.rope(self._rope_of("sliding_attention", self.rope_local_base_freq)),
+            sliding_rope=self.rope(self._sliding_rope_fields()),
         )
 
-    def _rope_of(self, layer_type: str, theta: float) -> dict[str, Any]:
-        given = (self.get("rope_parameters") or {}).get(layer_type) or {}
-        return {"rope_type": "default", "rope_theta": theta} | given
+    def _sliding_rope_fields(self) -> dict[str, Any]:
+        return fields_of_layer_type(self.fields, "sliding_attention", self.rope_local_base_freq)
 
     def rope_fields(self) -> dict[str, Any]:
-        scaling = dict(self.get("rope_scaling") or {})
-        if "type" in scaling:
-            scaling.setdefault("rope_type", scaling.pop("type"))
-        return self._rope_of("full_attention", self.rope_theta) | scaling
+        return fields_of_layer_type(self.fields, "full_attention", self.rope_theta)
 
     def to_dict(self) -> dict[str, Any]:
-        local = self._rope_of("sliding_attention", self.rope_local_base_freq)
+        local = self._sliding_rope_fields()
         return super().to_dict() | {"rope_local_base_freq": local["rope_theta"]}
