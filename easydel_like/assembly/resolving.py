@@ -18,11 +18,20 @@ from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.models import execution
-from easydel_like.models.adapter import Adaptation, choose_modules
+from easydel_like.models.adapter import (
+    Adaptation,
+    choose_modules,
+    how_to_reach_experts,
+    reaches_experts,
+    targets_all_linear,
+    untied_parameters,
+)
 from easydel_like.models.architecture import kernels_of
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.declaration import Role
 from easydel_like.models.model import LanguageModel
-from easydel_like.models.parameters import EMBEDDINGS, HEAD, Parameter, parameters_of
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
+from easydel_like.models.peft_names import is_forbidden
 
 TABLES = (EMBEDDINGS, HEAD)
 
@@ -86,7 +95,7 @@ def with_tokens(spec: ModelSpec, config: RunConfig) -> ModelSpec:
     """Returns `spec` with the trainable tokens of `config`, which is otherwise its own."""
     assert spec.adaptation is not None
     model = spec.model.config
-    tokens = choose_modules(config, _untied_parameters(model), strict=False).tokens
+    tokens = choose_modules(config, model, strict=False).tokens
     adaptation = dataclasses.replace(spec.adaptation, tokens=tokens)
     if model.tie_word_embeddings and tokens:
         adaptation = _with_tied_tokens(adaptation)
@@ -127,16 +136,21 @@ def _check(config: RunConfig, spec: ModelSpec) -> None:
     with jax.set_mesh(spec.mesh):  # refuses block sizes that the mesh's kernels cannot take
         kernels_of(arch, spec.model.config.execution)
     adaptation = spec.adaptation
+    if (
+        adaptation
+        and spec.sparse
+        and any(spec.parameters[x].experts for x in adaptation.by_parameter)
+    ):
+        raise UserError(
+            "A recipe does not go with an adapter on the experts, whose update cannot be masked. "
+            "Remove one of recipe and lora_target_parameters."
+        )
     adapts_embeddings = adaptation and EMBEDDINGS in {*adaptation.ranks, *adaptation.tokens}
     if adapts_embeddings and EMBEDDINGS in spec.sparse:
         raise UserError(
             "The recipe targets the embeddings, which have an adapter. Leave them out of one of "
             "the two."
         )
-
-
-def _untied_parameters(model: PretrainedConfig) -> dict[str, Parameter]:
-    return parameters_of(model.replace(tie_word_embeddings=False))
 
 
 def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfig:
@@ -146,8 +160,8 @@ def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfi
             "The run adds tokens, so it trains the whole embeddings. Remove "
             "peft_trainable_token_indices."
         )
-    parameters = _untied_parameters(model)
-    whole = choose_modules(config, parameters, strict=not config.lora_model_dir).whole
+    parameters = untied_parameters(model)
+    whole = choose_modules(config, model, strict=not config.lora_model_dir).whole
     absent = [
         parameters[path].module(None).rpartition(".")[2] for path in TABLES if path not in whole
     ]
@@ -167,12 +181,8 @@ def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfi
 
 def _adapted(config: RunConfig, model: PretrainedConfig) -> tuple[PretrainedConfig, Adaptation]:
     """Chooses the adapter's modules. As in PEFT, one that changes a tied table unties the model."""
-    adaptation = choose_modules(config, _untied_parameters(model), strict=not config.lora_model_dir)
-    targets_all = config.lora_target_linear or config.lora_target_modules == "all-linear"
-    if targets_all and any(parameter.experts for parameter in parameters_of(model).values()):
-        log.info(
-            "The experts and their router stay frozen: adapters go on the attention projections."
-        )
+    adaptation = choose_modules(config, model, strict=not config.lora_model_dir)
+    _say_what_is_left_out(config, model, adaptation)
     if not model.tie_word_embeddings or not any(map(adaptation.trains, TABLES)):
         return model, adaptation
     if adaptation.tokens:
@@ -189,6 +199,34 @@ def _adapted(config: RunConfig, model: PretrainedConfig) -> tuple[PretrainedConf
             "modules_to_save."
         )
     return model, dataclasses.replace(adaptation, whole=(adaptation.whole | {EMBEDDINGS}) - {HEAD})
+
+
+def _say_what_is_left_out(
+    config: RunConfig, model: PretrainedConfig, adaptation: Adaptation
+) -> None:
+    """Logs where the adapter's targets mean less, or more, than they seem to."""
+    parameters = parameters_of(model)
+    experts = [parameter for parameter in parameters.values() if parameter.role is Role.EXPERT]
+    seems_to_reach = targets_all_linear(config) or reaches_experts(
+        config.lora_target_modules, experts
+    )
+    if experts and seems_to_reach and not any(adaptation.trains(x.path) for x in experts):
+        log.info("The routed experts stay frozen. %s", how_to_reach_experts(parameters))
+    has_limits = config.peft_layers_to_transform is not None or config.lora_exclude_modules
+    if adaptation.by_parameter and has_limits:
+        log.info(
+            "As in PEFT, peft_layers_to_transform and lora_exclude_modules do not limit "
+            "lora_target_parameters. To choose layers there, give whole names."
+        )
+    for parameter in parameters.values():
+        module = parameter.module(parameter.layers[0])
+        if not is_forbidden(module, model):
+            continue
+        name = module.rpartition(".")[2]
+        if parameter.path in adaptation.ranks:
+            log.warning("PEFT refuses this model's adapters on %s. Use the merged model.", name)
+        elif targets_all_linear(config):
+            log.info("%s stays frozen, since PEFT would not load this model's adapter on it.", name)
 
 
 def _with_tied_tokens(adaptation: Adaptation) -> Adaptation:

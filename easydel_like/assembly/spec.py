@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
-from easydel_core.lora import ABSENT, Adapter, Tensors, Tree, Weight, adapt, split
+from easydel_core.lora import ABSENT, Adapter, FusedLoraWeight, Tensors, Tree, Weight, adapt, split
 from easydel_core.token_rows import train_tokens
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.hub.loading import Form, abstract_weight
@@ -19,6 +19,7 @@ from easydel_like.models.adapter import Adaptation
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.model import LanguageModel
 from easydel_like.models.parameters import HEAD, Parameter, owner, parameters_of, shardings_of
+from easydel_like.models.peft_names import expert_tensor, matrix_name
 
 
 class Partition(NamedTuple):
@@ -115,17 +116,23 @@ class ModelSpec:
         adapters: dict[str, Adapter] = {}
         # The sorted order decides each adapter's random start, so it must never change.
         for number, path in enumerate(sorted(self.adaptation.ranks)):
+            parameter = self.parameters[path]
+            every_expert = np.s_[..., None] if parameter.experts else np.s_[...]
             lora = adapt(
                 base_of(path),
                 jax.random.fold_in(jax.random.key(self.adapter_seed), number),
-                self.adaptation.ranks[path],
-                self.adaptation.scales[path],
-                embedding=self.parameters[path].kind == "embedding",
+                self.adaptation.ranks[path][every_expert],
+                self.adaptation.scales[path][every_expert],
+                embedding=parameter.kind == "embedding",
                 gaussian=self.adapter_keys.peft_init_lora_weights == "gaussian",
                 dora=self.adapter_keys.peft_use_dora,
                 dropout=self.adapter_keys.lora_dropout,
                 dtype=self.model.param_dtype,
             )
+            if (holder := self._holder_of_a(path)) != path:
+                lora = FusedLoraWeight(
+                    ABSENT, ABSENT, lora.b, lora.scale, first=matrix_name(holder)
+                )
             keep_zeros = jnp.asarray(self.sparse[path]) if path in self.sparse else None
             adapters[path] = dataclasses.replace(lora, w=ABSENT, keep_zeros=keep_zeros)
         for path, ids in self.adaptation.tokens.items():
@@ -133,6 +140,13 @@ class ModelSpec:
             tokens = train_tokens(base_of(path), ids, vocabulary_axis, self.model.param_dtype)
             adapters[path] = dataclasses.replace(tokens, w=ABSENT)
         return adapters
+
+    def _holder_of_a(self, path: str) -> str:
+        """Returns the weight that holds this one's `a`. The experts' up uses their gate's."""
+        parameter = self.parameters[path]
+        if not parameter.experts:
+            return path
+        return expert_tensor(parameter, self.parameters).parts[0].path
 
     def adapter_size(self, path: str) -> int:
         """Counts the trained values in the adapter on one weight."""
@@ -143,9 +157,11 @@ class ModelSpec:
         if path not in self.adaptation.ranks:
             return 0
         ranks = self.adaptation.ranks[path]
-        inputs, outputs = self.parameters[path].shape[-2:]
+        parameter = self.parameters[path]
+        inputs, outputs = parameter.shape[-2:]
+        per_rank = outputs + (inputs if self._holder_of_a(path) == path else 0)
         magnitudes = np.count_nonzero(ranks) * outputs if self.adapter_keys.peft_use_dora else 0
-        return int(ranks.sum() * (inputs + outputs) + magnitudes)
+        return int(ranks.sum() * per_rank * (parameter.experts or 1) + magnitudes)
 
     @property
     def parameter_counts(self) -> ParameterCounts:

@@ -70,7 +70,11 @@ def _adapter_faults(config: "RunConfig") -> Iterator[str]:
     elif config.lora_model_dir is None:
         if config.lora_r is None or config.lora_alpha is None:
             yield "An adapter needs lora_r and lora_alpha (16 and 32 are usual), or lora_model_dir."
-        if not config.lora_target_modules and not config.lora_target_linear:
-            yield "An adapter needs lora_target_modules, or lora_target_linear: true."
+        has_names = config.lora_target_modules or config.lora_target_parameters
+        if not has_names and not config.lora_target_linear:
+            yield (
+                "An adapter needs lora_target_modules, or lora_target_linear: true, or "
+                "lora_target_parameters."
+            )
     if config.adapter == "qlora" and config.load_in_8bit:
         yield "adapter: qlora means 4 bits. For load_in_8bit, set adapter: lora."

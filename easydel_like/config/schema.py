@@ -160,6 +160,9 @@ class AdapterKeys(Section):
     name."""
     lora_target_linear: Fixed[bool] = False
     """Adapt every linear layer but the output head."""
+    lora_target_parameters: Fixed[list[str]] = []
+    """The experts' tensors and the routers to adapt, by the endings of their names, such as
+    `[experts.gate_up_proj, experts.down_proj]`."""
     lora_exclude_modules: Fixed[list[str] | str | None] = None
     """Modules to leave out, written like `lora_target_modules`."""
     lora_modules_to_save: Fixed[list[str]] = []

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from easydel_core.lora import ABSENT, Adapter, Weight, as_array
+from easydel_core.lora import ABSENT, Adapter, Weight, as_array, with_shared_factors
 from easydel_like.console import log, progress
 from easydel_like.hub.loading import Form
 from easydel_like.hub.weights import WeightSource
@@ -42,6 +42,7 @@ def model_tensors(
     Frozen weights come from `base` again: on the devices they may be rounded, or not loaded at all.
     Buffers keep the dtype that they have there. `mappings` are the family's.
     """
+    weights = with_shared_factors(weights)
     roundings: list[_Rounding] = []
 
     def tensor(parameter: Parameter, layer: int | None) -> jax.Array:

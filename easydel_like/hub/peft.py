@@ -13,24 +13,29 @@ from easydel_core.errors import UserError, some_of
 from easydel_core.lora import LoraWeight, Weight
 from easydel_core.token_rows import TrainableTokens
 from easydel_like.config.schema import AdapterKeys
+from easydel_like.hub import peft_experts
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tensors import StoredTensor, list_tensors
 from easydel_like.hub.weights import TIED_HEAD, WeightSource
-from easydel_like.models.adapter import Adaptation
+from easydel_like.models.adapter import Adaptation, reaches_experts, targets_all_linear
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
+from easydel_like.models.peft_names import ExpertTensor, expert_tensor, in_peft
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
+# Around a whole weight. Before a factor, `base_layer` tells the experts' tensors apart.
+WRAPPER = re.compile(r"(\.token_adapter)?\.base_layer\.(?!lora_)")
 # PEFT's name for each of our keys.
 KEYS = {
     "r": "lora_r",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
     "target_modules": "lora_target_modules",
+    "target_parameters": "lora_target_parameters",
     "exclude_modules": "lora_exclude_modules",
     "modules_to_save": "lora_modules_to_save",
     "rank_pattern": "lora_rank_pattern",
@@ -92,25 +97,35 @@ def peft_config(
     adapted = [
         parameters[path].module(layer)
         for path in adaptation.ranks
+        if path not in adaptation.by_parameter
         for layer in parameters[path].layers
         if adaptation.rank(parameters[path], layer)
     ]
-    if keys.lora_target_linear or keys.lora_target_modules == "all-linear":
+    if targets_all_linear(keys):
         endings = {module.rpartition(".")[2] for module in adapted}
         listed = keys.lora_target_modules if isinstance(keys.lora_target_modules, list) else []
         fields["target_modules"] = sorted({*endings, *listed})
-    if model.decoder_module != "model":  # the vision tower has modules of the same names
-        fields["target_modules"] = [_in_peft(module, model) for module in adapted]
+    has_towers = model.decoder_module != "model"  # whose modules have the same names
+    if has_towers or _could_widen(fields["target_modules"], parameters):
+        fields["target_modules"] = [in_peft(module, model) for module in adapted]
         fields["exclude_modules"] = None
         fields["layers_to_transform"] = None
     fields["inference_mode"] = True
     fields["fan_in_fan_out"] = model.stores_inputs_first
     # Older versions of PEFT refuse fields that they do not know.
-    return {name: value for name, value in fields.items() if value or name == "layers_to_transform"}
+    kept = {name: value for name, value in fields.items() if value or name == "layers_to_transform"}
+    return kept | {"target_modules": fields["target_modules"] or []}  # None would mean a default
 
 
-def _in_peft(name: str, model: PretrainedConfig) -> str:
-    return model.decoder_module + name.removeprefix("model") if name.startswith("model.") else name
+def _could_widen(targets: list[str] | str | None, parameters: Mapping[str, Parameter]) -> bool:
+    """Returns whether PEFT might adapt more than these targets did here.
+
+    For some models with experts, it extends a name such as `gate_proj` to the experts, and cuts
+    what a regular expression matches down to such names. It takes whole names as they are.
+    """
+    if isinstance(targets, str):
+        return any(parameter.experts for parameter in parameters.values())
+    return reaches_experts(targets, parameters.values())
 
 
 def _from_peft(name: str, model: PretrainedConfig) -> str | None:
@@ -163,7 +178,7 @@ class StoredAdapter:
         """Returns its tensors, by the names that the model gives its modules."""
         tensors = {}
         for key, tensor in list_tensors([self._files.require(WEIGHTS)]).items():
-            unwrapped = re.sub(r"(\.token_adapter)?\.base_layer\.", ".", key.removeprefix(PREFIX))
+            unwrapped = WRAPPER.sub(".", key.removeprefix(PREFIX))
             if (name := model.standard_name(unwrapped)) is not None:
                 name = name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
                 tensors[name] = tensor
@@ -184,11 +199,14 @@ class StoredAdapter:
         unread = _UnreadTensors(self.name, self.tensors(model))
         factors: dict[str, np.ndarray] = {}
         for path in adaptation.ranks:
-            factors |= self._read_factors(unread, parameters[path], adaptation)
+            if not parameters[path].experts:
+                factors |= self._read_factors(unread, parameters[path], adaptation)
+        for tensor in _adapted_experts(adaptation, parameters):
+            factors |= peft_experts.read_factors(tensor, unread.read, adaptation, model)
         width = parameters[EMBEDDINGS].shape[1]
         for path, ids in adaptation.tokens.items():
             name = tensor_name(parameters[path], "rows", None)
-            factors[f"{path}/rows"] = unread.take(name, (len(ids), width)).read()
+            factors[f"{path}/rows"] = unread.read(name, (len(ids), width))
 
         replaced = {}
         for path, parameter in parameters.items():
@@ -224,7 +242,7 @@ class StoredAdapter:
                 if rank := adaptation.rank(parameter, layer):
                     part = parameter.piece_of(stacked, layer)[_used(field, rank)]
                     name = tensor_name(parameter, field, layer)
-                    part[...] = unread.take(name, part.T.shape).read().T
+                    part[...] = unread.read(name, part.T.shape).T
             factors[f"{parameter.path}/{field}"] = stacked
         return factors
 
@@ -248,6 +266,17 @@ class _UnreadTensors(NamedTuple):
             )
         return self.tensors.pop(name)
 
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return self.take(name, shape).read()
+
+
+def _adapted_experts(
+    adaptation: Adaptation, parameters: Mapping[str, Parameter]
+) -> list[ExpertTensor]:
+    """Returns each of the experts' adapted tensors once."""
+    adapted = (parameters[path] for path in adaptation.ranks)
+    return list(dict.fromkeys(expert_tensor(x, parameters) for x in adapted if x.experts))
+
 
 def adapter_tensors(
     weights: Mapping[str, Weight],
@@ -256,13 +285,16 @@ def adapter_tensors(
     model: PretrainedConfig,
 ) -> Iterator[tuple[str, jax.Array]]:
     """Yields the trained tensors of `adapter_model.safetensors`."""
+    for experts in _adapted_experts(adaptation, parameters):
+        for name, tensor in peft_experts.stored_factors(experts, weights, adaptation, model):
+            yield PREFIX + in_peft(name, model), tensor
     for path, parameter in parameters.items():
-        if not adaptation.trains(path):
+        if not adaptation.trains(path) or (parameter.experts and path in adaptation.ranks):
             continue
         for layer in parameter.layers:
             rank = adaptation.rank(parameter, layer)
             for field, tensor in _trained_fields(parameter, weights[path], layer, rank).items():
-                yield PREFIX + _in_peft(tensor_name(parameter, field, layer), model), tensor
+                yield PREFIX + in_peft(tensor_name(parameter, field, layer), model), tensor
                 if not field and path == EMBEDDINGS and HEAD not in parameters:
                     yield PREFIX + TIED_HEAD, tensor
 
@@ -303,7 +335,7 @@ def carried_tensors(
         parameter = base.parameters[path]
         for layer in parameter.layers:
             piece = base.piece(path, layer, mesh)
-            module = _in_peft(parameter.module(layer), model)
+            module = in_peft(parameter.module(layer), model)
             name = f"{PREFIX}{module}{wrapper_of(path)}.{parameter.stored_as}"
             yield name, piece.mT if parameter.transposed else piece
             if path == EMBEDDINGS and HEAD not in base.parameters:

@@ -1,7 +1,7 @@
 """The devices' metrics as plain floats under readable names."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from easydel_core.errors import UserError
 from easydel_like.hub.peft import tensor_name
+from easydel_like.hub.peft_experts import factor_name
+from easydel_like.models.declaration import Parameter
 from easydel_like.models.parameters import owner
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metric_names import TRAINER_METRICS, is_per_tensor
@@ -18,6 +20,8 @@ from easydel_like.step.flops import FlopCounter
 from easydel_like.step.forward import Totals, loss_terms
 from easydel_like.step.job import Job
 from easydel_like.step.train_step import StepMetrics
+
+Join = Callable[[float, float], float]
 
 
 def totals_record(job: Job, totals: Totals) -> Record:
@@ -72,7 +76,10 @@ class Recorder:
         record |= self._per_tensor("grad_norm/{}", metrics.tensor_norms)
         for name, value in metrics.optimizer_metrics.items():
             if name.startswith("step_"):
-                record |= self._per_tensor("optim/step/{}." + name.removeprefix("step_"), value)
+                template = "optim/step/{}." + name.removeprefix("step_")
+                record |= self._per_tensor(
+                    template, value, max if name == "step_max" else math.hypot
+                )
             else:
                 record[f"optim/{name}"] = float(value)
         return record
@@ -100,17 +107,29 @@ class Recorder:
             if spec.adaptation and parameter.path in spec.adaptation.ranks:
                 layers = [layer for layer in layers if spec.adaptation.rank(parameter, layer)]
             tensors[array] = [
-                _NamedTensor(parameter.place(layer) or 0, tensor_name(parameter, field, layer))
+                _NamedTensor(parameter.place(layer) or 0, self._name(parameter, field, layer))
                 for layer in layers
             ]
         return tensors
 
-    def _per_tensor(self, template: str, values: Mapping[str, ArrayLike]) -> Record:
-        record: Record = {}
+    def _name(self, parameter: Parameter, field: str, layer: int | None) -> str:
+        adaptation = self._job.spec.adaptation
+        if adaptation and field and parameter.experts:
+            return factor_name(parameter, field, layer, adaptation)
+        return tensor_name(parameter, field, layer)
+
+    def _per_tensor(
+        self, template: str, values: Mapping[str, ArrayLike], join: Join = math.hypot
+    ) -> Record:
+        """Names each tensor's figure. `join` serves the experts' B, which is two arrays here."""
+        figures: dict[str, float] = {}
         for array, tensors in self._tensors_in.items():
             per_layer = np.atleast_1d(values[array]).tolist()
-            record |= {template.format(tensor.name): per_layer[tensor.place] for tensor in tensors}
-        return record
+            for tensor in tensors:
+                key = template.format(tensor.name)
+                figure = per_layer[tensor.place]
+                figures[key] = join(figures[key], figure) if key in figures else figure
+        return dict(figures)
 
 
 def _float(scalar: ArrayLike) -> float:

@@ -57,7 +57,7 @@ def test_settings_that_cannot_be_met_are_refused(tmp_path, keys, message):
     "option",
     [
         {"bias": "all"},
-        {"target_parameters": ["w"]},
+        {"layer_replication": [[0, 1]]},
         {"init_lora_weights": "pissa"},
         {"peft_type": "IA3"},
     ],

@@ -239,7 +239,7 @@ _UnusedLoraFields: Any = unused_fields(
     dict.fromkeys(
         """
         base_model_name_or_path revision inference_mode fan_in_fan_out layers_pattern lora_bias
-        loftq_config eva_config corda_config megatron_config target_parameters layer_replication
+        loftq_config eva_config corda_config megatron_config layer_replication
         use_qalora alora_invocation_tokens
         """.split()  # noqa: SIM905
     )
@@ -269,6 +269,8 @@ class LoraConfig(CheckedKeywords, _UnusedLoraFields):
       ensure_weight_tying: Whether tied embeddings stay one tensor when they are trained.
       trainable_token_indices: The token ids whose embeddings are trained. By default they are the
         added tokens in the data that the base model never learnt, and `[]` trains none.
+      target_parameters: The experts' tensors and the routers to adapt, such as
+        "experts.down_proj". Give `target_modules=[]` to adapt nothing else.
 
     Example:
       >>> peft_config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
@@ -290,3 +292,4 @@ class LoraConfig(CheckedKeywords, _UnusedLoraFields):
     init_lora_weights: bool | str = True
     ensure_weight_tying: bool = False
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    target_parameters: list[str] | None = None

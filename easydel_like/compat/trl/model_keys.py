@@ -14,7 +14,12 @@ from easydel_like.models.config import PretrainedConfig
 
 # PEFT's targets when a LoraConfig names none.
 USUAL_TARGETS = ["q_proj", "v_proj"]
-FAMILY_TARGETS = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"]}
+FAMILY_TARGETS = {
+    "gpt2": ["c_attn"],
+    "phi3": ["qkv_proj"],
+    "nemotron_h": ["q_proj", "k_proj", "v_proj", "o_proj"],
+}
+EXPERTS_WITH_TARGETS = ("mixtral", "gemma4", "nemotron_h")  # for other experts, PEFT has none
 # Keys of `model_init_kwargs`.
 LOADING_NO_EFFECT = (
     "attn_implementation",
@@ -117,9 +122,17 @@ def _lora_keys(peft_config: LoraConfig, model: PretrainedConfig) -> Keys:
         with refusals.collecting():
             peft.keys_from_peft({name: value}, "peft_config")
     refusals.raise_all()
-    if not fields.get("target_modules"):
+    if not fields.get("target_modules") and not _adapts_only_parameters(fields, model):
         fields["target_modules"] = FAMILY_TARGETS.get(model.model_type, USUAL_TARGETS)
     return {"adapter": "lora"} | peft.keys_from_peft(fields, "peft_config")
+
+
+def _adapts_only_parameters(fields: Keys, model: PretrainedConfig) -> bool:
+    """Returns whether PEFT would add no modules of its own choice to `target_parameters`."""
+    wants_default = (
+        fields.get("target_modules") is None and model.model_type in EXPERTS_WITH_TARGETS
+    )
+    return bool(fields.get("target_parameters")) and not wants_default
 
 
 def _quantization_keys(
