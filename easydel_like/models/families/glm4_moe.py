@@ -31,9 +31,8 @@ class Glm4MoeConfig(SigmoidMixtureConfig):
     }
 
     def architecture(self) -> Architecture:
-        qk_norm = "head" if self.use_qk_norm else None
-        arch = replace(super().architecture(), qk_norm=qk_norm, output_bias=False)
-        return self.with_experts(arch)
+        arch = replace(super().architecture(), output_bias=False)
+        return self.with_experts(replace(arch, qk_norm="head" if self.use_qk_norm else None))
 
     def rope_fields(self) -> dict[str, Any]:
         return {"partial_rotary_factor": self.partial_rotary_factor} | super().rope_fields()
