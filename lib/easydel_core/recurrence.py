@@ -25,11 +25,19 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from easydel_core.kernels import delta_rule
+from easydel_core.kernels.chunks import (
+    CHUNK,
+    FORGET,
+    Decay,
+    Square,
+    below_diagonal,
+    decay_between,
+    invert,
+    matmul,
+)
 from easydel_core.mesh import IN_USE, layout, open_axes, pad_axis, per_device
 
-CHUNK = 128  # the width of a TPU's matrix unit
-FORGET = -128.0  # a log decay whose exponential is exactly 0 in float32
-GRID = 2.0**-9  # float32 adds up to 256 multiples of this, none below FORGET, without rounding
 INVERSE = "chunk_inverse"  # the name of a chunk's inverted matrix to a recomputation policy
 
 State = Float[Array, "batch heads key_dim value_dim"]
@@ -38,7 +46,6 @@ Values = Float[Array, "batch length heads value_dim"]
 PerHead = Float[Array, "batch length heads"]
 GroupedState = Float[Array, "batch groups members key_dim value_dim"]
 ChunkValues = Float[Array, "batch groups members chunk value_dim"]
-Square = Float[Array, "batch groups members chunk chunk"]
 
 
 def linear_recurrence(
@@ -51,6 +58,7 @@ def linear_recurrence(
     rate: PerHead | None = None,
     state: State | None = None,
     chunk: int = CHUNK,
+    pallas: bool = False,
 ) -> tuple[Values, State]:
     """Runs the recurrence at the top of this module along each row.
 
@@ -64,12 +72,13 @@ def linear_recurrence(
         position: Each token's place in its example. The state is emptied where it is 0.
         rate: The delta rule's step size. Without it, values are added as they are.
         state: The state before these tokens. By default it is empty.
-        chunk: How many tokens are done at once, up to 256. It changes only the rounding.
+        chunk: How many tokens XLA does at once, up to 256. It changes only the rounding.
+        pallas: Whether the delta rule runs as a Pallas kernel, which is interpreted off a TPU.
 
     Returns:
         The outputs, in the dtype of `values`, and the state after the last token.
     """
-    batch, _, heads, value_dim = values.shape
+    batch, length, heads, value_dim = values.shape
     if state is None:
         state = jnp.zeros((batch, heads, keys.shape[-1], value_dim), jnp.float32)
     log_decay = jnp.maximum(log_decay.astype(jnp.float32), FORGET)
@@ -86,7 +95,9 @@ def linear_recurrence(
     (row_axes,) = layout((batch,), ("batch",))
     of_tokens = PartitionSpec(row_axes, None, tuple(head_axes) or None)
     of_state = PartitionSpec(row_axes, tuple(head_axes) or None)
-    run = per_device(partial(_on_one_device, chunk), (of_state, of_tokens), (of_tokens, of_state))
+    uses_kernel = pallas and rate is not None and length > 1
+    local = _with_pallas if uses_kernel else partial(_with_xla, chunk)
+    run = per_device(local, (of_state, of_tokens), (of_tokens, of_state))
     return run(state, _Inputs(queries, keys, values, log_decay, rate))
 
 
@@ -111,7 +122,11 @@ class _Inputs(NamedTuple):
     rate: jax.Array | None
 
 
-def _on_one_device(chunk: int, state: State, inputs: _Inputs) -> tuple[Values, State]:
+def _with_pallas(state: State, inputs: _Inputs) -> tuple[Values, State]:
+    return delta_rule.gated_delta_rule(**inputs._asdict(), state=state)
+
+
+def _with_xla(chunk: int, state: State, inputs: _Inputs) -> tuple[Values, State]:
     batch, length, heads, value_dim = inputs.values.shape
     groups = inputs.keys.shape[2]
     chunk = min(chunk, length)
@@ -156,90 +171,32 @@ def _one_token(state: GroupedState, token: _Inputs) -> tuple[GroupedState, Chunk
 def _one_chunk(state: GroupedState, tokens: _Inputs) -> tuple[GroupedState, ChunkValues]:
     """Returns the state after a chunk, and the chunk's outputs."""
     dtype = tokens.values.dtype
-    decay = _decay_within(tokens.log_decay)
+    decay = Decay.of(tokens.log_decay)
+    between = decay_between(_differences(decay.coarse) + _differences(decay.fine))
 
     def read(vectors: jax.Array) -> ChunkValues:
         """What the state from before the chunk answers, once it has decayed to each token."""
-        return decay.from_start[..., None] * _matmul("bgik,bgmkv->bgmiv", vectors, state, dtype)
+        return decay.from_start[..., None] * matmul("bgik,bgmkv->bgmiv", vectors, state, dtype)
 
     def overlap(vectors: jax.Array) -> Square:
         """How much of what token j wrote is in the answer to token i's vector."""
-        return decay.between * _matmul("bgik,bgjk->bgij", vectors, tokens.keys, dtype)[:, :, None]
+        return between * matmul("bgik,bgjk->bgij", vectors, tokens.keys, dtype)[:, :, None]
 
     written = tokens.values
     if tokens.rate is not None:
         # What a token writes depends on what the earlier ones wrote: a triangular system.
         rate = tokens.rate[..., None]
         errors = rate * (tokens.values - read(tokens.keys))
-        written = _solve(jnp.tril(rate * overlap(tokens.keys), -1), errors, dtype)
+        written = _solve(below_diagonal(rate * overlap(tokens.keys)), errors, dtype)
 
-    within = _matmul("bgmij,bgmjv->bgmiv", overlap(tokens.queries), written, dtype)
+    within = matmul("bgmij,bgmjv->bgmiv", overlap(tokens.queries), written, dtype)
     outputs = read(tokens.queries) + within
-    added = _matmul("bgjk,bgmjv->bgmkv", tokens.keys, decay.to_end[..., None] * written, dtype)
+    added = matmul("bgjk,bgmjv->bgmkv", tokens.keys, decay.to_end[..., None] * written, dtype)
     return decay.from_start[..., -1, None, None] * state + added, outputs.astype(dtype)
 
 
-class _Decay(NamedTuple):
-    """The share of the state that is left between two places in a chunk."""
-
-    from_start: Float[Array, "batch groups members chunk"]  # from before the chunk to token i
-    between: Square  # from token j to token i, and 0 if j comes later
-    to_end: Float[Array, "batch groups members chunk"]  # from token j to the last token
-
-
-def _decay_within(log_decay: Float[Array, "batch groups members chunk"]) -> _Decay:
-    """Exponentiates only sums of log decays, which are at most 0, so nothing overflows.
-
-    Each sum is a difference of two running totals. After strong decay those are large, and their
-    difference would lose its low bits. So a coarse part, which adds up exactly, is totalled apart
-    from the small remainder.
-    """
-    rounded = lax.stop_gradient(jnp.round(log_decay / GRID) * GRID)
-    coarse = jnp.cumsum(rounded, axis=-1)
-    fine = jnp.cumsum(log_decay - rounded, axis=-1)
-
-    def differences(totals: jax.Array) -> Square:
-        return totals[..., :, None] - totals[..., None, :]
-
-    size = log_decay.shape[-1]
-    is_earlier = jnp.tri(size, k=-1, dtype=bool)
-    on_diagonal = jnp.where(jnp.eye(size, dtype=bool), 0.0, FORGET)
-    between = jnp.where(is_earlier, differences(coarse) + differences(fine), on_diagonal)
-    to_end = (coarse[..., -1:] - coarse) + (fine[..., -1:] - fine)
-    return _Decay(jnp.exp(coarse + fine), jnp.exp(between), jnp.exp(to_end))
-
-
-def _matmul(subscripts: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Multiplies in `dtype` and sums in float32. The precision also holds for its gradients."""
-    return jnp.einsum(
-        subscripts,
-        a.astype(dtype),
-        b.astype(dtype),
-        precision="highest" if jnp.dtype(dtype) == jnp.float32 else "default",
-        preferred_element_type=jnp.float32,
-    )
-
-
-def _inverse(lower: Square, dtype: DTypeLike) -> Square:
-    """Returns the inverse of `I + lower`, for a strictly lower triangular matrix.
-
-    It inverts the diagonal blocks, and doubles their size in each round: the inverse of
-    [[P, 0], [C, Q]] has -inv(Q) @ C @ inv(P) in its corner. The power series of the inverse
-    would not do: when a chunk's keys are alike, it has huge terms that cancel.
-    """
-    size = lower.shape[-1]
-    places = jnp.arange(size)
-
-    def corners(block: int) -> Square:
-        is_in_corner = (places[:, None] // block) ^ (places // block) == 1
-        return jnp.where(is_in_corner, lower, 0)
-
-    lower = lower.astype(dtype)
-    inverse = jnp.eye(size, dtype=dtype) - corners(1)
-    for doublings in range(1, (size - 1).bit_length()):
-        right = _matmul("...ij,...jk->...ik", corners(2**doublings), inverse, dtype)
-        inverse -= _matmul("...ij,...jk->...ik", inverse, right, dtype).astype(dtype)
-    return inverse
+def _differences(totals: Float[Array, "*heads chunk"]) -> Square:
+    return totals[..., :, None] - totals[..., None, :]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -251,8 +208,8 @@ def _solve(lower: Square, targets: ChunkValues, dtype: DTypeLike) -> ChunkValues
 def _solve_forward(
     lower: Square, targets: ChunkValues, dtype: DTypeLike
 ) -> tuple[ChunkValues, tuple[Square, ChunkValues]]:
-    inverse = checkpoint_name(_inverse(lower, dtype), INVERSE)
-    x = _matmul("...ij,...jv->...iv", inverse, targets, dtype)
+    inverse = checkpoint_name(invert(lower, dtype), INVERSE)
+    x = matmul("...ij,...jv->...iv", inverse, targets, dtype)
     return x, (inverse, x)
 
 
@@ -260,8 +217,8 @@ def _solve_backward(
     dtype: DTypeLike, saved: tuple[Square, ChunkValues], d_x: ChunkValues
 ) -> tuple[Square, ChunkValues]:
     inverse, x = saved
-    d_targets = _matmul("...ij,...iv->...jv", inverse, d_x, dtype)
-    return -_matmul("...iv,...jv->...ij", d_targets, x, dtype), d_targets
+    d_targets = matmul("...ij,...iv->...jv", inverse, d_x, dtype)
+    return -matmul("...iv,...jv->...ij", d_targets, x, dtype), d_targets
 
 
 _solve.defvjp(_solve_forward, _solve_backward)

@@ -54,9 +54,9 @@ def chunked(position, **inputs):
     return linear_recurrence(**inputs, position=position, chunk=CHUNK)
 
 
-def results_and_gradients(function, inputs):
+def results_and_gradients(function, inputs, position=POSITION):
     def run(inputs):
-        results, pullback = jax.vjp(lambda inputs: function(POSITION, **inputs), inputs)
+        results, pullback = jax.vjp(lambda inputs: function(position, **inputs), inputs)
         return results, pullback(jax.tree.map(jnp.cos, results))
 
     return jax.jit(run)(inputs)
@@ -79,6 +79,17 @@ def test_chunks_give_the_outputs_and_gradients_of_one_token_at_a_time(is_delta_r
     with jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)])):
         actual = results_and_gradients(chunked, random_inputs(is_delta_rule))
     assert_close(actual, expected(is_delta_rule))
+
+
+def test_the_pallas_kernel_gives_them_too():
+    position = np.concatenate([np.arange(length) for length in (5, 1, 200, 70)])[None]
+    inputs = random_inputs(True, position.shape)
+
+    def kernel(position, **inputs):
+        return linear_recurrence(**inputs, position=position, pallas=True)
+
+    actual = results_and_gradients(kernel, inputs, position)
+    assert_close(actual, results_and_gradients(token_by_token, inputs, position))
 
 
 @pytest.mark.parametrize("is_delta_rule", [False, True])

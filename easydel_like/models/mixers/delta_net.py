@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from easydel_core.recurrence import Keys, PerHead, linear_recurrence
-from easydel_like.models.execution import Execution
+from easydel_like.models.execution import Execution, pallas_in_words
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.convolution import kept_projections, project_out
 from easydel_like.models.mixers.recurrent import Recurrent, RecurrentCache, into_heads
@@ -52,6 +52,7 @@ class GatedDeltaNet(Recurrent):
             scope.tokens.position,
             rate=jax.nn.sigmoid(inputs.rate_logits.astype(jnp.float32)),
             state=None if cache is None else cache.state,
+            pallas=scope.execution.pallas,
         )
         normed = Norm(eps=self.norm_eps)(scope, "norm", mixed).reshape(inputs.gate.shape)
         gated = normed * jax.nn.silu(inputs.gate.astype(jnp.float32))
@@ -78,7 +79,8 @@ class GatedDeltaNet(Recurrent):
         return kept_projections(width, projected, self.value_width)
 
     def kernel(self, execution: Execution) -> str:
-        return "gated delta rule (chunked XLA)"
+        how = pallas_in_words() if execution.pallas else "chunked XLA"
+        return f"gated delta rule ({how})"
 
 
 @dataclasses.dataclass(frozen=True)
