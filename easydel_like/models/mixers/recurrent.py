@@ -1,11 +1,12 @@
 """What Gated DeltaNet and Mamba-2 have in common: a convolution, and then a decaying state."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -112,6 +113,10 @@ def into_heads(x: Hidden, heads: int) -> Float[Array, "batch length heads depth"
 
 
 def _random_log_speeds(
-    key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32
+    key: jax.Array,
+    shape: Sequence[int],
+    dtype: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> jax.Array:
-    return lax.log(jax.random.uniform(key, shape, dtype, minval=1.0, maxval=16.0))
+    speeds = jax.random.uniform(key, shape, dtype, 1.0, 16.0, out_sharding=out_sharding)
+    return jnp.log(speeds)

@@ -119,6 +119,7 @@ class _Grid:
         def chunk(step: jax.Array) -> jax.Array:
             return chunks - 1 - step if self.is_reversed else step
 
+        block: tuple[int | None, ...]
         if x.ndim == 3:
             block = (None, CHUNK, x.shape[2] // groups)
             return pl.BlockSpec(block, lambda row, group, step: (row, chunk(step), group))
