@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from jaxtyping import PyTree
 
+from easydel_core.errors import UserError
 from easydel_core.experts import RouterLoad
 from easydel_like.models.feed_forward.protocol import FeedForward
 from easydel_like.models.feed_forward.slices import in_slices
@@ -57,7 +58,8 @@ class Block:
         load = None
         if self.mixer is not None:
             y = _normed(self.mixer_input_norm, scope, "input_layernorm", x)
-            y, cache = self.mixer(scope.child(self.mixer.name, own_seeds=False), y, cache)
+            module = scope.child(self.mixer.name, own_seeds=False)
+            y, cache = _pair(self.mixer, self.mixer(module, y, cache), "its cache")
             x += self._finished(self.mixer_output_norm, scope, "attention_output_norm", y)
         if self.feed_forward is not None:
             y = _normed(self.feed_forward_input_norm, scope, "post_attention_layernorm", x)
@@ -67,7 +69,9 @@ class Block:
                 size = scope.execution.scan_mlp_chunk_size
                 y, load = in_slices(self.feed_forward, module, y, size)
             else:
-                y, load = self.feed_forward(module, y)
+                y, load = _pair(
+                    self.feed_forward, self.feed_forward(module, y), "its router's load"
+                )
             x += self._finished(self.feed_forward_output_norm, scope, "mlp_output_norm", y)
         return BlockOutput(x, cache, load)
 
@@ -98,6 +102,16 @@ class Block:
             is_result = value.is_result and self.feed_forward_output_norm is None
             kept = kept | {name: value._replace(is_result=is_result)}
         return kept
+
+
+def _pair(part: object, result: tuple[Hidden, PyTree], second: str) -> tuple[Hidden, PyTree]:
+    """Refuses a bare array, which a batch of two rows would otherwise unpack without an error."""
+    if not isinstance(result, tuple):
+        raise UserError(
+            f"{type(part).__name__} must return a pair: its result and {second}. "
+            "If it has none, return `y, None`."
+        )
+    return result
 
 
 def _normed(norm: Norm | None, scope: Scope, name: str, x: Hidden) -> Hidden:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from easydel_core.experts import RouterLoad
-from easydel_core.kernels.blockwise import capped
+from easydel_core.kernels.common import capped
 from easydel_core.lora import Weight
 from easydel_core.projection import as_one_matmul, lookup
 from easydel_core.token_rows import TrainableTokens

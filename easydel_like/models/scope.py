@@ -18,6 +18,7 @@ from easydel_like.models.execution import Execution
 from easydel_like.models.tokens import Tokens
 
 Hidden = Float[Array, "batch length width"]
+WEIGHT_AXES = ("embed", "heads", "mlp", "experts", "vocab", "table")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Scope:
     Example:
         >>> def gated(scope, x):
         ...     gate = scope.linear("gate_proj", x, x.shape[-1])
-        ...     return x * jax.nn.sigmoid(gate) * scope.weight("gain", x.shape[-1:])
+        ...     gain = scope.weight("gain", x.shape[-1:], init=jax.nn.initializers.ones)
+        ...     return x * jax.nn.sigmoid(gate) * gain
     """
 
     tokens: Tokens
@@ -94,7 +96,8 @@ class Scope:
             role: What it is for.
             axes: A logical axis or None for each dimension. "heads" and "mlp" are split over `tp`,
                 and "embed" and "experts" over `fsdp`. By default it is replicated.
-            init: Draws it for a model made from a config. By default it is normal.
+            init: Draws it for a model made from a config, as `jax.nn.initializers.ones` does. By
+                default it is normal, near 0.
             trained: False makes it a buffer: loaded, held in float32, exported and never trained.
             stored_as: The last part of its name in a checkpoint. By default it is `name`.
             transposed: Whether a checkpoint has its last two axes swapped.
@@ -114,6 +117,10 @@ class Scope:
         axes = axes or (None,) * len(shape)
         if len(axes) != len(shape):
             raise UserError(f"{path} has the shape {shape} and the axes {axes}. Give one for each.")
+        if unknown := [axis for axis in axes if axis not in (None, *WEIGHT_AXES)]:
+            raise UserError(
+                f"{path} has the axis {unknown[0]!r}. Use None or one of {WEIGHT_AXES}."
+            )
         is_stacked = bool(self._layer_numbers)
         parameter = Parameter(
             path=path,

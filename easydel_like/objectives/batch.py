@@ -1,6 +1,7 @@
 """A batch as an objective sees it."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import jax
@@ -12,6 +13,23 @@ from easydel_core.errors import UserError, did_you_mean
 from easydel_like.models.tokens import Tokens
 
 SHORTEST_SEQUENCE = 2  # a token, and one to predict
+
+
+@jax.tree_util.register_pytree_node_class
+class Numbers(dict[str, Array]):
+    """A dict of the groups' numbers that says where a missing one has to come from."""
+
+    def __missing__(self, name: str) -> Array:
+        hint = did_you_mean(name, self) or " Return it in a Group from the objective's examples."
+        raise UserError(f"The groups have no number {name!r}.{hint}")
+
+    def tree_flatten(self) -> tuple[list[Array], tuple[str, ...]]:
+        names = tuple(sorted(self))
+        return [self[name] for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], arrays: Iterable[Array]) -> "Numbers":
+        return cls(zip(names, arrays, strict=True))
 
 
 @struct.dataclass
@@ -72,9 +90,6 @@ class TokenBatch:
         Args:
           name: Its key in `Group.numbers`.
         """
-        if name not in self.numbers:
-            hint = did_you_mean(name, self.numbers) or " Return it from the objective's examples."
-            raise UserError(f"The groups have no number {name!r}.{hint}")
         is_first = self.tokens.position == 0
         return self.sum_per_sequence(self.numbers[name] * is_first)[..., 0]
 

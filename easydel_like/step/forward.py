@@ -19,7 +19,7 @@ from easydel_like.assembly.spec import ModelSpec
 from easydel_like.data import Batch
 from easydel_like.models.architecture import allows_reordering, mixing_flops
 from easydel_like.models.tokens import Tokens
-from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.batch import Numbers, TokenBatch
 from easydel_like.objectives.models import BoundModel, Models
 from easydel_like.objectives.protocol import Mean
 from easydel_like.step.job import Job
@@ -56,7 +56,7 @@ def token_batch(
         seeds = noise.fold(row_seeds[:, None], jnp.arange(length))
     tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
-    rows = TokenBatch(tokens, targets, mask, flat.segment_ids, dict(flat.numbers), group_size)
+    rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.numbers), group_size)
     is_ring = spec.model.config.execution.attention_kernel(False).mechanism == "ring"
     if is_ring and allows_reordering(spec.arch):
         order = balanced_order(length, shards_of("length"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from easydel_core.errors import UserError
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.resolving import without_master_weights
 from easydel_like.config import RunConfig, load_config
@@ -42,6 +43,11 @@ def train(
     Example:
       >>> result = easydel_like.train("job.yaml", learning_rate=1e-4)
     """
+    if objects := [name for name in ("model", "params", "tokenizer") if name in keys]:
+        raise UserError(
+            f"train takes no {objects[0]}. To give objects in place of base_model's files, use "
+            "easydel_like.Trainer(config, model=, params=, tokenizer=).train()."
+        )
     return Trainer(load_config(config, **keys), callbacks=callbacks, objective=objective).train()
 
 

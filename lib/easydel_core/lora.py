@@ -53,6 +53,7 @@ class LoraWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the base weight."""
         return self.w.shape
 
     def delta(self, base: Matrix) -> Matrix:

@@ -113,12 +113,26 @@ class Secretive(Attention):
     shares = ()
 
 
+@dataclasses.dataclass(frozen=True)
+class Unpaired(FeedForward):
+    def __call__(self, scope, x):
+        return x
+
+
+@dataclasses.dataclass(frozen=True)
+class OddAxis(FeedForward):
+    def __call__(self, scope, x):
+        return scope.linear("up_proj", x, x.shape[-1], axes=("embed", "hidden")), None
+
+
 @pytest.mark.parametrize(
     ("blocks", "cause"),
     [
         (LLAMA.blocks[:1], "blocks has 1 entries"),
         ([Block(None, Unfrozen())] * 2, "Unfrozen must be .*frozen=True"),
         ([Block(Secretive(2, 2, 8, shared_as="keys"), None)] * 2, "keys.*shares"),
+        ([Block(None, Unpaired())] * 2, "Unpaired must return a pair"),
+        ([Block(None, OddAxis())] * 2, "up_proj/kernel has the axis 'hidden'. Use None or"),
     ],
 )
 def test_a_description_that_cannot_work_is_refused(blocks, cause):
