@@ -61,5 +61,7 @@ def export(
     with exporting_to(folder, assembly.config, files, None, overwrite=overwrite_output_dir):
         storage.probe(folder)
         weights = exporting.load_for_export(assembly, opened.trained, merge=merge)
-        exporting.export(assembly, weights, folder, merge=merge, step=opened.step)
+        exporting.export(
+            assembly, weights, folder, merge=merge, step=opened.step, objective=opened.objective
+        )
     log.info("Saved the %s to %s.", "adapter" if is_adapter else "model", folder)

@@ -67,6 +67,12 @@ def register_family(family: type["PretrainedConfig"]) -> type["PretrainedConfig"
     return family
 
 
+def is_built_in(config: "PretrainedConfig") -> bool:
+    """Says whether this library defines the family, and so transformers knows it too."""
+    family = FAMILIES.get(config.model_type, type(config))
+    return family.__module__.startswith("easydel_like.")
+
+
 def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
     """Reads the contents of a `config.json`, as transformers 4 or 5 writes it."""
     model_type = str(fields.get("model_type"))
@@ -74,7 +80,8 @@ def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
         raise UserError(
             f"The model family {model_type!r} is not supported."
             f"{did_you_mean(model_type, FAMILIES)} Supported: {', '.join(sorted(FAMILIES))}. "
-            "docs/adding-a-family.md shows how to add one."
+            "If it is your own, import its file first. docs/adding-a-family.md shows how to add "
+            "one."
         )
     # Old checkpoints have a torch switch named gradient_checkpointing.
     own = {name: value for name, value in fields.items() if name not in execution.FIELDS}

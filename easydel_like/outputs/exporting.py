@@ -24,8 +24,10 @@ from easydel_like.hub.merging import model_tensors
 from easydel_like.hub.tokenizer_files import portable
 from easydel_like.hub.writing import NamedTensor, write_folder
 from easydel_like.io.durable import as_json
+from easydel_like.models.config import is_built_in
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.parameters import EMBEDDINGS
+from easydel_like.outputs.manifest import SFT
 from easydel_like.reporting.model_card import model_card
 from easydel_like.runtime.hosts import together
 
@@ -50,6 +52,7 @@ def export(
     *,
     merge: bool = False,
     step: int | None = None,
+    objective: str | None = None,
     results: Mapping[str, float | None] | None = None,
 ) -> None:
     """Writes the adapter, or the whole model if there is no adapter or with `merge`.
@@ -60,6 +63,7 @@ def export(
       folder: Where to write. The caller holds it.
       merge: Whether to merge an adapter into its base.
       step: How far the run had come.
+      objective: The name of what it was trained to minimise, if that is known.
       results: Figures for the model card.
     """
     is_adapter = assembly.spec.adaptation is not None and not merge
@@ -76,6 +80,7 @@ def export(
     files[METADATA_FILE] = as_json(metadata.to_dict())
 
     base = assembly.source.files
+    model_type = assembly.spec.model.config.model_type
     card = model_card(
         assembly.config,
         base.name if base and base.is_hub else None,
@@ -84,6 +89,8 @@ def export(
         is_chat=bool(assembly.assets.is_chat),
         is_multimodal=contents.is_multimodal,
         notes=contents.notes,
+        objective_tag=SFT if objective == SFT else None,
+        own_family=None if is_built_in(assembly.spec.model.config) else model_type,
     )
     write_folder(folder, contents.tensors, files | {CARD: card.encode()})
 

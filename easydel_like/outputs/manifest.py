@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from easydel_like import __version__
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.config import RunConfig
+from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.objectives.sft import SupervisedFineTuning
 from easydel_like.step.train_step import TrainStep
 
@@ -20,18 +21,21 @@ class DataFingerprints(NamedTuple):
     evaluation: str | None  # of what the followed metric is measured on
 
 
+def objective_name(objective: TrainingObjective) -> str:
+    """Returns the name under which checkpoints record an objective."""
+    return SFT if isinstance(objective, SupervisedFineTuning) else type(objective).__qualname__
+
+
 def run_facts(
     config: RunConfig, assembly: Assembly, step: TrainStep, fingerprints: DataFingerprints
 ) -> Manifest:
     """Returns the part of a manifest that is the same in all of a run's checkpoints."""
     source = assembly.source
-    objective = step.job.objective
-    is_sft = isinstance(objective, SupervisedFineTuning)
     carries = source.adapter is not None and source.carried_paths(assembly.spec)
     return {
         "library_version": __version__,
         "config": config.model_dump(mode="json"),
-        "objective": SFT if is_sft else type(objective).__qualname__,
+        "objective": objective_name(step.job.objective),
         "total_steps": step.total_steps,
         "rows_per_update": step.job.rows_per_update,
         "data_fingerprint": fingerprints.training,

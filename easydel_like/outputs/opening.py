@@ -32,7 +32,7 @@ from easydel_like.models.config import PretrainedConfig, config_from_dict
 from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.outputs.checkpoint_folders import MANIFEST, checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import read_assets, read_manifest, restore_trained
-from easydel_like.outputs.manifest import FIRST_RELEASE, Manifest
+from easydel_like.outputs.manifest import FIRST_RELEASE, SFT, Manifest
 from easydel_like.reporting.metrics_file import stream_metrics
 from easydel_like.reporting.runs import RUN_FILE
 from easydel_like.runtime.filesystems import stop_caching_listings
@@ -48,6 +48,7 @@ class OpenedModel(NamedTuple):
     assembly: Assembly
     trained: Tensors | None
     step: int | None  # how far its run had come
+    objective: str | None = None  # only a checkpoint records it
 
     def load(self) -> Weights:
         return self.assembly.load(trained=self.trained)
@@ -162,7 +163,7 @@ def _open_checkpoint(path: epath.Path, overrides: Mapping[str, Any]) -> OpenedMo
         stored_files=files,
     )
     trained = restore_trained(path, manifest, spec.abstract.trained)
-    return OpenedModel(assembly, trained, manifest["step"])
+    return OpenedModel(assembly, trained, manifest["step"], manifest.get("objective", SFT))
 
 
 def _base_files(checkpoint: epath.Path, config: RunConfig) -> ModelFiles | None:

@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import yaml
 
 from easydel_like import __version__
 from easydel_like.config import RunConfig
 
+FIGURES = ("step", "epoch", "loss", "eval_loss", "eval_accuracy")
 # PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
 SNIPPET = """```python
 from transformers import AutoTokenizer, GenerationConfig
@@ -38,6 +40,15 @@ inputs = tokenizer.apply_chat_template(
 TEXT_PROMPT = (
     'inputs = tokenizer("Once upon a time", return_token_type_ids=False, return_tensors="pt")'
 )
+OWN_FAMILY = (
+    "Its family, {}, is defined by its author's own code. Import that code before you open this "
+    "folder with easydel-like. The code below works only if transformers has the family too."
+)
+
+
+def card_figures(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """Picks the figures that a card shows from a run's latest metrics."""
+    return {name: metrics.get(name) for name in FIGURES}
 
 
 def model_card(
@@ -50,6 +61,7 @@ def model_card(
     is_multimodal: bool = False,
     notes: Sequence[str] = (),
     objective_tag: str | None = "sft",
+    own_family: str | None = None,
 ) -> str:
     """Returns the card's Markdown.
 
@@ -62,6 +74,7 @@ def model_card(
       is_multimodal: Whether it loads with its vision tower.
       notes: Further paragraphs.
       objective_tag: The hub's tag for the training method, or None if it has none.
+      own_family: The `model_type`, if the user's own code defines the family.
     """
     library = "peft" if is_adapter else "transformers"
     tags = ["easydel-like"]
@@ -79,6 +92,7 @@ def model_card(
         f"---\n{yaml.safe_dump(metadata)}---",
         f"{kind} {origin}, trained with easydel-like {__version__}.",
         *notes,
+        *([OWN_FAMILY.format(_plain(own_family))] if own_family else []),
         snippet,
     ]
     # With no data, this is an adapter opened for export, and its training is unknown.

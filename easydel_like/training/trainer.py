@@ -32,7 +32,7 @@ from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.outputs import exporting, resume, storage
 from easydel_like.outputs.destination import exporting_to, record_origin
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
-from easydel_like.outputs.manifest import DataFingerprints, Manifest, run_facts
+from easydel_like.outputs.manifest import DataFingerprints, Manifest, objective_name, run_facts
 from easydel_like.outputs.run_folder import ResumePoint, RunFolder
 from easydel_like.planning.advice import advising
 from easydel_like.planning.jobs import with_auto_chosen
@@ -40,6 +40,7 @@ from easydel_like.reporting.callback import Callback, Record, Run
 from easydel_like.reporting.compact_record import CompactRecord
 from easydel_like.reporting.dispatch import Callbacks, checked_callbacks
 from easydel_like.reporting.loggers import configured_loggers
+from easydel_like.reporting.model_card import card_figures
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
@@ -54,8 +55,6 @@ from easydel_like.training.loop import Controls, Loop
 from easydel_like.training.result import TrainResult, latest
 from easydel_like.training.setup import set_up
 from easydel_like.training.token_choice import with_untrained_tokens
-
-CARD_FIGURES = ("step", "epoch", "loss", "eval_loss", "eval_accuracy")
 
 
 class Trainer:
@@ -499,7 +498,8 @@ class Trainer:
                 folder,
                 merge=merge,
                 step=origin.step or None,
-                results={name: figures.get(name) for name in CARD_FIGURES},
+                objective=objective_name(self.job.objective),
+                results=card_figures(figures),
             )
 
 

@@ -102,6 +102,7 @@ def test_its_metrics_are_evaluated_followed_reported_and_bound_to_a_resume(
     np.testing.assert_allclose(figures(result.history), figures(expected[:2]), 1e-4)
     assert result.metrics["eval_loss"] == pytest.approx(float(expected[2]["loss"]), rel=1e-4)
     assert {"wins", "nll", "eval_wins"} <= result.metrics.keys()
+    assert "- sft" not in (tmp_path / "README.md").read_text()
     assert "cross_entropy" not in result.metrics
 
     class Other(Ranking):
@@ -121,6 +122,11 @@ class Unreduced(TrainingObjective):
         return {"loss": Mean(-models.policy(batch).log_probs(), batch.mask.sum())}
 
 
+class Weighted(TrainingObjective):
+    def loss(self, models, batch):
+        return {"loss": Mean(batch.numbers["weight"].sum(), batch.mask.sum())}
+
+
 class Empty(TrainingObjective):
     pass
 
@@ -130,6 +136,7 @@ class Empty(TrainingObjective):
     [
         (Unnormalized(), "weight of 8 in this update, but its normalizers"),
         (Unreduced(), "Mean of two scalars"),
+        (Weighted(), "no number 'weight'. Return it in a Group"),
         (Empty(), "has no loss"),
         (Ranking, r"Give an instance: Ranking\(\)"),
         (lambda logits: 0, "subclass of easydel_like.TrainingObjective"),
@@ -138,3 +145,8 @@ class Empty(TrainingObjective):
 def test_an_objective_that_cannot_be_right_is_refused(keys, tmp_path, objective, message):
     with pytest.raises(UserError, match=message):
         easydel_like.train(job_keys(tmp_path, keys["base_model"]), objective=objective)
+
+
+def test_train_points_to_the_trainer_for_a_model_in_memory():
+    with pytest.raises(UserError, match=r"takes no params.*Trainer\(config"):
+        easydel_like.train({}, params={})
