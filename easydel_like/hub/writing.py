@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
-from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from easydel_core.errors import UserError
@@ -34,7 +33,10 @@ NamedTensor = tuple[TensorNames, jax.Array | np.ndarray]
 
 
 def write_folder(
-    folder: epath.Path, tensors: Iterable[NamedTensor], files: Mapping[str, bytes]
+    folder: epath.Path,
+    tensors: Iterable[NamedTensor],
+    files: Mapping[str, bytes],
+    copied: Iterable[tuple[str, np.ndarray]] = (),
 ) -> None:
     """Writes an export. Every host calls this and joins each gather, and the first one writes.
 
@@ -42,6 +44,7 @@ def write_folder(
       folder: Where to write. Of its files, only those of an earlier export of ours are replaced.
       tensors: The arrays with their names. Only a shard's worth is on the host at a time.
       files: The small files by name.
+      copied: More arrays, which only the first host reads, since they need no gather.
     """
     staging = _Staging(folder, is_adapter=peft.CONFIG in files)
     writer = _FirstHost()
@@ -55,10 +58,14 @@ def write_folder(
             value = array if isinstance(array, np.ndarray) else to_host(array)
             writer.attempt(staging.add, names, value)
             del array, value
+        writer.attempt(staging.add_all, copied)
         writer.attempt(staging.publish, files)
     finally:
         if jax.process_index() == 0:
-            staging.discard()
+            try:
+                staging.discard()
+            except Exception as error:  # raising would leave the other hosts waiting
+                log.warning("%s could not be removed: %s", folder / STAGING, repr(error))
     writer.raise_any_failure(folder)
 
 
@@ -77,7 +84,7 @@ class _FirstHost:
         if jax.process_index() == 0 and self.failure is None:
             try:
                 action(*arguments)
-            except (OSError, SafetensorError, UserError) as error:
+            except Exception as error:  # safetensors and a bucket's client raise their own kinds
                 self.failure = _Failure(str(error), is_refusal=isinstance(error, UserError))
 
     def raise_any_failure(self, folder: epath.Path) -> None:
@@ -144,6 +151,11 @@ class _Staging:
             self._held.update(zip(names, value, strict=True))
         else:
             self._held[names] = value
+
+    def add_all(self, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+        for name, value in tensors:
+            self.make_room(value.nbytes)
+            self.add(name, value)
 
     def _flush(self) -> None:
         self._fingerprints.append(_save(self._held, self._path / str(len(self._shards))))

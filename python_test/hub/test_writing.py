@@ -167,3 +167,13 @@ def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
         name.removeprefix("fake/run/"): content for name, content in objects.items()
     } == contents(tmp_path)
     assert list(objects)[-1] == "fake/run/config.json"
+
+
+def test_a_failed_read_of_a_copied_tensor_is_a_failed_export(tmp_path):
+    def copied():
+        yield "tower", np.ones(3)
+        raise RuntimeError("503")
+
+    with pytest.raises(OSError, match=r"failed \(503\)"):
+        write_folder(epath.Path(tmp_path), tensors().items(), FILES, copied())
+    assert contents(tmp_path) == {}
