@@ -52,6 +52,18 @@ class Assembly:
         config = ResolvedConfig.of(self.config, peft_trainable_token_indices=indices)
         return dataclasses.replace(self, config=config, spec=with_tokens(self.spec, config))
 
+    # These two are kept, so that a run can export after the files that it started from have gone.
+
+    @cached_property
+    def base_dtypes(self) -> Mapping[str, str]:
+        """The dtype that the base stores each weight in, by path."""
+        return self.source.base_dtypes(self.spec)
+
+    @cached_property
+    def carried_paths(self) -> list[str]:
+        """The frozen weights that the starting adapter replaces."""
+        return self.source.carried_paths(self.spec)
+
     @cached_property
     def files(self) -> Mapping[str, bytes]:
         """The small files that go with every export and checkpoint, by name."""

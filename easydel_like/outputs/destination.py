@@ -67,15 +67,15 @@ def refuse_replacing(
     folder: epath.Path, old: Origin | None, new: Origin | None, *, overwrite: bool
 ) -> None:
     """Refuses to replace an export of ours, unless the new one carries it on or the user asked."""
-    if old and new:
-        is_as_far = old.run == new.run and new.step >= max(old.step, 1)
-        if is_as_far or old.trainer == new.trainer:
-            return
     if new and new.step == 0 and not (old and old.step == 0):
         raise UserError(
             f"{folder} holds a model already, and this Trainer has not trained. "
             "Call train() first, or save to another folder."
         )
+    if old and new:
+        is_as_far = old.run == new.run and new.step >= max(old.step, 1)
+        if is_as_far or old.trainer == new.trainer:
+            return
     if not overwrite:
         remedy = "set overwrite_output_dir: true" if new else "add --overwrite-output-dir true"
         raise UserError(f"{folder} holds a model already. Choose another folder, or {remedy}.")

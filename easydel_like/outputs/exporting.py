@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from etils import epath
 
@@ -15,7 +14,7 @@ from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.source import StoredBase
 from easydel_like.assembly.tokenizer import TEMPLATE_FILE
-from easydel_like.assembly.weights import Weights, read_base_checksums
+from easydel_like.assembly.weights import TrainedOn, Weights, read_base_checksums
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.hub import multimodal, peft
@@ -43,6 +42,7 @@ class _Contents(NamedTuple):
     files: dict[str, bytes]
     notes: list[str]  # for the model card
     is_multimodal: bool
+    copied: Iterable[tuple[str, np.ndarray]] = ()  # from the base's files, as they are
 
 
 def export(
@@ -92,7 +92,7 @@ def export(
         objective_tag=SFT if objective == SFT else None,
         own_family=None if is_built_in(assembly.spec.model.config) else model_type,
     )
-    write_folder(folder, contents.tensors, files | {CARD: card.encode()})
+    write_folder(folder, contents.tensors, files | {CARD: card.encode()}, contents.copied)
 
 
 def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool) -> Weights:
@@ -110,6 +110,15 @@ def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool)
     return dataclasses.replace(weights, base_checksums=assembly.trained_on.checksums)
 
 
+def require_same_base(assembly: Assembly, weights: Weights, *, merge: bool) -> None:
+    """Refuses to write a whole model from base files that changed since `weights` were loaded."""
+    spec = assembly.spec
+    is_whole_model = merge or spec.adaptation is None
+    if is_whole_model and spec.frozen_paths and assembly.source.given_params is None:
+        loaded = TrainedOn(weights.base_checksums, "this model", remedy="Put the original back.")
+        loaded.check(read_base_checksums(spec, assembly.source), assembly.config.base_model)
+
+
 def export_bytes(assembly: Assembly) -> int:
     """Returns the size of a run's exports."""
     spec = assembly.spec
@@ -123,7 +132,7 @@ def export_bytes(assembly: Assembly) -> int:
     if spec.adaptation is None:
         return whole
     adapter = 4 * sum(tensor.size for tensor in spec.abstract.trained.values())
-    carried = sum(sizes[path] for path in assembly.source.carried_paths(spec))
+    carried = sum(sizes[path] for path in assembly.carried_paths)
     merged = whole if assembly.config.merge_lora else 0
     return adapter + carried + merged
 
@@ -135,7 +144,7 @@ def _keeps_dtypes(config: RunConfig) -> bool:
 def _export_dtypes(assembly: Assembly) -> Mapping[str, str]:
     config = assembly.config
     if _keeps_dtypes(config):
-        return assembly.source.base_dtypes(assembly.spec)
+        return assembly.base_dtypes
     dtype = "float32" if config.export_dtype == "auto" else config.export_dtype
     return dict.fromkeys(assembly.spec.parameters, dtype)
 
@@ -151,7 +160,7 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
 
     by_path = named_weights(weights.params)
     tensors = peft.adapter_tensors(by_path, spec.adaptation, spec.parameters, model)
-    if paths := source.carried_paths(spec):
+    if paths := assembly.carried_paths:
         base = source.base_weights(spec)
         carried = peft.carried_tensors(paths, base, spec.adaptation, model, spec.mesh)
         tensors = itertools.chain(tensors, carried)
@@ -186,13 +195,10 @@ def _whole_model(assembly: Assembly, weights: Weights) -> _Contents:
     if followed is None:
         return _Contents(own, files, notes=[], is_multimodal=False)
 
-    # Only the first host writes, so only it reads what is merely copied.
-    untouched = followed.layout.read_untouched() if jax.process_index() == 0 else ()
-    tensors: Iterable[NamedTensor] = itertools.chain(
-        followed.layout.with_stored_names(own), untouched
-    )
     is_multimodal = spec.model.config.is_multimodal
-    return _Contents(tensors, files, [TEXT_ONLY] if is_multimodal else [], is_multimodal)
+    notes = [TEXT_ONLY] if is_multimodal else []
+    tensors = followed.layout.with_stored_names(own)
+    return _Contents(tensors, files, notes, is_multimodal, followed.layout.read_untouched())
 
 
 def _model_files(assembly: Assembly, dtype: str, base: StoredBase | None) -> dict[str, bytes]:

@@ -31,7 +31,7 @@ def run_facts(
 ) -> Manifest:
     """Returns the part of a manifest that is the same in all of a run's checkpoints."""
     source = assembly.source
-    carries = source.adapter is not None and source.carried_paths(assembly.spec)
+    carries = source.adapter is not None and assembly.carried_paths
     return {
         "library_version": __version__,
         "config": config.model_dump(mode="json"),
@@ -43,7 +43,7 @@ def run_facts(
         "vocab_size": assembly.spec.arch.vocab_size,
         "base_config": source.base_config.as_given(),
         "base_location": source.location,
-        "base_dtypes": source.base_dtypes(assembly.spec),
+        "base_dtypes": assembly.base_dtypes,
         "export_needs_base": source.export_needs_base,
         "base_is_given": source.given_params is not None,
         "carried_from": source.adapter.location if source.adapter and carries else None,

@@ -74,12 +74,15 @@ def resume(paths: Sequence[epath.Path], abstract: TrainState, facts: Manifest) -
     return resume(earlier, abstract, facts)
 
 
-def run_identity(config: RunConfig, data_fingerprint: str) -> str:
+def run_identity(
+    config: RunConfig, data_fingerprint: str, rows_per_update: int, objective: str
+) -> str:
     """Returns a hash that is the same for a run and for every attempt to carry it on."""
     keys = (KEYS_FIXED_ON_RESUME - {TOKENS}) | {"base_model", "lora_model_dir"}
     settings = config.model_dump(mode="json", include=set(keys))
     folder = str(as_path(config.output_dir))
-    return hashlib.sha256(as_json([settings, folder, data_fingerprint])).hexdigest()[:32]
+    facts = [settings, folder, data_fingerprint, rows_per_update, objective]
+    return hashlib.sha256(as_json(facts)).hexdigest()[:32]
 
 
 def comparable_best(then: Manifest, now: Manifest) -> Best:

@@ -192,10 +192,15 @@ class RunFolder:
         """Stops before a save that would replace another's files, as it may where no lock holds."""
         if jax.process_index() > 0:
             return
-        origin = Ledger.read(self.path).origin
+        try:
+            origin = Ledger.read(self.path).origin
+            has_other_files = is_taken(checkpoint)
+        except Exception as error:  # a bucket's client raises its own kinds, and the save may work
+            log.warning("%s could not be looked at before saving: %s", self.path, repr(error))
+            return
         if origin and origin.trainer != self._origin.trainer:
             raise OSError(f"Another run has started in {self.path}, so this one stops.")
-        if is_taken(checkpoint):
+        if has_other_files:
             raise OSError(f"{checkpoint} is not this run's. Move it, and resume.")
 
     def poll(self) -> None:

@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 from etils import epath
@@ -169,7 +169,8 @@ class Trainer:
             folder = self._open_folder(config)
             try:
                 stop = self._run(folder, callbacks, interruption, prompts)
-            except OSError:  # the weights are sound, and `save` can put them elsewhere
+            except OSError:  # any loaded weights are sound, and `save` can put them elsewhere
+                self._has_lost_weights = self._weights is None
                 raise
             except BaseException:  # a notebook's traceback would hold the devices' memory
                 self._drop_weights()
@@ -262,17 +263,19 @@ class Trainer:
         """Settles which tensors are trained, and refuses a folder that cannot take the run."""
         inputs = Inputs.of(config.replace(recipe=self._given_recipe))
         folder = RunFolder(config, self._origin, inputs)
+        setup = self._setup
         if self._progress.step == 0:
             stored = resume.stored_config(folder.candidates)
-            assembly = with_untrained_tokens(self._setup.assembly, self.data.train, stored)
-            if assembly is not self._setup.assembly:
-                self._setup = self._setup.with_assembly(assembly)
-                self._drop_weights()  # they are untrained, so they load the same again
+            assembly = with_untrained_tokens(setup.assembly, self.data.train, stored)
+            if assembly is not setup.assembly:
+                setup = setup.with_assembly(assembly)
                 tokens = assembly.config.peft_trainable_token_indices
                 folder.config = folder.config.replace(peft_trainable_token_indices=tokens)
-        setup = self._setup
         files = hosts.together(lambda: setup.assembly.files)
         folder.check(files, setup.step.total_steps, setup.room_needed(folder.config))
+        if setup is not self._setup:  # only now, so that a refusal leaves the choice open
+            self._setup = setup
+            self._drop_weights()  # they are untrained, so they load the same again
         return folder
 
     def _run(
@@ -434,9 +437,7 @@ class Trainer:
         try:
             self._export_result(folder.path)
         except UserError as refusal:  # something came into the folder while the run trained
-            name = hosts.from_all_hosts(f"export-{step}-{uuid.uuid4().hex[:6]}")[0]
-            self._export_result(folder.path / name)
-            raise OSError(f"{refusal} The result is in {folder.path / name} instead.") from None
+            self._export_elsewhere(folder.path, refusal)
         try:
             self._record_samples(folder, prompts, "after")
         except Exception as error:  # the result is safe, and worth more than its samples
@@ -471,7 +472,12 @@ class Trainer:
 
     @property
     def _origin(self) -> Origin:
-        run = resume.run_identity(self.config, self.data.fingerprint)
+        run = resume.run_identity(
+            self.config,
+            self.data.fingerprint,
+            self.job.rows_per_update,
+            objective_name(self.job.objective),
+        )
         return Origin(run, self._identity, self._progress.step)
 
     def _export_result(self, folder: epath.Path) -> None:
@@ -484,6 +490,15 @@ class Trainer:
             log.warning("%s is not of these weights. Set merge_lora: true to renew it.", merged)
         log.info("Saved the %s to %s.", "adapter" if self.config.adapter else "model", folder)
 
+    def _export_elsewhere(self, folder: epath.Path, refusal: UserError) -> NoReturn:
+        """Exports to a new subfolder. It raises an `OSError`, after which the weights are kept."""
+        name = hosts.from_all_hosts(f"export-{self._progress.step}-{uuid.uuid4().hex[:6]}")[0]
+        try:
+            self._export_result(folder / name)
+        except UserError as error:
+            raise OSError(f"The export failed. {error}") from None
+        raise OSError(f"{refusal} The result is in {folder / name} instead.") from None
+
     def _export(self, folder: epath.Path, origin: Origin, *, merge: bool = False) -> None:
         self._refuse_lost_weights()
         assembly = self._setup.assembly
@@ -491,6 +506,8 @@ class Trainer:
         figures = latest(line for line in self.history if line["step"] <= step_of_weights)
         config = self.config.replace(recipe=self._given_recipe)
         overwrite = config.overwrite_output_dir
+        if self._weights:
+            exporting.require_same_base(assembly, self._weights, merge=merge)
         with exporting_to(folder, config, assembly.files, origin, overwrite=overwrite):
             exporting.export(
                 assembly,

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from etils import epath
 
@@ -16,7 +17,7 @@ from easydel_like import UserError
 from easydel_like.io.ledger import LEDGER
 from easydel_like.outputs import exporting
 from easydel_like.outputs.locking import LOCK, locked
-from support import LORA, job_keys, tensors_in
+from support import LORA, job_keys, tensors_in, write_model
 
 
 def contents(folder):
@@ -141,3 +142,53 @@ def test_without_locks_a_run_warns_and_stops_once_another_has_started(keys, mess
     with no_locks, pytest.raises(OSError, match="Another run has started"):
         easydel_like.train(keys, save_strategy="end", callbacks=[TakeOver()])
     assert "cannot be locked" in messages.text
+
+
+class Meddle(easydel_like.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_start(self, run):
+        self.action()
+
+
+def test_a_full_fine_tune_exports_after_its_base_has_gone(tmp_path):
+    keys = job_keys(tmp_path, max_steps=1, save_strategy="no")
+    names = tensors_in(keys["base_model"]).keys()
+    easydel_like.train(keys, callbacks=[Meddle(lambda: shutil.rmtree(keys["base_model"]))])
+    assert tensors_in(keys["output_dir"]).keys() == names
+
+
+def test_a_base_that_changed_in_the_run_is_not_merged_and_the_adapter_is_kept(tmp_path):
+    def nudge(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
+
+    keys = job_keys(tmp_path, **LORA, max_steps=1, merge_lora=True, save_strategy="end")
+    nudged = write_model(tmp_path / "nudged", edit=nudge)
+    change = Meddle(lambda: shutil.copy(nudged / "model.safetensors", keys["base_model"]))
+    trainer = easydel_like.Trainer(keys, callbacks=[change])
+    with pytest.raises(OSError, match=r"not the one that this model was trained on: .*up_proj"):
+        trainer.train()
+    assert not list(Path(keys["output_dir"]).glob("**/merged/*.safetensors"))
+
+    trainer.save(tmp_path / "saved")
+    trained = tensors_in(keys["output_dir"])
+    np.testing.assert_equal(tensors_in(tmp_path / "saved"), trained)
+
+    with (
+        mock.patch("easydel_like.assembly.weights.load", side_effect=OSError("Stale file handle")),
+        pytest.raises(OSError, match="Stale"),
+    ):
+        trainer.train(resume_from_checkpoint=True)
+    with pytest.raises(UserError, match="weights were let go"):
+        trainer.save()
+    np.testing.assert_equal(tensors_in(keys["output_dir"]), trained)
+
+
+def test_a_failed_look_at_the_folder_does_not_cost_the_checkpoint(keys, messages):
+    with mock.patch("easydel_like.outputs.run_folder.is_taken") as is_taken:
+        is_taken.return_value = False
+        fail = Meddle(lambda: setattr(is_taken, "side_effect", RuntimeError("503")))
+        result = easydel_like.train(keys, save_strategy="end", merge_lora=False, callbacks=[fail])
+    assert "could not be looked at" in messages.text
+    assert Path(result.checkpoint, "checkpoint.json").exists()
