@@ -120,7 +120,6 @@ def assemble(
     _warn_of_other_settings(config, metadata)
     if isinstance(base, MultimodalConfig):
         log.info("This is a multimodal checkpoint. Only its text model is loaded and trained.")
-        config = config.replace(**multimodal.keys_in_text_names(config, base))
         if adapter:
             multimodal.warn_of_adapted_towers(adapter, base)
 

@@ -16,6 +16,7 @@ from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.multimodal import keys_in_text_names
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.models import execution
 from easydel_like.models.adapter import (
@@ -67,6 +68,7 @@ def resolve(
         start = StoredAdapter(ModelFiles(config.lora_model_dir))
         config = config.replace(**start.keys_for(base))
         model_rows.append(start.vocab_size(base))
+    config = config.replace(**keys_in_text_names(config, base))
     if max(model_rows) > model.vocab_size:
         model = model.replace(vocab_size=max(model_rows))
 

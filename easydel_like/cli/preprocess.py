@@ -24,7 +24,13 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
     model = files.model_config(config.overrides_of_model_config)
     tokenizer, grown_vocab_size = tokenizer_for(config, model)
     vocab_size = max(model.vocab_size, grown_vocab_size or 0)
-    data = prepare(config, tokenizer, vocab_size, rows_needed=_rows_needed(config))
+    data = prepare(
+        config,
+        tokenizer,
+        vocab_size,
+        rows_needed=_rows_needed(config),
+        is_multimodal=model.is_multimodal,
+    )
 
     if as_json:
         for example in data.train:

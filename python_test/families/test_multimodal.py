@@ -12,6 +12,8 @@ from safetensors.numpy import save_file
 
 import easydel_like
 from easydel_core.errors import UserError
+from easydel_like.assembly.resolving import resolve
+from easydel_like.config import RunConfig
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.hub.multimodal import fields_in_wrapped_names, keys_in_text_names
 from easydel_like.models.config import config_from_dict
@@ -143,6 +145,13 @@ def test_keys_may_use_the_multimodal_classs_names():
         "lora_rank_pattern": {attention: 2, "up_proj": 3},
     }
     assert keys_in_text_names(AdapterKeys(lora_target_modules=".*q_proj"), MODEL) == {}
+
+
+def test_a_stored_adapter_may_choose_the_text_model_by_a_pattern(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"target_modules": ".*language_model.*q_proj"}')
+    config = RunConfig(base_model="", adapter="lora", lora_model_dir=str(tmp_path))
+    adapted = resolve(config, MODEL).spec.adaptation.ranks
+    assert list(adapted) == ["model/layers/self_attn/q_proj/kernel"]
 
 
 def test_an_adapters_config_uses_the_multimodal_classs_names():
