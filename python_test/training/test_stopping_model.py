@@ -68,7 +68,10 @@ def test_a_run_without_them_is_warned_and_resumes_as_it_began(tmp_path, messages
     easydel_like.train(keys, peft_trainable_token_indices=[], **samples)
     assert "uses <done>, whose embeddings are untrained and frozen" in messages.text
     assert "1 of 1 sample answers did not stop" in messages.text
-    easydel_like.train(keys, max_steps=2, auto_resume_from_checkpoints=True)
+    trainer = easydel_like.Trainer(keys | {"max_steps": 2})
+    with pytest.raises(easydel_like.UserError, match="holds an earlier result"):
+        trainer.train()  # a refused start must not settle the tokens
+    trainer.train(resume_from_checkpoint=True)
     assert "trainable_token_indices" not in adapter_config(tmp_path / "out")
 
 
