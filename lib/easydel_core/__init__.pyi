@@ -7,7 +7,9 @@ from .lora import merge as merge
 from .lora import rapture as rapture
 from .lora import split as split
 from .loss import Objective as Objective
-from .loss import compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy
+from .loss import (
+    compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy,
+)
 from .mesh import make_mesh as make_mesh
 from .optimizers import clip_like_pytorch as clip_like_pytorch
 from .optimizers import decoupled_step as decoupled_step

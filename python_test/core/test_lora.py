@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from easydel_core import LoraWeight, UserError, linear, make_mesh, materialize, merge, quantize, rapture, split
+from easydel_core import (
+    LoraWeight,
+    UserError,
+    linear,
+    make_mesh,
+    materialize,
+    merge,
+    quantize,
+    rapture,
+    split,
+)
 from easydel_core.lora import adapt
 from easydel_core.noise import dropout
 from easydel_core.projection import as_one_matmul, linears, lookup
@@ -25,14 +35,20 @@ def trained_adapter(w, **fields):
 def written_out(weight):
     update = 0.5 * np.asarray(weight.a) @ np.asarray(weight.b)
     merged = weight.w + (update if weight.keep_zeros is None else update * (weight.w != 0))
-    return merged if weight.magnitude is None else merged * weight.magnitude / np.linalg.norm(merged, axis=0)
+    return (
+        merged
+        if weight.magnitude is None
+        else merged * weight.magnitude / np.linalg.norm(merged, axis=0)
+    )
 
 
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_every_way_to_apply_an_adapter_equals_the_merged_matrix(dora, sparse):
     w, x = normal(8, 6) * (RNG.random((8, 6)) < 0.6), normal(2, 5, 8)
-    weight = trained_adapter(w, magnitude=normal(6) if dora else None, keep_zeros=jnp.array(True) if sparse else None)
+    weight = trained_adapter(
+        w, magnitude=normal(6) if dora else None, keep_zeros=jnp.array(True) if sparse else None
+    )
     expected = written_out(weight)
     np.testing.assert_allclose(weight.materialize(), expected, atol=1e-5)
     np.testing.assert_allclose(linear(x, weight), x @ expected, atol=1e-4)
@@ -40,11 +56,27 @@ def test_every_way_to_apply_an_adapter_equals_the_merged_matrix(dora, sparse):
 
 
 def test_adapters_that_share_an_input_share_a_matmul_and_never_form_the_update():
-    weights, x = [trained_adapter(normal(8, 6)), normal(8, 4), trained_adapter(normal(8, 7))], normal(5, 8)
-    text = jax.jit(lambda x, weights: linears(x, weights, [(None, None)] * 3)).lower(x, weights).as_text()
+    weights, x = (
+        [trained_adapter(normal(8, 6)), normal(8, 4), trained_adapter(normal(8, 7))],
+        normal(5, 8),
+    )
+    text = (
+        jax.jit(lambda x, weights: linears(x, weights, [(None, None)] * 3))
+        .lower(x, weights)
+        .as_text()
+    )
     results = sorted(re.findall(r"dot_general.*-> tensor<(\w+)xf32>", text))
-    assert results == ["5x4", "5x6", "5x6", "5x6", "5x7", "5x7"]  # three bases, two B, and both A at once
-    np.testing.assert_allclose(linears(x, weights, [(None, None)] * 3)[2], x @ written_out(weights[2]), atol=1e-4)
+    assert results == [
+        "5x4",
+        "5x6",
+        "5x6",
+        "5x6",
+        "5x7",
+        "5x7",
+    ]  # three bases, two B, and both A at once
+    np.testing.assert_allclose(
+        linears(x, weights, [(None, None)] * 3)[2], x @ written_out(weights[2]), atol=1e-4
+    )
 
 
 def test_rapture_wraps_any_tree_and_only_its_factors_get_gradients():
@@ -64,7 +96,9 @@ def test_rapture_wraps_any_tree_and_only_its_factors_get_gradients():
 def test_ranks_that_a_layer_does_not_use_get_no_gradient():
     weight = adapt(normal(3, 8, 6), KEY, np.array([4, 0, 2]), np.array([1.0, 0.0, 1.0]), dora=True)
     trained, frozen = split({"kernel": weight})
-    grads = jax.grad(lambda trained: (merge(trained, frozen)["kernel"].materialize() * normal(3, 8, 6)).sum())(trained)
+    grads = jax.grad(
+        lambda trained: (merge(trained, frozen)["kernel"].materialize() * normal(3, 8, 6)).sum()
+    )(trained)
     assert (np.abs(grads["kernel/b"]).sum(-1) > 0).sum(-1).tolist() == [4, 0, 2]
     assert not grads["kernel/magnitude"][1].any()
     assert np.abs(weight.a).max() <= 8**-0.5
@@ -87,15 +121,22 @@ def test_a_sharded_lookup_equals_indexing_and_spares_the_padding_row(sizes):
     table, ids, cotangent = normal(11, 16), RNG.integers(11, size=(8, 6)), normal(8, 6, 16)
     with jax.set_mesh(make_mesh(sizes)):
         rows = jax.jit(lambda table: lookup(table, ids, jnp.float32))(table)
-        gradient = jax.jit(jax.grad(lambda table: (lookup(table, ids, jnp.float32, 3) * cotangent).sum()))(table)
+        gradient = jax.jit(
+            jax.grad(lambda table: (lookup(table, ids, jnp.float32, 3) * cotangent).sum())
+        )(table)
     np.testing.assert_array_equal(rows, table[ids])
-    np.testing.assert_allclose(gradient, jnp.zeros_like(table).at[ids].add(cotangent).at[3].set(0), atol=1e-5)
+    np.testing.assert_allclose(
+        gradient, jnp.zeros_like(table).at[ids].add(cotangent).at[3].set(0), atol=1e-5
+    )
 
 
 def normal_float_4():
     """QLoRA's code: evenly spaced quantiles of the normal distribution, with an exact zero."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
-    sides = [sign * jax.scipy.stats.norm.ppf(np.linspace(outermost, 0.5, n))[:-1] for sign, n in ((1, 9), (-1, 8))]
+    sides = [
+        sign * jax.scipy.stats.norm.ppf(np.linspace(outermost, 0.5, n))[:-1]
+        for sign, n in ((1, 9), (-1, 8))
+    ]
     return np.concatenate([*sides, [0]]) / sides[0][0]
 
 
