@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from easydel_core.errors import UserError
 from easydel_like.models.architecture import Architecture
-from easydel_like.models.block import Block
 from easydel_like.models.config import PretrainedConfig, register_family
 from easydel_like.models.families.gemma2 import Gemma2Config
 from easydel_like.models.feed_forward.mixture import SharedExpert
@@ -83,7 +82,7 @@ class Gemma4UnifiedTextConfig(PretrainedConfig):
     def _first_sharing_layer(self) -> int:
         return max(self.num_hidden_layers - self.num_kv_shared_layers, 0)
 
-    def block(self, arch: Architecture, layer: int) -> Block:
+    def block(self, arch: Architecture, layer: int) -> ScaledBlock:
         """Returns the description of one layer."""
         norm = arch.default_norm
         is_wide = self.use_double_wide_mlp and layer >= self._first_sharing_layer
@@ -180,12 +179,11 @@ class Gemma4TextConfig(Gemma4UnifiedTextConfig):
     def architecture(self) -> Architecture:
         return replace(super().architecture(), after_embedding=self._layer_inputs())
 
-    def block(self, arch: Architecture, layer: int) -> Block:
-        block = super().block(arch, layer)
-        assert isinstance(block, ScaledBlock) and isinstance(block.feed_forward, Mlp)
-        block = replace(block, layer_inputs=self._layer_inputs())
+    def block(self, arch: Architecture, layer: int) -> ScaledBlock:
+        block = replace(super().block(arch, layer), layer_inputs=self._layer_inputs())
         if not self.enable_moe_block:
             return block
+        assert isinstance(block.feed_forward, Mlp)
         mixture = self._mixture(block.feed_forward, arch.default_norm)
         return replace(block, feed_forward=mixture, feed_forward_input_norm=None)
 
