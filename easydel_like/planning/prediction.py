@@ -131,7 +131,7 @@ class Predictor:
         mixer = layers.block.mixer
         if sp > 1 and isinstance(mixer, Attention):
             compute += tokens * FLOPS_PER_ELEMENT * sp * mixer.heads * mixer.head_dim / tp
-            keys_and_values = 2 * mixer.kv_heads * mixer.head_dim
+            keys_and_values = mixer.kv_heads * (mixer.head_dim + mixer.value_dim)
             ring = self._transfer(5 * tokens * sp * keys_and_values / tp, sp)
 
         gathers = self._transfer(uses_of_a_weight * layers.weights / tp, fsdp * sp, FLOPS_PER_BYTE)

@@ -25,7 +25,7 @@ class FlopCounter(NamedTuple):
             parameter = spec.parameters[path]
             per_weight = PER_TRAINED_WEIGHT if spec.formats[path].trained else PER_FROZEN_WEIGHT
             adapter = PER_TRAINED_WEIGHT * spec.adapter_size(path)
-            return parameter.size * parameter.active_share * per_weight + adapter
+            return parameter.active_share * (parameter.size * per_weight + adapter)
 
         head = EMBEDDINGS if spec.arch.tied else HEAD
         matrices = [path for path, p in spec.parameters.items() if p.role in LINEAR_ROLES]

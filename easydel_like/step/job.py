@@ -69,7 +69,7 @@ def make_job(
 ) -> Job:
     """Returns the job, whose objective is SFT unless one is given."""
     if config.router_aux_loss_coef and aux_loss_of(spec.arch) is None:
-        note_no_effect(["router_aux_loss_coef (the model has no experts)"])
+        note_no_effect(["router_aux_loss_coef (the model has no balance loss)"])
     if objective is None:
         return Job(config, spec, SupervisedFineTuning.from_keys(config, spec.arch.vocab_size))
     if idle := [f"{key} (the objective is your own)" for key in SFT_KEYS if getattr(config, key)]:

@@ -118,7 +118,8 @@ class TrainStep:
         """Casts the layers' matrices to their matmuls' dtype, once for all micro-batches.
 
         One micro-batch's gradient of them then takes half the memory, and has lost nothing: a
-        matmul made it in that dtype. Adapters are small, so they are gathered here too.
+        matmul made it in that dtype. Adapters are small, so they are gathered here too. Those of
+        experts are not small, and each layer gathers its own.
         """
         job = self.job
         result = {}
@@ -127,7 +128,9 @@ class TrainStep:
             adds_up_slices = job.config.use_scan_mlp and parameter.is_in_feed_forward
             if parameter.is_projection and field != "magnitude" and not adds_up_slices:
                 tensor = tensor.astype(job.model.dtype)
-            result[name] = gather(tensor, field_axes(field, parameter.axes)) if field else tensor
+            if field and not parameter.experts:
+                tensor = gather(tensor, field_axes(field, parameter.axes))
+            result[name] = tensor
         return result
 
     def _gradients(self, shared: _Shared, micro_batches: TokenBatch) -> tuple[Tensors, Totals]:
