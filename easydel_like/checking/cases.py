@@ -18,16 +18,20 @@ from easydel_core.kernels.ring import balanced_order
 from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.loss import Objective
 from easydel_core.mesh import Axes, round_up, shards_of
+from easydel_core.recurrence import linear_recurrence
 from easydel_like.checking import references
 from easydel_like.models.architecture import Architecture, feed_forwards_of, stacks_of
 from easydel_like.models.execution import Execution
 from easydel_like.models.feed_forward.mixture import MixtureOfExperts
 from easydel_like.models.mixers.attention import Attention
+from easydel_like.models.mixers.delta_net import GatedDeltaNet
 
 HEADS = ("batch", "length", "heads", None)
 TOKENS = ("batch", "length", None)
 VOCABULARY_PER_DEVICE = 1100  # several tiles, the last of them partly padding
 OBJECTIVE = Objective(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
+RECURRENCE_STARTS = (0, 37, 38, 300)  # of the examples in a row; one spans a whole chunk
+RECURRENCE_LENGTH = 320
 SINK_STD = 4.0  # some sinks take a large share of the softmax, even among many keys
 
 
@@ -112,6 +116,7 @@ def cases_of(workload: Workload) -> list[Case]:
         cases = list({str(case): case for case in attentions}.values())
         cases.append(_loss_case(workload))
         cases += [_experts_case(workload, size) for size in sorted(sizes)]
+        cases += [_delta_rule_case(workload, x) for x in mixers if isinstance(x, GatedDeltaNet)]
     return cases
 
 
@@ -218,6 +223,49 @@ def _rows(length: int, is_ring: bool) -> references.Rows:
         start=start,
         windowed=jnp.tile(np.array([[True], [True], [False]]).repeat(length, 1), repeats),
         seeds=_integers(1, start.shape, 2**24),
+    )
+
+
+def _delta_rule_case(workload: Workload, mixer: GatedDeltaNet) -> Case:
+    pallas = workload.execution.pallas
+    groups = min(mixer.groups, max(2, shards_of("heads") * shards_of("length")))
+    heads = groups * mixer.heads // mixer.groups
+    tokens = (shards_of("batch"), RECURRENCE_LENGTH)
+
+    def positions() -> jax.Array:
+        lengths = np.diff(RECURRENCE_STARTS, append=RECURRENCE_LENGTH)
+        return jnp.broadcast_to(np.concatenate([np.arange(n) for n in lengths]), tokens)
+
+    def run(
+        recurrence: Callable[..., tuple[jax.Array, jax.Array]],
+        position: jax.Array,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        decay_logits: jax.Array,
+        rate_logits: jax.Array,
+    ) -> dict[str, jax.Array]:
+        # A state that fades slowly is still there in the next chunk.
+        log_decay = -0.02 * jax.nn.softplus(decay_logits.astype(jnp.float32))
+        rate = jax.nn.sigmoid(rate_logits.astype(jnp.float32))
+        output, _ = recurrence(q, k, v, log_decay, position, rate=rate)
+        return {"output": output}
+
+    keys = Operand((*tokens, groups, mixer.key_dim), HEADS, mixer.key_dim**-0.5)
+    values = Operand((*tokens, heads, mixer.value_dim), HEADS)
+    logits = Operand((*tokens, heads), HEADS[:-1])
+    return Case(
+        name="gated delta rule",
+        settings=_settings(
+            heads=f"{heads}/{groups} of {mixer.key_dim}×{mixer.value_dim}", length=RECURRENCE_LENGTH
+        ),
+        pallas=pallas,
+        mesh=workload.mesh,
+        dtype=workload.dtype,
+        operands={"q": keys, "k": keys, "v": values, "decay": logits, "rate": logits},
+        constants=positions,
+        kernel=partial(run, partial(linear_recurrence, pallas=pallas)),
+        reference=partial(run, references.delta_rule),
     )
 
 

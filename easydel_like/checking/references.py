@@ -105,3 +105,31 @@ def experts(
     gated = jax.nn.silu(jnp.einsum("bld,edf->blef", x, gate))
     hidden = gated * jnp.einsum("bld,edf->blef", x, up)
     return {"output": jnp.einsum("blef,efd->bld", hidden * weights[..., None], down)}
+
+
+def delta_rule(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    log_decay: jax.Array,
+    position: jax.Array,
+    *,
+    rate: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The gated delta rule, one token at a time. Returns the outputs and the last state."""
+    batch, _, heads, value_dim = v.shape
+    q, k = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (q, k))
+    kept = jnp.where(position[..., None] > 0, jnp.exp(log_decay), 0)
+
+    @jax.checkpoint
+    def step(state: jax.Array, token: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        q, k, v, kept, rate = token
+        state *= kept[..., None, None]
+        error = v - (k[..., None] * state).sum(-2)
+        state += k[..., None] * (rate[..., None] * error)[..., None, :]
+        return state, (q[..., None] * state).sum(-2)
+
+    state = jnp.zeros((batch, heads, k.shape[-1], value_dim))
+    state = constrain(state, ("batch", "heads", None, None))
+    state, outputs = jax.lax.scan(step, state, [x.swapaxes(0, 1) for x in (q, k, v, kept, rate)])
+    return outputs.swapaxes(0, 1), state

@@ -8,12 +8,13 @@ import pytest
 
 import easydel_like
 from easydel_core import UserError, make_mesh
-from easydel_core.kernels import blockwise, flash, fused_loss, grouped_matmul
+from easydel_core.kernels import blockwise, delta_rule, flash, fused_loss, grouped_matmul
 from easydel_like.checking import kernels
 from easydel_like.checking.cases import Workload, cases_of
 from easydel_like.checking.comparison import BFLOAT16_TOLERANCE, compare
 from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.checking.outcome import Outcome
+from easydel_like.models.config import config_from_dict
 from easydel_like.models.execution import Execution
 from support import job_keys, model_config
 
@@ -103,6 +104,22 @@ def test_a_row_sent_to_the_wrong_expert_is_caught(monkeypatch):
     shift = jnp.array([-1, 1, 0, 0])
     monkeypatch.setattr(grouped_matmul, "pallas", lambda x, w, sizes: sound(x, w, sizes + shift))
     assert "output: " in compare(cases_of(workload("mixtral"))[2]).detail
+
+
+@pytest.mark.slow
+def test_a_delta_rule_that_drops_its_state_between_chunks_is_caught(monkeypatch):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    architecture = config_from_dict({"model_type": "qwen3_5_text"} | heads).architecture()
+    case = cases_of(workload()._replace(architecture=architecture))[-1]
+    outcome = compare(case)
+    assert outcome.status == "ok", outcome
+    for error in outcome.errors.values():
+        assert error["overall"] < BFLOAT16_TOLERANCE.overall / 3
+        assert error["worst"] < BFLOAT16_TOLERANCE.worst / 3
+
+    sound = delta_rule._run
+    monkeypatch.setattr(delta_rule, "_run", lambda x: sound(x._replace(across=0 * x.across)))
+    assert "output: " in compare(case).detail
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from easydel_core import Objective, linear_cross_entropy, make_mesh
 from easydel_core.attention import AttentionKernel, attention
 from easydel_core.kernels import fused_loss, grouped_matmul
 from easydel_core.kernels.ring import balanced_order
+from easydel_core.recurrence import linear_recurrence
 
 pytestmark = pytest.mark.slow
 
@@ -136,6 +137,24 @@ def test_the_grouped_matmul(strictly, group_sizes):
     with strictly():
         got = with_gradients(lambda *pair: grouped_matmul.pallas(*pair, sizes), inputs, cotangent)
     assert_close(got, expected)
+
+
+def test_the_delta_rule(strictly):
+    keys = (1, 150, 2, 4)
+    values = (1, 150, 4, 8)
+    *inputs, cotangent = normal(keys, keys, values, values[:-1], values[:-1], values)
+    position = np.concatenate([np.arange(20), np.arange(130)])[None]
+
+    def run(pallas):
+        def recur(q, k, v, decay, rate):
+            options = {"rate": jax.nn.sigmoid(rate), "pallas": pallas}
+            return linear_recurrence(q, k, v, -(decay**2), position, **options)[0]
+
+        return with_gradients(recur, inputs, cotangent)
+
+    expected = run(pallas=False)
+    with strictly():
+        assert_close(run(pallas=True), expected)
 
 
 def run_kernel(kernel, semantics):
