@@ -13,7 +13,7 @@ import easydel_like
 from easydel_like import Callback, UserError
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.io.ledger import LEDGER
-from easydel_like.outputs import checkpoints
+from easydel_like.outputs import array_store, checkpoints
 from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.step.feed import BatchShape
 from easydel_like.step.train_step import TrainStep
@@ -342,7 +342,7 @@ def test_a_full_disk_during_a_save_prunes_nothing(runs, out):
     trainer = easydel_like.Trainer(runs.keys | {"output_dir": str(out), "save_total_limit": 1})
     with (
         mock.patch.object(
-            checkpoints, "write_durably", side_effect=OSError("No space left on device")
+            array_store, "write_durably", side_effect=OSError("No space left on device")
         ),
         pytest.raises(OSError, match=r"earlier ones are intact. No space left"),
     ):
@@ -432,7 +432,8 @@ def test_the_stored_formats_stay_as_promised(runs):
         json.loads((runs.out / name).read_text()) for name in ("run.json", "easydel_like.json")
     )
     assert run.keys() == {"format_version", "library_version", "header", "config"}
-    assert usage.keys() == {"format_version", "chat", "token_ids", "step", "config"}
+    of_first_release = {"format_version", "chat", "token_ids", "step", "config"}
+    assert usage.keys() == of_first_release | {"chat_template_kwargs", "base_checksums"}
     assert manifest["format_version"] == run["format_version"] == usage["format_version"] == 1
 
 
