@@ -28,6 +28,7 @@ def write_job(path, **keys):
     return path / "job.yaml"
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_of_a_jobs_kernels_exits_with_1(tmp_path, monkeypatch):
     monkeypatch.setattr(logits, "through_cap", lambda gradient, z, cap: gradient)
     done = invoke("check", write_job(tmp_path, sharding_array=[1, 4, 1, 2]), "--json")

@@ -59,6 +59,7 @@ def spoil(monkeypatch, module, name, position, fault):
     monkeypatch.setattr(module, name, faulty)
 
 
+@pytest.mark.slow
 def test_train_stops_on_a_faulty_kernel_before_it_touches_its_folder(
     as_on_tpu, monkeypatch, tmp_path
 ):

@@ -79,6 +79,7 @@ def expected(keys):
     return plain_history(keys["base_model"], 3)
 
 
+@pytest.mark.slow
 def test_any_mesh_and_accumulation_give_the_plain_numbers(keys, expected, tmp_path):
     layout = {"sharding_array": [2, 1, 2, 2], "gradient_accumulation_steps": 2}
     result = easydel_like.train(

@@ -100,6 +100,7 @@ def test_every_layout_makes_the_plain_updates(tmp_path, plain, keys):
     )
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_every_layout(tmp_path):
     base = write_model(tmp_path / "base", "gpt2")
     layouts = [{}, {"sharding_array": [2, 1, 2, 2], "gradient_accumulation_steps": 2}]
@@ -117,6 +118,7 @@ def test_dropout_is_the_same_on_every_layout(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_step_compiles_once_with_a_short_last_batch_and_once_more_on_resuming(tmp_path):
     compiled = []
 
@@ -144,6 +146,7 @@ def test_the_step_compiles_once_with_a_short_last_batch_and_once_more_on_resumin
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "expected"), [({}, 1 + 200 * 1e-4), ({"param_dtype": "bfloat16"}, 1)]
 )
@@ -184,6 +187,7 @@ def test_lora_keeps_no_state_for_frozen_weights_and_logs_plain_floats(tmp_path):
     assert 0 < line["optim/step/model.layers.0.mlp.up_proj.lora_B.weight.max"] < 0.01
 
 
+@pytest.mark.slow
 def test_accumulation_holds_one_pass_at_a_time_and_replicas_exchange_gradients_once(tmp_path):
     def compiled(passes):
         keys = job_keys(

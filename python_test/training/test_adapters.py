@@ -82,6 +82,7 @@ def test_a_quantised_run_merges_and_reloads_as_the_model_that_was_trained(tmp_pa
     np.testing.assert_allclose(logits_of(tmp_path / "out/merged"), trained, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"weight_decay": 0.1}, LORA | {"merge_lora": True}])
 def test_a_pruned_model_keeps_its_zeros_through_resume_and_export(tmp_path, keys):
     base = write_model(tmp_path / "base", edit=prune)
@@ -117,6 +118,7 @@ def test_a_pruned_model_keeps_its_zeros_through_resume_and_export(tmp_path, keys
     )
 
 
+@pytest.mark.slow
 def test_a_merge_that_rounds_the_update_away_says_so_and_offers_float32(tmp_path, messages):
     base = write_model(tmp_path / "base", dtype="bfloat16")
     easydel_like.train(job_keys(tmp_path, base, **LORA, merge_lora=True, learning_rate=1e-5))
@@ -129,6 +131,7 @@ def test_a_merge_that_rounds_the_update_away_says_so_and_offers_float32(tmp_path
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("added", "rows"), [(2, 264), (9, 269)])
 def test_new_tokens_are_trained_and_exported_and_a_padded_table_never_shrinks(
     tmp_path, added, rows

@@ -58,6 +58,7 @@ def test_an_adapter_on_the_experts_alone_tells_peft_to_adapt_no_module():
     assert fields["target_parameters"] == FUSED
 
 
+@pytest.mark.slow
 def test_a_quantised_run_on_experts_resumes_reports_and_merges(tmp_path):
     keys = job_keys(
         tmp_path,
