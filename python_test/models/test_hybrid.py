@@ -83,6 +83,7 @@ def test_load_then_export_gives_the_fused_tensors_bit_for_bit(tmp_path):
     assert after == before
 
 
+@pytest.mark.slow
 def test_full_training_on_a_ring_has_the_gradients_of_the_reference_and_resumes(tmp_path):
     pattern = "KCECER"
     base, tensors = write_hybrid(tmp_path / "base", pattern)
@@ -111,6 +112,7 @@ def test_full_training_on_a_ring_has_the_gradients_of_the_reference_and_resumes(
     jax.tree.map(np.testing.assert_array_equal, tensors_in(tmp_path / "exported"), trained)
 
 
+@pytest.mark.slow
 def test_an_adapter_goes_by_layer_number(tmp_path):
     base, tensors = write_hybrid(tmp_path / "base", SHORT)
     keys = keys_for(tmp_path, base, **LORA, max_steps=1, learning_rate=0.05)

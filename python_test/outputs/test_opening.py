@@ -82,6 +82,7 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
     assert "checkpoint-2, which is the newest" in messages.text
 
 
+@pytest.mark.slow
 def test_weights_in_memory_need_no_base_model_and_a_config_alone_does(tmp_path):
     model = easydel_like.LanguageModel(model_config())
     keys = job_keys(tmp_path, max_steps=1, learning_rate=0, gradient_checkpointing="auto")

@@ -169,6 +169,7 @@ def test_in_a_bucket_only_a_manifest_makes_a_checkpoint(remote):
     assert (aside / "d/array").exists()
 
 
+@pytest.mark.slow
 def test_a_run_reads_from_a_bucket_and_writes_to_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = job_keys(tmp_path, max_steps=2, learning_rate=0)

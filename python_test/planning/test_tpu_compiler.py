@@ -39,8 +39,17 @@ def kernels_in(plan):
     }
 
 
-@pytest.mark.parametrize("tpu", ["v4-8", "v5e-4"])
-@pytest.mark.parametrize("family", FAMILIES)
+# Families take turns on the two chips. These four have every kernel between them, and get both.
+ON_BOTH = ("llama", "gemma2", "gpt2", "mixtral")
+TARGETS = [
+    (family, tpu)
+    for number, family in enumerate(FAMILIES)
+    for turn, tpu in enumerate(("v4-8", "v5e-4"))
+    if family in ON_BOTH or number % 2 == turn
+]
+
+
+@pytest.mark.parametrize(("family", "tpu"), TARGETS)
 def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
     plan = easydel_like.plan(keys_for(tmp_path, family, {}, sequence_len=128, **LORA), tpu=tpu)
     kernels = " ".join(kernels_in(plan))

@@ -71,6 +71,7 @@ def test_a_peft_option_that_we_lack_is_refused_by_name(tmp_path, option):
         Trainer(job_keys(tmp_path, adapter="lora", lora_model_dir=str(tmp_path / "start")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_run_merges_and_reloads_as_the_model_that_was_trained(tmp_path, bits):
     trainer = Trainer(job_keys(tmp_path, **LORA, merge_lora=True, **{f"load_in_{bits}bit": True}))

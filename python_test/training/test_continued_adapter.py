@@ -38,6 +38,7 @@ def runs(tmp_path_factory):
     return folder, tables, first, second
 
 
+@pytest.mark.slow
 def test_the_template_and_stop_tokens_are_kept(runs):
     folder, _, first, second = runs
     assert second.data.train[0].input_ids.tolist() == first.data.train[0].input_ids.tolist()

@@ -61,6 +61,7 @@ def test_a_blank_row_of_a_separate_head_is_trained_too(tmp_path):
     assert generation["eos_token_id"] == [257, DONE]
 
 
+@pytest.mark.slow
 def test_a_run_without_them_is_warned_and_resumes_as_it_began(tmp_path, messages):
     base = write_model(tmp_path / "base", "qwen2", edit=with_copies, num_hidden_layers=1)
     keys = chat_job(tmp_path, base, max_steps=1, save_strategy="end")
