@@ -28,3 +28,8 @@ def is_per_tensor(name: str) -> bool:
     A slash alone does not say so: `rewards/margins` is an objective's own metric.
     """
     return name.startswith(PER_TENSOR_PREFIXES)
+
+
+def is_evaluation_result(name: str) -> bool:
+    """Whether a metric is an objective's or a task's, on held-out data, and not a count."""
+    return name.startswith(EVALUATION) and name.removeprefix(EVALUATION) not in TRAINER_METRICS

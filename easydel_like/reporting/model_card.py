@@ -9,8 +9,9 @@ import yaml
 
 from easydel_like import __version__
 from easydel_like.config import RunConfig
+from easydel_like.reporting.metric_names import is_evaluation_result
 
-FIGURES = ("step", "epoch", "loss", "eval_loss", "eval_accuracy")
+TRAINING_FIGURES = ("step", "epoch", "loss")
 # PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
 SNIPPET = """```python
 from transformers import AutoTokenizer, GenerationConfig
@@ -48,7 +49,8 @@ OWN_FAMILY = (
 
 def card_figures(metrics: Mapping[str, Any]) -> dict[str, float | None]:
     """Picks the figures that a card shows from a run's latest metrics."""
-    return {name: metrics.get(name) for name in FIGURES}
+    names = [*TRAINING_FIGURES, *filter(is_evaluation_result, metrics)]
+    return {name: metrics.get(name) for name in names}
 
 
 def model_card(

@@ -17,6 +17,7 @@ from easydel_like.evaluation.evaluator import Hook
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
+from easydel_like.reporting.metric_names import is_evaluation_result
 from easydel_like.runtime.hosts import Votes
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.step.job import Job
@@ -24,8 +25,6 @@ from easydel_like.step.records import Recorder
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.decisions import Progress, Requests, decide, early_stop, evaluates_now
 from easydel_like.training.timeline import Timeline
-
-SHOWN_ENDINGS = ("eval_loss", "accuracy", "_acc", "_len_norm")  # of the metrics that are printed
 
 
 class Controls(NamedTuple):
@@ -159,7 +158,7 @@ class Loop:
             return abandoned.stop
         if measured is not None:
             shown = (
-                f"{name} {x:.4f}" for name, x in measured.items() if name.endswith(SHOWN_ENDINGS)
+                f"{name} {measured[name]:.4f}" for name in filter(is_evaluation_result, measured)
             )
             log.info("Step %d: %s", self._step, ", ".join(shown))
             self.write(self._position(self._step) | measured)
