@@ -5,10 +5,9 @@ import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jax
-from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
@@ -23,14 +22,12 @@ from easydel_like.evaluation.best import Best, followed_metric, follows_best
 from easydel_like.evaluation.evaluator import Hook
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
-from easydel_like.hub.export_files import holds_export
 from easydel_like.io.ledger import Origin
 from easydel_like.io.paths import as_path
 from easydel_like.models.generation import Sampling
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.outputs import exporting, resume, storage
-from easydel_like.outputs.destination import exporting_to, record_origin
+from easydel_like.outputs import resume, storage
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
 from easydel_like.outputs.manifest import DataFingerprints, Manifest, objective_name, run_facts
 from easydel_like.outputs.run_folder import ResumePoint, RunFolder
@@ -51,6 +48,7 @@ from easydel_like.step.state import TrainState
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.announcements import announce_start, announce_stop
 from easydel_like.training.decisions import Progress
+from easydel_like.training.exports import Exporter
 from easydel_like.training.loop import Controls, Loop
 from easydel_like.training.result import TrainResult, latest
 from easydel_like.training.setup import set_up
@@ -232,7 +230,7 @@ class Trainer:
           folder: Where to write. By default it is `output_dir`.
           merge: Whether to merge the adapter into its base, and write the whole model.
         """
-        self._export(as_path(folder or self.config.output_dir), self._origin, merge=merge)
+        self._exporter().write(as_path(folder or self.config.output_dir), merge=merge)
 
     # The weights.
 
@@ -434,10 +432,7 @@ class Trainer:
             log.info("Sparsity: %.2f%% of all weights, %s.", share, record["sparsity_structure"])
             if not any("sparsity" in line and line["step"] == step for line in self.history):
                 loop.write({"step": step} | record)
-        try:
-            self._export_result(folder.path)
-        except UserError as refusal:  # something came into the folder while the run trained
-            self._export_elsewhere(folder.path, refusal)
+        self._exporter().write_result(folder.path)
         try:
             self._record_samples(folder, prompts, "after")
         except Exception as error:  # the result is safe, and worth more than its samples
@@ -480,44 +475,18 @@ class Trainer:
         )
         return Origin(run, self._identity, self._progress.step)
 
-    def _export_result(self, folder: epath.Path) -> None:
-        merged = folder / storage.MERGED
-        self._export(folder, self._origin._replace(owes_merge=self.config.merge_lora))
-        if self.config.merge_lora:
-            self._export(merged, self._origin, merge=True)
-            hosts.together(record_origin, folder, self._origin)
-        elif holds_export(merged):
-            log.warning("%s is not of these weights. Set merge_lora: true to renew it.", merged)
-        log.info("Saved the %s to %s.", "adapter" if self.config.adapter else "model", folder)
-
-    def _export_elsewhere(self, folder: epath.Path, refusal: UserError) -> NoReturn:
-        """Exports to a new subfolder. It raises an `OSError`, after which the weights are kept."""
-        name = hosts.from_all_hosts(f"export-{self._progress.step}-{uuid.uuid4().hex[:6]}")[0]
-        try:
-            self._export_result(folder / name)
-        except UserError as error:
-            raise OSError(f"The export failed. {error}") from None
-        raise OSError(f"{refusal} The result is in {folder / name} instead.") from None
-
-    def _export(self, folder: epath.Path, origin: Origin, *, merge: bool = False) -> None:
+    def _exporter(self) -> Exporter:
         self._refuse_lost_weights()
-        assembly = self._setup.assembly
-        step_of_weights = self._progress.restored_step or origin.step
+        step_of_weights = self._progress.restored_step or self._progress.step
         figures = latest(line for line in self.history if line["step"] <= step_of_weights)
-        config = self.config.replace(recipe=self._given_recipe)
-        overwrite = config.overwrite_output_dir
-        if self._weights:
-            exporting.require_same_base(assembly, self._weights, merge=merge)
-        with exporting_to(folder, config, assembly.files, origin, overwrite=overwrite):
-            exporting.export(
-                assembly,
-                self._weights or exporting.load_for_export(assembly, None, merge=merge),
-                folder,
-                merge=merge,
-                step=origin.step or None,
-                objective=objective_name(self.job.objective),
-                results=card_figures(figures),
-            )
+        return Exporter(
+            config=self.config.replace(recipe=self._given_recipe),
+            assembly=self._setup.assembly,
+            weights=self._weights,
+            origin=self._origin,
+            objective=objective_name(self.job.objective),
+            figures=card_figures(figures),
+        )
 
 
 def _resuming(config: RunConfig, checkpoint: str | os.PathLike[str] | bool | None) -> RunConfig:
