@@ -6,11 +6,11 @@ from typing import Any
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
-from easydel_like.models.generation import Sampling
 from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.sampling.decoding import Sampling
 from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import make_job
 

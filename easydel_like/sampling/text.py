@@ -9,7 +9,7 @@ from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.data import encode_prompt
-from easydel_like.models.generation import Sampling, generate_ids
+from easydel_like.sampling.decoding import Sampling, generate_ids
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a list of messages
 Prompts = Prompt | Sequence[Prompt]

@@ -24,7 +24,6 @@ from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_o
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.io.ledger import Origin
 from easydel_like.io.paths import as_path
-from easydel_like.models.generation import Sampling
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.outputs import resume, storage
@@ -41,6 +40,7 @@ from easydel_like.reporting.model_card import card_figures
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.sampling.decoding import Sampling
 from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, continue_ids
 from easydel_like.step.feed import device_batch
 from easydel_like.step.job import Job, check_objective

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import easydel_like
-from easydel_like.models.generation import Sampling, generate_ids
+from easydel_like.sampling.decoding import Sampling, generate_ids
 from families.one_device import open_on_one_device
 from families.store import (
     CASES,

@@ -5,9 +5,9 @@ import pytest
 
 from easydel_core import make_mesh
 from easydel_like import LanguageModel, UserError
-from easydel_like.models.generation import Sampling, generate_ids
 from easydel_like.models.model import run_module
 from easydel_like.models.tokens import Tokens
+from easydel_like.sampling.decoding import Sampling, generate_ids
 from support import model_config
 
 IDS = np.random.default_rng(0).integers(256, size=(2, 22))

@@ -10,9 +10,9 @@ import pytest
 
 import easydel_like
 from easydel_like.models.config import FAMILIES
-from easydel_like.models.generation import Sampling, generate_ids
 from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.prediction import Choice, Predictor
+from easydel_like.sampling.decoding import Sampling, generate_ids
 from models.hybrid import HybridConfig, as_published, reference_logits
 from support import LORA, figures, job_keys, model_config, tensors_in, write_model, write_rows
 
