@@ -15,6 +15,7 @@ from easydel_core.kernels import blockwise, flash, ring, splash
 from easydel_core.kernels.blocks import (
     HEAD_STRIDE,
     BlockKernel,
+    Gap,
     KeyIndices,
     Options,
     Queries,
@@ -37,7 +38,7 @@ MECHANISMS = ("vanilla", "flash", "splash", "ring")
 NEVER = 2**30  # the index of a padding key, which no query reaches
 # The most that a block of one head may take. The backward kernels hold about 20 such blocks, and
 # their tiles of scores, in a TPU's 16 MiB of scoped VMEM.
-BLOCK_BYTES = 2**19
+BLOCK_BYTES = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +116,9 @@ class _Operands(NamedTuple):
             q=pad_axis(self.q, token_axis, query_multiple),
             k=pad_axis(self.k, token_axis, key_multiple),
             v=pad_axis(self.v, token_axis, key_multiple),
-            queries=Queries(
+            queries=self.queries.map(lambda field: pad_axis(field, 1, query_multiple))._replace(
                 first=pad_axis(self.queries.first, 1, query_multiple, NEVER),
                 last=pad_axis(self.queries.last, 1, query_multiple, -1),
-                seeds=pad_axis(self.queries.seeds, 1, query_multiple),
             ),
             keys=pad_axis(self.keys, 1, key_multiple, NEVER),
             examples=ExampleIds(
@@ -159,6 +159,7 @@ def attention(
     dropout: float = 0.0,
     seeds: Int[Array, "batch length"] | None = None,
     sinks: Sinks | None = None,
+    gap: Gap | None = None,
 ) -> Float[Array, "batch length heads value_depth"]:
     """Computes `softmax(q @ k.T) @ v`, where a token sees its own example up to itself.
 
@@ -175,6 +176,8 @@ def attention(
       dropout: The probability of dropping an attention weight.
       seeds: Each token's dropout seed. Without seeds there is no dropout.
       sinks: For each head, a logit that joins the softmax's denominator. It is not capped.
+      gap: What each token does not see between its prompt and its own answer. `position` and
+        `window` do not count it. Splash has no such mask, so the flash kernel serves for it.
 
     Returns:
       The weighted sums of the values, in the dtype of `q`.
@@ -183,6 +186,8 @@ def attention(
     index = jnp.asarray(index)
     if seeds is None:
         dropout = 0.0
+    if gap is not None and kernel.mechanism == "splash":
+        kernel = dataclasses.replace(kernel, mechanism="flash")
     if dropout and kernel.is_splash:
         raise UserError(
             "Splash attention has no dropout, and this model uses it. "
@@ -190,7 +195,7 @@ def attention(
         )
     k = _repeated_for_mesh(k, heads)
     v = _repeated_for_mesh(v, heads)
-    queries = visible_range(index, position, window, windowed, seeds)
+    queries = visible_range(index, position, window, windowed, seeds, gap)
     example_start = index - position
     examples = ExampleIds(example_start, example_start)
     operands = _Operands(q, k, v, queries, index, examples, sinks)
@@ -223,15 +228,20 @@ def visible_range(
     window: int | None,
     windowed: Bool[Array, "..."] | bool,
     seeds: Int[Array, "batch length"] | None = None,
+    gap: Gap | None = None,
 ) -> Queries:
     """Returns the range of keys that each token sees. The arguments are those of `attention`."""
     reach = position
     if window is not None:
         reach = jnp.where(windowed, jnp.minimum(position, window - 1), position)
+    first = index - reach
+    if gap is not None:
+        first = jnp.where(first < gap.end, first - (gap.end - gap.start), first)
     return Queries(
-        first=index - reach,
+        first=first,
         last=index,
         seeds=jnp.zeros_like(index) if seeds is None else seeds,
+        gap=gap,
     )
 
 

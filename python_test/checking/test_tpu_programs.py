@@ -76,4 +76,4 @@ def test_wide_heads_with_sinks_fit_in_fast_memory(tpu, mechanism, dtype, depth, 
     sinks = jax.ShapeDtypeStruct((8,), jnp.float32)
     with jax.set_mesh(make_mesh((1, 1, 1, 1), slice_devices(tpu)[:1])):
         compiled, _ = compile_and_place(jax.grad(loss, (0, 1, 2, 3)), *operands, sinks)
-    assert compiled.as_text().count('"tpu_custom_call"') == 3
+    assert compiled.as_text().count('"tpu_custom_call"') == (3 if mechanism == "splash" else 2)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from easydel_core import UserError
-from easydel_core.attention import AttentionKernel, attention
-from easydel_core.kernels.blocks import Queries, live_blocks
+from easydel_core.attention import AttentionKernel, Gap, attention
+from easydel_core.kernels import flash
+from easydel_core.kernels.blocks import Queries, live_blocks, unmasked_blocks
 from easydel_core.kernels.ring import balanced_order
 from easydel_core.mesh import make_mesh
 
@@ -134,6 +135,50 @@ def test_a_ring_in_balanced_order_drops_the_same_weights_as_vanilla(pallas):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("mechanism", "pallas", "sizes", "window"),
+    [
+        ("flash", False, (1, 1, 1, 1), 150),
+        ("splash", True, (1, 1, 1, 1), None),
+        ("ring", True, (1, 1, 1, 2), 150),
+    ],
+)
+def test_answers_that_share_a_prompt_see_it_and_themselves(mechanism, pallas, sizes, window):
+    prompt, first, second = np.split(np.arange(600), [140, 420])
+    index = np.arange(600)[None]
+    is_second = index >= second[0]
+    gap = Gap(np.where(is_second, first[0], 0), np.where(is_second, second[0], 0))
+    position = index - (gap.end - gap.start)
+    inputs = operands(index.shape, 2, 1)
+
+    def each_alone(*qkv):
+        def alone(answer):
+            own = np.r_[prompt, answer]
+            return textbook(*(x[:, own] for x in qkv), position[:, own], window, None)
+
+        return jnp.concatenate([alone(first), alone(second)[:, len(prompt) :]], axis=1)
+
+    def together(*qkv):
+        kernel = AttentionKernel(mechanism, pallas, 128, 128)
+        return attention(*qkv, index, position, kernel, window=window, gap=gap)
+
+    with mesh_of(sizes):
+        got = with_gradients(together, *inputs)
+    for ours, theirs in zip(got, with_gradients(each_alone, *inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+def test_keys_too_long_for_fast_memory_give_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(flash, "vmem_bytes", lambda: 0)
+    index, position = packed([[50, 300]])
+    inputs = operands(index.shape, 1, 1)
+    kernel = AttentionKernel("flash", True, 128, 128)
+    got = with_gradients(lambda *qkv: attention(*qkv, index, position, kernel), *inputs)
+    expected = with_gradients(lambda *qkv: textbook(*qkv, position, None, None), *inputs)
+    for ours, theirs in zip(got, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
 def test_balanced_order_gives_every_device_the_same_causal_work():
     assert len(set((balanced_order(64, 4).reshape(4, -1) + 1).sum(1))) == 1
 
@@ -142,6 +187,12 @@ def test_blocks_across_packed_examples_are_not_computed():
     index, position = packed([[8, 8]])
     live = live_blocks(Queries(index - position, index, index), index, 4, 4)
     np.testing.assert_array_equal(live[0], np.kron(np.eye(2), np.tri(2)))
+
+
+def test_only_blocks_below_the_diagonal_of_one_example_go_unmasked():
+    index, position = packed([[8, 8]])
+    unmasked = unmasked_blocks(Queries(index - position, index, index), index, 4, 4)
+    np.testing.assert_array_equal(unmasked[0], np.kron(np.eye(2), np.tri(2, k=-1)))
 
 
 def test_a_ring_passes_keys_on_and_never_gathers_them():

@@ -54,7 +54,7 @@ def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
     plan = easydel_like.plan(keys_for(tmp_path, family, {}, sequence_len=128, **LORA), tpu=tpu)
     kernels = " ".join(kernels_in(plan))
     assert plan.fits
-    assert ("flash_attention_dkv" if family == "gpt2" else "splash_mha_dkv") in kernels
+    assert ("flash_attention_backward" if family == "gpt2" else "splash_mha_dkv") in kernels
     assert ("gmm" in kernels) == (family in ("mixtral", "qwen3_moe"))
 
 

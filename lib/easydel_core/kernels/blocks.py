@@ -1,9 +1,11 @@
 """What the attention kernels share: their operands, the mask rule, and which blocks to skip."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 import chex
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -18,20 +20,39 @@ Sinks: TypeAlias = Float[Array, " heads"]  # logits that join each softmax, and 
 HEAD_STRIDE = 0x2545F491  # head h adds h * HEAD_STRIDE to a query's dropout seed
 
 
+class Gap(NamedTuple):
+    """For each token, a half-open range of indices inside its example that it does not see.
+
+    Answers that follow one shared prompt have the earlier answers as their gap. A token whose
+    `start` equals its `end` has none.
+    """
+
+    start: Int[Array, "batch queries"]
+    end: Int[Array, "batch queries"]
+
+
 class Queries(NamedTuple):
     """Each query's mask and dropout seed.
 
-    A query sees the keys whose index is from `first` to `last`, both included. That one rule
-    covers causality, packing and sliding windows.
+    A query sees the keys whose index is from `first` to `last`, both included, but for those in its
+    gap. That one rule covers causality, packing, sliding windows and shared prompts.
     """
 
     first: Int[Array, "batch queries"]
     last: Int[Array, "batch queries"]
     seeds: Int[Array, "batch queries"]
+    gap: Gap | None = None
 
     def see(self, keys: Int[Array, "..."]) -> Bool[Array, "..."]:
         """Returns the mask for key indices that broadcast against the fields."""
-        return (self.first <= keys) & (keys <= self.last)
+        in_range = (self.first <= keys) & (keys <= self.last)
+        if self.gap is None:
+            return in_range
+        return in_range & ((keys < self.gap.start) | (self.gap.end <= keys))
+
+    def map(self, function: Callable[[Array], Array]) -> "Queries":
+        """Applies a function to each of its arrays."""
+        return jax.tree.map(function, self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,10 +133,10 @@ def assert_operands(
     kv_heads = k.shape[1]
     chex.assert_shape(k, (batch, kv_heads, keys.shape[1], depth))
     chex.assert_shape(v, (batch, kv_heads, keys.shape[1], None))
-    chex.assert_shape(list(queries), (batch, length))
+    chex.assert_shape(jax.tree.leaves(queries), (batch, length))
     chex.assert_shape(keys, (batch, None))
     chex.assert_type([k, v], q.dtype)
-    chex.assert_type([*queries, keys], int)
+    chex.assert_type(jax.tree.leaves((queries, keys)), int)
     chex.assert_is_divisible(heads, kv_heads)
     chex.assert_is_divisible(length, options.block_q)
     chex.assert_is_divisible(keys.shape[1], options.block_k)
@@ -125,11 +146,34 @@ def live_blocks(
     queries: Queries, keys: KeyIndices, block_q: int, block_k: int
 ) -> Bool[Array, "batch query_blocks key_blocks"]:
     """Marks the pairs of blocks that need computing. In the others, no query sees any key."""
-    batch = keys.shape[0]
-    first = queries.first.reshape(batch, -1, 1, block_q).min(-1)
-    last = queries.last.reshape(batch, -1, 1, block_q).max(-1)
+    blocks, lowest, highest = _in_blocks(queries, keys, block_q, block_k)
+    live = (lowest <= blocks.last.max(-1)) & (blocks.first.min(-1) <= highest)
+    if blocks.gap is None:
+        return live
+    return live & ((lowest < blocks.gap.start.max(-1)) | (blocks.gap.end.min(-1) <= highest))
+
+
+def unmasked_blocks(
+    queries: Queries, keys: KeyIndices, block_q: int, block_k: int
+) -> Bool[Array, "batch query_blocks key_blocks"]:
+    """Marks pairs of blocks in which every query sees every key."""
+    blocks, lowest, highest = _in_blocks(queries, keys, block_q, block_k)
+    unmasked = (blocks.first.max(-1) <= lowest) & (highest <= blocks.last.min(-1))
+    if blocks.gap is None:
+        return unmasked
+    start, end = blocks.gap
+    is_clear = (highest < start.min(-1)) | (end.max(-1) <= lowest)
+    return unmasked & (is_clear | (start == end).all(-1))
+
+
+def _in_blocks(
+    queries: Queries, keys: KeyIndices, block_q: int, block_k: int
+) -> tuple[Queries, Int[Array, "batch 1 key_blocks"], Int[Array, "batch 1 key_blocks"]]:
+    """Returns the queries as [batch, blocks, 1, block_q], and each key block's extreme indices."""
+    batch = len(keys)
     keys = keys.reshape(batch, 1, -1, block_k)
-    return (keys.min(-1) <= last) & (first <= keys.max(-1))
+    blocks = queries.map(lambda field: field.reshape(batch, -1, 1, block_q))
+    return blocks, keys.min(-1), keys.max(-1)
 
 
 def span(live: Bool[Array, "... blocks"]) -> Span:

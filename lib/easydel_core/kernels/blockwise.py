@@ -100,7 +100,7 @@ def forward(
 
     def query_block(i: BlockNumber) -> tuple[Array, Array]:
         q_i = _block(_grouped(q, kv_heads), i, block_q, axis=3)
-        queries_i = Queries(*(_block(field, i, block_q, axis=1) for field in queries))
+        queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
 
         def key_block(j: BlockNumber, state: _OnlineSoftmax) -> _OnlineSoftmax:
             k_j = _block(k, j, block_k, axis=2)
@@ -164,7 +164,7 @@ def backward(
         q_i, d_out_i, lse_i, delta_i = (
             _block(_grouped(x, kv_heads), i, block_q, axis=3) for x in (q, d_out, lse, delta)
         )
-        queries_i = Queries(*(_block(field, i, block_q, axis=1) for field in queries))
+        queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
 
         def key_block(
             j: BlockNumber, sums: tuple[GroupedQueries, _KeyValueGradients]
@@ -197,7 +197,7 @@ def backward(
 def _tile(
     q: GroupedQueries, k: KeyValueArray, queries: Queries, keys: KeyIndices, options: Options
 ) -> _Tile:
-    queries = Queries(*(field[:, None, None, :, None] for field in queries))
+    queries = queries.map(lambda field: field[:, None, None, :, None])
     keys = keys[:, None, None, None, :]
     dropout_factor: Array | float = 1.0
     if options.dropout:

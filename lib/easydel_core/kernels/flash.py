@@ -1,17 +1,20 @@
 """Flash attention in Pallas, with the interface and the algorithm of its reference, `blockwise`.
 
-There are three kernels. The forward kernel keeps an online softmax for a block of queries in VMEM
-while the blocks of keys go by. The two backward kernels each compute the scores again: one adds up
-the gradient of a block of queries, and the other those of a block of keys and values.
+The forward kernel keeps an online softmax for a block of queries in VMEM while the blocks of keys
+go by. The backward kernel computes each tile's scores once more, and makes all three gradients from
+them. For that it keeps the gradients of one head's keys and values whole in VMEM.
 
-JAX's splash attention lacks what a ring needs: a backward pass from a given log-sum-exp, and masks
-that are data.
+Tiles are [keys, queries]. A query's statistics then lie along the lanes, where they take few
+registers, and reducing over the keys needs no shuffle between lanes.
 """
+
+import math
 
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Ref
+from einops import rearrange, reduce
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
@@ -26,12 +29,18 @@ from easydel_core.kernels.blocks import (
     QueryArray,
     QueryStatistic,
     assert_operands,
-    live_blocks,
     output_shape,
 )
-from easydel_core.kernels.common import LANES, MASKED, capped, dot_transposed, through_cap
-from easydel_core.kernels.flash_grid import GROUP_AXIS, HEAD_AXIS, INNER_AXIS, Grid, Output, is_live
+from easydel_core.kernels.common import LANES, MASKED, capped, through_cap, vmem_bytes
+from easydel_core.kernels.flash_grid import Grid, Output, Schedule, Step, current_step
+from easydel_core.mesh import round_up
 from easydel_core.precision import precision_for
+
+# What the backward kernel holds in VMEM beside its sums over the queries.
+BLOCKS_HELD = 18  # of one head, for its operands and results, which are double-buffered
+TILES_HELD = 4  # in float32
+
+Tile = Float[Array, "keys queries"]
 
 
 def forward(
@@ -45,19 +54,19 @@ def forward(
     """Computes the output, and the log-sum-exp of each query's scores."""
     assert_operands(q, k, v, queries, keys, options)
     batch, heads, length, _ = q.shape
-    live = live_blocks(queries, keys, options.block_q, options.block_k)
-    grid = Grid(q, v, live, options, by_key=False)
+    grid = Grid(q, v, queries, keys, options)
     out_shape = jax.ShapeDtypeStruct(output_shape(q, v), q.dtype)
     lse_shape = jax.ShapeDtypeStruct((batch, heads, 1, length), jnp.float32)
-    column = (options.block_q, 1)
+    row = (1, options.block_q)
     kernel = grid.bind(
         _forward_kernel,
         name="flash_attention_forward",
-        inputs=grid.forward_inputs,
+        inputs=[grid.q, grid.k, grid.v, grid.queries, grid.keys],
         outputs=[Output(out_shape, grid.out), Output(lse_shape, grid.statistic)],
-        scratch_shapes=[(options.block_q, v.shape[-1]), column, column],
+        scratch_shapes=[(v.shape[-1], options.block_q), row, row],
+        parallel_axes=4,
     )
-    out, lse = kernel(q, k, v, jnp.stack(queries, -1), keys[:, None])
+    out, lse = kernel(q, k, v, queries.map(_as_row), _as_row(keys))
     return out, lse[:, :, 0]
 
 
@@ -76,40 +85,83 @@ def backward(
     assert_operands(q, k, v, queries, keys, options)
     chex.assert_shape([lse, delta], q.shape[:-1])
     chex.assert_shape(d_out, output_shape(q, v))
-    depth = q.shape[-1]
-    live = live_blocks(queries, keys, options.block_q, options.block_k)
-    lse = lse[:, :, None]
-    delta = delta[:, :, None]
+    rows, kv_heads, key_length, _ = k.shape
 
-    by_query = Grid(q, v, live, options, by_key=False)
-    query_kernel = by_query.bind(
-        _query_gradient_kernel,
-        name="flash_attention_dq",
-        inputs=by_query.backward_inputs,
-        outputs=[Output(q, by_query.q)],
-        scratch_shapes=[(options.block_q, depth)],
-    )
-    (d_q,) = query_kernel(q, k, v, jnp.stack(queries, -1), keys[:, None], lse, delta, d_out)
+    def through(k: KeyValueArray, v: KeyValueArray, keys: KeyIndices) -> Gradients:
+        return _backward_call(q, k, v, queries, keys, lse, delta, d_out, options)
 
-    by_key = Grid(q, v, live, options, by_key=True)
-    key_kernel = by_key.bind(
-        _key_gradient_kernel,
-        name="flash_attention_dkv",
-        inputs=by_key.backward_inputs,
-        outputs=[Output(k, by_key.k), Output(v, by_key.v)],
-        scratch_shapes=[(options.block_k, depth), (options.block_k, v.shape[-1])],
+    # A chip's two cores share out rows and key heads, so an odd number would leave one idle.
+    if rows * kv_heads % 2 and q.shape[1] // kv_heads % 2 == 0:
+        k, v = (jnp.repeat(x, 2, axis=1) for x in (k, v))
+        d_q, *halves = backward(q, k, v, queries, keys, lse, delta, d_out, options)
+        d_k, d_v = (reduce(x, "b (h two) l d -> b h l d", "sum", two=2) for x in halves)
+        return Gradients(d_q, d_k, d_v)
+
+    slices = _key_slices(k, v, options)
+    if slices == 1:
+        return through(k, v, keys)
+
+    def add_slice(d_q: QueryArray, number: Int[Array, ""]) -> tuple[QueryArray, list[Array]]:
+        size = key_length // slices
+        part = through(
+            lax.dynamic_slice_in_dim(k, number * size, size, axis=2),
+            lax.dynamic_slice_in_dim(v, number * size, size, axis=2),
+            lax.dynamic_slice_in_dim(keys, number * size, size, axis=1),
+        )
+        return d_q + part.q, [part.k, part.v]
+
+    d_q, parts = lax.scan(add_slice, jnp.zeros(q.shape), jnp.arange(slices))
+    d_k, d_v = (rearrange(x, "slices b h l d -> b h (slices l) d") for x in parts)
+    return Gradients(d_q.astype(q.dtype), d_k, d_v)
+
+
+def _key_slices(k: KeyValueArray, v: KeyValueArray, options: Options) -> int:
+    """Returns into how many equal slices to cut the keys, so that one's gradients fit in VMEM."""
+    depths = [round_up(x.shape[-1], LANES) for x in (k, v)]
+    block_bytes = max(options.block_q, options.block_k) * max(depths) * k.dtype.itemsize
+    tile_bytes = options.block_q * options.block_k * 4
+    room = vmem_bytes() - BLOCKS_HELD * block_bytes - TILES_HELD * tile_bytes
+    most_blocks = max(room // (options.block_k * sum(depths) * 4), 1)
+    blocks = k.shape[2] // options.block_k
+    return next(n for n in range(math.ceil(blocks / most_blocks), blocks + 1) if blocks % n == 0)
+
+
+def _backward_call(
+    q: QueryArray,
+    k: KeyValueArray,
+    v: KeyValueArray,
+    queries: Queries,
+    keys: KeyIndices,
+    lse: QueryStatistic,
+    delta: QueryStatistic,
+    d_out: QueryArray,
+    options: Options,
+) -> Gradients:
+    grid = Grid(q, v, queries, keys, options)
+    key_blocks = (k.shape[2] // options.block_k, options.block_k)
+    attention_inputs = [grid.q, grid.k, grid.v, grid.queries, grid.keys]
+    kernel = grid.bind(
+        _backward_kernel,
+        name="flash_attention_backward",
+        inputs=[*attention_inputs, grid.statistic, grid.statistic, grid.out],
+        outputs=[Output(q, grid.q), Output(k, grid.d_k), Output(v, grid.d_v)],
+        scratch_shapes=[
+            (q.shape[-1], options.block_q),
+            (*key_blocks, k.shape[-1]),
+            (*key_blocks, v.shape[-1]),
+        ],
+        parallel_axes=2,
     )
-    d_k, d_v = key_kernel(q, k, v, jnp.stack(queries, 1), keys[..., None], lse, delta, d_out)
-    return Gradients(d_q, d_k, d_v)
+    masks = (queries.map(_as_row), _as_row(keys))
+    return Gradients(*kernel(q, k, v, *masks, _as_row(lse), _as_row(delta), d_out))
 
 
 def _forward_kernel(
-    starts: Ref,
-    ends: Ref,
+    schedule: Schedule,
     q: Ref,
     k: Ref,
     v: Ref,
-    queries_ref: Ref,
+    queries: Queries,
     keys: Ref,
     out: Ref,
     lse: Ref,
@@ -117,174 +169,124 @@ def _forward_kernel(
     max_score: Ref,
     sum_exp: Ref,
     *,
+    size: Step,
     options: Options,
 ) -> None:
     """Adds one block of keys to the online softmax of a block of queries."""
-    head = pl.program_id(HEAD_AXIS)
+    step = current_step()
 
-    @pl.when(pl.program_id(INNER_AXIS) == 0)
+    @pl.when(step.key_block == 0)
     def _start() -> None:
         weighted_values[...] = jnp.zeros_like(weighted_values)
         max_score[...] = jnp.full_like(max_score, MASKED)
         sum_exp[...] = jnp.ones_like(sum_exp)
 
-    @pl.when(is_live(starts, ends))
-    def _accumulate() -> None:
-        queries = _queries_from_columns(queries_ref)
-        visible = queries.see(keys[...])
-        scores = capped(_dot_transposed(q[...], k[...]), options.soft_cap)
-        scores = jnp.where(visible, scores, MASKED)
-        new_max = jnp.maximum(max_score[...], scores.max(-1, keepdims=True))
+    def accumulate(is_masked: bool) -> None:
+        scores = capped(_dot("kd,qd->kq", k[...], q[...]), options.soft_cap)
+        if is_masked:
+            scores = jnp.where(_visible(queries, keys), scores, MASKED)
+        new_max = jnp.maximum(max_score[...], scores.max(0, keepdims=True))
         weights = jnp.exp(scores - new_max)
         rescale = jnp.exp(max_score[...] - new_max)
-        earlier_values = rescale * weighted_values[...]
-        kept_weights = weights * _dropout_factor(queries, keys[...], head, options)
-        weighted_values[...] = earlier_values + _dot(kept_weights, v[...])
-        new_sum_exp = rescale * sum_exp[...] + weights.sum(-1, keepdims=True)
+        kept_weights = weights * _dropout_factor(queries, keys, step.head(size), options)
+        values = _dot("kd,kq->dq", v[...], kept_weights.astype(v.dtype))
+        weighted_values[...] = rescale * weighted_values[...] + values
+        sum_exp[...] = rescale * sum_exp[...] + weights.sum(0, keepdims=True)
         max_score[...] = new_max
-        sum_exp[...] = new_sum_exp
 
-    @pl.when(pl.program_id(INNER_AXIS) == pl.num_programs(INNER_AXIS) - 1)
+    schedule.for_visible_tile(step, size, accumulate)
+
+    @pl.when(step.key_block == size.key_block - 1)
     def _finish() -> None:
-        out[...] = (weighted_values[...] / sum_exp[...]).astype(out.dtype)
-        column = max_score[...] + jnp.log(sum_exp[...])
-        # The column is stored as a row. It is widened to whole lanes for the transpose.
-        lse[...] = jnp.broadcast_to(column, (options.block_q, LANES)).T[:1]
+        out[...] = (weighted_values[...] / sum_exp[...]).T.astype(out.dtype)
+        lse[...] = max_score[...] + jnp.log(sum_exp[...])
 
 
-def _query_gradient_kernel(
-    starts: Ref,
-    ends: Ref,
+def _backward_kernel(
+    schedule: Schedule,
     q: Ref,
     k: Ref,
     v: Ref,
-    queries_ref: Ref,
+    queries: Queries,
     keys: Ref,
     lse: Ref,
     delta: Ref,
     d_out: Ref,
     d_q: Ref,
-    d_q_sum: Ref,
-    *,
-    options: Options,
-) -> None:
-    """Adds one block of keys' share to the gradient of a block of queries."""
-    head = pl.program_id(HEAD_AXIS)
-
-    @pl.when(pl.program_id(INNER_AXIS) == 0)
-    def _start() -> None:
-        d_q_sum[...] = jnp.zeros_like(d_q_sum)
-
-    @pl.when(is_live(starts, ends))
-    def _accumulate() -> None:
-        queries = _queries_from_columns(queries_ref)
-        d_weights = _dot_transposed(d_out[...], v[...])
-        d_weights *= _dropout_factor(queries, keys[...], head, options)
-        _, d_scores = _softmax_and_gradient(
-            scores=_dot_transposed(q[...], k[...]),
-            visible=queries.see(keys[...]),
-            lse=lse[0][:, None],
-            delta=delta[0][:, None],
-            d_weights=d_weights,
-            soft_cap=options.soft_cap,
-        )
-        d_q_sum[...] += _dot(d_scores, k[...])
-
-    @pl.when(pl.program_id(INNER_AXIS) == pl.num_programs(INNER_AXIS) - 1)
-    def _finish() -> None:
-        d_q[...] = d_q_sum[...].astype(d_q.dtype)
-
-
-def _key_gradient_kernel(
-    starts: Ref,
-    ends: Ref,
-    q: Ref,
-    k: Ref,
-    v: Ref,
-    queries_ref: Ref,
-    keys: Ref,
-    lse: Ref,
-    delta: Ref,
-    d_out: Ref,
     d_k: Ref,
     d_v: Ref,
-    d_k_sum: Ref,
-    d_v_sum: Ref,
+    d_q_sum: Ref,
+    d_k_sums: Ref,
+    d_v_sums: Ref,
     *,
+    size: Step,
     options: Options,
 ) -> None:
-    """Adds the share of one head's block of queries to the gradients of a block of keys.
+    """Adds one tile's share to the gradients of its queries, its keys and its values."""
+    step = current_step()
+    block = step.key_block
 
-    Tiles are [keys, queries] here, which saves transposing them.
-    """
-    query_block = pl.program_id(INNER_AXIS)
-    member = pl.program_id(GROUP_AXIS)
-    group = pl.num_programs(GROUP_AXIS)
-    head = pl.program_id(HEAD_AXIS) * group + member
+    @pl.when(block == 0)
+    def _start_queries() -> None:
+        d_q_sum[...] = jnp.zeros_like(d_q_sum)
 
-    @pl.when((query_block == 0) & (member == 0))
-    def _start() -> None:
-        d_k_sum[...] = jnp.zeros_like(d_k_sum)
-        d_v_sum[...] = jnp.zeros_like(d_v_sum)
+    @pl.when(step.is_first_visit())
+    def _start_keys() -> None:
+        d_k_sums[block] = jnp.zeros(d_k.shape)
+        d_v_sums[block] = jnp.zeros(d_v.shape)
 
-    @pl.when(is_live(starts, ends))
-    def _accumulate() -> None:
-        queries = _queries_from_rows(queries_ref)
-        dropout_factor = _dropout_factor(queries, keys[...], head, options)
-        weights, d_scores = _softmax_and_gradient(
-            scores=_dot_transposed(k[...], q[...]),
-            d_weights=_dot_transposed(v[...], d_out[...]) * dropout_factor,
-            visible=queries.see(keys[...]),
-            lse=lse[...],
-            delta=delta[...],
-            soft_cap=options.soft_cap,
-        )
-        d_k_sum[...] += _dot(d_scores, q[...])
-        d_v_sum[...] += _dot(weights * dropout_factor, d_out[...])
+    def accumulate(is_masked: bool) -> None:
+        scores = capped(_dot("kd,qd->kq", k[...], q[...]), options.soft_cap)
+        weights = jnp.exp(scores - lse[...])
+        if is_masked:
+            weights = jnp.where(_visible(queries, keys), weights, 0)
+        dropout_factor = _dropout_factor(queries, keys, step.head(size), options)
+        d_weights = _dot("kd,qd->kq", v[...], d_out[...]) * dropout_factor
+        d_capped = weights * (d_weights - delta[...])
+        d_scores = through_cap(d_capped, scores, options.soft_cap).astype(q.dtype)
+        kept_weights = (weights * dropout_factor).astype(q.dtype)
+        d_v_sums[block] += _dot("kq,qd->kd", kept_weights, d_out[...])
+        d_k_sums[block] += _dot("kq,qd->kd", d_scores, q[...])
+        d_q_sum[...] += _dot("kd,kq->dq", k[...], d_scores)
 
-    @pl.when((query_block == pl.num_programs(INNER_AXIS) - 1) & (member == group - 1))
-    def _finish() -> None:
-        d_k[...] = d_k_sum[...].astype(d_k.dtype)
-        d_v[...] = d_v_sum[...].astype(d_v.dtype)
+    schedule.for_visible_tile(step, size, accumulate)
+
+    @pl.when(block == size.key_block - 1)
+    def _finish_queries() -> None:
+        d_q[...] = d_q_sum[...].T.astype(d_q.dtype)
+
+    @pl.when(step.is_last_visit(size))
+    def _finish_keys() -> None:
+        d_k[...] = d_k_sums[block].astype(d_k.dtype)
+        d_v[...] = d_v_sums[block].astype(d_v.dtype)
 
 
-def _softmax_and_gradient(
-    *,
-    scores: Float[Array, "m n"],
-    visible: Bool[Array, "m n"],
-    lse: Float[Array, "#m #n"],
-    delta: Float[Array, "#m #n"],
-    d_weights: Float[Array, "m n"],
-    soft_cap: float | None,
-) -> tuple[Float[Array, "m n"], Float[Array, "m n"]]:
-    """Returns a tile's attention weights, and the gradient of its scores before the cap."""
-    scores = capped(scores, soft_cap)
-    weights = jnp.where(visible, jnp.exp(scores - lse), 0)
-    return weights, through_cap(weights * (d_weights - delta), scores, soft_cap)
+def _as_row(x: Array) -> Array:
+    return x[..., None, :]
+
+
+def _as_column(row: Ref) -> Int[Array, "keys 1"]:
+    """Transposes a row, which must be widened to whole lanes for that."""
+    return jnp.broadcast_to(row[...], (LANES, row.shape[-1])).T[:, :1]
+
+
+def _visible(queries: Queries, keys: Ref) -> Bool[Array, "keys queries"]:
+    return queries.map(lambda ref: ref[...]).see(_as_column(keys))
 
 
 def _dropout_factor(
-    queries: Queries, keys: Int[Array, "#m #n"], head: Int[Array, ""], options: Options
-) -> Float[Array, "m n"] | float:
+    queries: Queries, keys: Ref, head: Int[Array, ""] | int, options: Options
+) -> Tile | float:
     if not options.dropout:
         return 1.0
-    return noise.dropout_factor(queries.seeds + head * HEAD_STRIDE, keys, options.dropout)
+    seeds = queries.seeds[...] + head * HEAD_STRIDE
+    return noise.dropout_factor(seeds, _as_column(keys), options.dropout)
 
 
-def _queries_from_columns(ref: Ref) -> Queries:
-    return Queries(*(ref[:, field : field + 1] for field in range(len(Queries._fields))))
-
-
-def _queries_from_rows(ref: Ref) -> Queries:
-    return Queries(*(ref[field : field + 1, :] for field in range(len(Queries._fields))))
-
-
-def _dot(x: Float[Array, "m k"], y: Float[Array, "k n"]) -> Float[Array, "m n"]:
-    """Multiplies in the dtype of `y`, and accumulates in float32."""
+def _dot(pattern: str, x: Array, y: Array) -> Array:
+    """Multiplies two matrices as an einsum would, and accumulates in float32."""
+    left, right, result = pattern.replace("->", ",").split(",")
+    (contracted,) = set(left) - set(result)
+    axes = ((left.index(contracted),), (right.index(contracted),))
     with precision_for(y.dtype):
-        return jnp.dot(x.astype(y.dtype), y, preferred_element_type=jnp.float32)
-
-
-def _dot_transposed(x: Float[Array, "m k"], y: Float[Array, "n k"]) -> Float[Array, "m n"]:
-    with precision_for(y.dtype):
-        return dot_transposed(x, y)
+        return lax.dot_general(x, y, (axes, ((), ())), preferred_element_type=jnp.float32)

@@ -14,11 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from easydel_core.kernels.common import LANES
-from easydel_core.mesh import device_kind, on_tpu
+from easydel_core.kernels.common import LANES, SMALL_VMEM_BYTES, vmem_bytes, vmem_limit
+from easydel_core.mesh import on_tpu
 
-VMEM_BYTES = 32 * 2**20
-SMALL_VMEM_CHIPS = ("TPU v4", "TPU v4 lite")  # these have only 16 MiB
 SMALL_VMEM_WIDTH = 512
 UNTILED = "."
 
@@ -42,14 +40,10 @@ class Operand(NamedTuple):
     axes: str
 
 
-def _has_small_vmem() -> bool:
-    return device_kind() in SMALL_VMEM_CHIPS
-
-
 def choose_tile(whole: Sizes, largest: tuple[int, int, int], dtype: jnp.dtype) -> Sizes:
     """Fits a tile to a matmul and to the chip. `largest` is the limit for bfloat16 operands."""
     tokens, rows, width = largest
-    if _has_small_vmem():
+    if vmem_bytes() == SMALL_VMEM_BYTES:
         width = min(width, SMALL_VMEM_WIDTH)
     return Sizes(
         tokens=_largest_divisor(whole.tokens, tokens),
@@ -100,7 +94,7 @@ class TiledMatmul(NamedTuple):
         ]
         compiler_params = pltpu.CompilerParams(
             dimension_semantics=semantics,
-            vmem_limit_bytes=None if _has_small_vmem() else VMEM_BYTES,
+            vmem_limit_bytes=vmem_limit(),
         )
         call = pl.pallas_call(
             kernel,
