@@ -10,6 +10,7 @@ import xxhash
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
+from easydel_like.config.special_tokens import NAMED_TOKENS
 from easydel_like.data.chat.named_templates import chosen_template
 from easydel_like.runtime.environment import importing_transformers
 
@@ -29,15 +30,6 @@ VOCABULARY_FILES = (
     "tekken.json",
 )
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-NAMED_TOKENS = (
-    "bos_token",
-    "eos_token",
-    "pad_token",
-    "unk_token",
-    "sep_token",
-    "cls_token",
-    "mask_token",
-)
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 
 

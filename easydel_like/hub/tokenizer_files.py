@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from easydel_like.config.special_tokens import NAMED_TOKENS
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.durable import as_json
 
@@ -22,15 +23,6 @@ SETTINGS = "tokenizer_config.json"
 VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 # These also list added or special tokens.
 TOKEN_LISTS = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
-NAMED_TOKENS = (
-    "bos_token",
-    "eos_token",
-    "pad_token",
-    "unk_token",
-    "sep_token",
-    "cls_token",
-    "mask_token",
-)
 ADDED_TOKEN_FIELDS = ("content", "lstrip", "rstrip", "normalized", "single_word", "special")
 # What transformers 5 calls a class, and the name that both 4 and 5 know.
 PORTABLE_CLASSES = {"TokenizersBackend": "PreTrainedTokenizerFast"}
