@@ -121,6 +121,8 @@ class Scope:
             raise UserError(
                 f"{path} has the axis {unknown[0]!r}. Use None or one of {WEIGHT_AXES}."
             )
+        if init is not None:
+            _check_initializer(path, init, shape)
         is_stacked = bool(self._layer_numbers)
         parameter = Parameter(
             path=path,
@@ -233,3 +235,13 @@ class Scope:
     def dropout(self, use: str, x: Hidden, rate: float) -> Hidden:
         """Applies dropout while training. The mask follows from `use`, the layer and the token."""
         return noise.dropout(x, self.seeds(use), rate)
+
+
+def _check_initializer(path: str, init: Initializer, shape: tuple[int, ...]) -> None:
+    try:
+        jax.eval_shape(lambda: init(jax.random.key(0), shape, jax.numpy.float32))
+    except TypeError as error:
+        raise UserError(
+            f"{path} has an init that cannot be called as init(key, shape, dtype). Use one of "
+            "JAX's initializers, such as jax.nn.initializers.ones."
+        ) from error

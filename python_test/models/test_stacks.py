@@ -125,6 +125,12 @@ class OddAxis(FeedForward):
         return scope.linear("up_proj", x, x.shape[-1], axes=("embed", "hidden")), None
 
 
+@dataclasses.dataclass(frozen=True)
+class KeylessInit(FeedForward):
+    def __call__(self, scope, x):
+        return x * scope.weight("gain", x.shape[-1:], init=np.ones), None
+
+
 @pytest.mark.parametrize(
     ("blocks", "cause"),
     [
@@ -133,6 +139,7 @@ class OddAxis(FeedForward):
         ([Block(Secretive(2, 2, 8, shared_as="keys"), None)] * 2, "keys.*shares"),
         ([Block(None, Unpaired())] * 2, "Unpaired must return a pair"),
         ([Block(None, OddAxis())] * 2, "up_proj/kernel has the axis 'hidden'. Use None or"),
+        ([Block(None, KeylessInit())] * 2, "gain has an init that.*initializers.ones"),
     ],
 )
 def test_a_description_that_cannot_work_is_refused(blocks, cause):
