@@ -79,7 +79,8 @@ def run_identity(
 ) -> str:
     """Returns a hash that is the same for a run and for every attempt to carry it on."""
     keys = (KEYS_FIXED_ON_RESUME - {TOKENS}) | {"base_model", "lora_model_dir"}
-    settings = config.model_dump(mode="json", include=set(keys))
+    # Without the defaults, so that a key which a later release adds leaves the hash as it is.
+    settings = config.model_dump(mode="json", include=set(keys), exclude_defaults=True)
     folder = str(as_path(config.output_dir))
     facts = [settings, folder, data_fingerprint, rows_per_update, objective]
     return hashlib.sha256(as_json(facts)).hexdigest()[:32]
