@@ -5,6 +5,7 @@ import importlib
 import io
 import logging
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LOGGED_LINES = 20
+SECONDS_BETWEEN_SIGNS_OF_LIFE = 30
 SECONDS_WORTH_LOGGING = 2
 SMALL_DOWNLOAD_BYTES = 10**7
 
@@ -118,8 +120,20 @@ def progress(description: str, total: int | None = None, unit: str = "it", initi
 
 @contextlib.contextmanager
 def stage(description: str) -> Iterator[None]:
-    """Announces work whose length is unknown, and then how long it took."""
+    """Announces work whose length is unknown, shows that it goes on, and says how long it took."""
     log.info("%s...", description)
     started = time.monotonic()
-    yield
+    finished = threading.Event()
+
+    def keep_telling() -> None:
+        while not finished.wait(SECONDS_BETWEEN_SIGNS_OF_LIFE):
+            log.info("%s: still at it after %.0f s", description, time.monotonic() - started)
+
+    teller = threading.Thread(target=keep_telling, daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        teller.join()
     log.info("%s took %.1f s", description, time.monotonic() - started)

@@ -1,9 +1,10 @@
 import io
 import sys
+import time
 
 import pytest
 
-from easydel_like.console import log, progress
+from easydel_like.console import log, progress, stage
 from easydel_like.hub.files import ModelFiles
 
 
@@ -20,6 +21,15 @@ def work(bar, clock, steps, seconds_each, size=1):
             clock[0] += seconds_each
             bar.update(size)
             bar.refresh()
+
+
+def test_a_long_stage_shows_that_it_is_alive_until_it_ends(monkeypatch, messages):
+    monkeypatch.setattr("easydel_like.console.SECONDS_BETWEEN_SIGNS_OF_LIFE", 0.01)
+    with stage("Compiling"):
+        while "Compiling: still at it" not in messages.text:
+            time.sleep(0.01)
+    time.sleep(0.05)
+    assert messages.records[-1].getMessage().startswith("Compiling took")
 
 
 def test_a_log_file_hears_nothing_of_quick_work(clock, capsys):
