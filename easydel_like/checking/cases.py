@@ -131,7 +131,7 @@ def _score_std(soft_cap: float | None) -> float:
 
 
 def _attention_case(workload: Workload, mixer: Attention) -> Case:
-    kernel = workload.execution.attention_kernel(mixer.dropout > 0)
+    kernel = workload.execution.attention_kernel()
     window = None
     if mixer.window:
         window = min(mixer.window, workload.sizes.longest_window)

@@ -73,14 +73,12 @@ class Execution:
             return device_kind() in FUSED_LOSS_WINS
         return self.kernels == "pallas"
 
-    def attention_kernel(self, has_dropout: bool) -> AttentionKernel:
+    def attention_kernel(self) -> AttentionKernel:
         """Returns how attention is computed."""
         if self.attn_mechanism != "auto":
             mechanism = self.attn_mechanism
         elif shards_of("length") > 1:
             mechanism = "ring"
-        elif self.pallas and not has_dropout:
-            mechanism = "splash"
         else:
             mechanism = "flash"
         blocks = (self.block_q, self.block_k, self.block_k_major)

@@ -57,7 +57,7 @@ def token_batch(
     tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
     rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.numbers), group_size)
-    is_ring = spec.model.config.execution.attention_kernel(False).mechanism == "ring"
+    is_ring = spec.model.config.execution.attention_kernel().mechanism == "ring"
     if is_ring and allows_reordering(spec.arch):
         order = balanced_order(length, shards_of("length"))
         rows = jax.tree.map(lambda x: x[:, order], rows)

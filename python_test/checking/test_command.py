@@ -48,7 +48,7 @@ def test_with_no_config_every_kernel_is_listed_and_overrides_hold(tmp_path, monk
     monkeypatch.setattr(report, "compare", lambda case: Outcome(str(case), "ok"))
     done = invoke("check", "--kernels", "pallas", "--output-dir", tmp_path)
     assert done.exit_code == 0
-    for kernel in ("splash attention", "ring attention", "loss", "experts"):
+    for kernel in ("flash attention", "ring attention", "loss", "experts"):
         assert f"ok       {kernel} (Pallas, interpreted)" in done.stdout
     assert f"ok       save and restore in {tmp_path}\n" in done.stdout
 

@@ -239,7 +239,7 @@ class Attention(Mixer):
             visible.values,
             tokens.index,
             tokens.position,
-            scope.execution.attention_kernel(self.dropout > 0),
+            scope.execution.attention_kernel(),
             window=self.window,
             windowed=scope.values.windowed,
             soft_cap=self.soft_cap,
@@ -304,7 +304,7 @@ class Attention(Mixer):
         }
 
     def kernel(self, execution: Execution) -> str:
-        kernel = execution.attention_kernel(self.dropout > 0)
+        kernel = execution.attention_kernel()
         if kernel.mechanism == "vanilla":
             return "vanilla attention (XLA)"
         how = pallas_in_words() if kernel.pallas else "blockwise XLA"
