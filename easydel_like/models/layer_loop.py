@@ -12,8 +12,10 @@ from jaxtyping import Array, Int, PyTree
 
 from easydel_core.errors import UserError
 from easydel_core.experts import RouterLoad
+from easydel_core.master import cast_masters
 from easydel_core.mesh import constrain
 from easydel_like.models.block import BlockOutput
+from easydel_like.models.execution import LAYER_INPUT
 from easydel_like.models.indexing import Place, Sinks, at_place, open_sinks, take_layer, with_layer
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.stacks import Repeat, Schedule, Stack, layers_in, schedule_of
@@ -130,9 +132,10 @@ class _StackRunner:
             layer_number=layer.number,
             values=values,
             shared=dict(shared),
-            _params=layer.params,
+            _params=cast_masters(layer.params),
         )
-        output = block(scope, constrain(x, ("batch", "length", None)), cache)
+        x = constrain(checkpoint_name(x, LAYER_INPUT), ("batch", "length", None))
+        output = block(scope, x, cache)
         written = {name: new for name, new in scope.shared.items() if new is not shared.get(name)}
         if written.keys() != set(block.shares):
             raise UserError(

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from easydel_core import noise
 from easydel_core.lora import Tensors, Tree, merge
+from easydel_core.master import MasterWeight
 from easydel_core.mesh import gather
 from easydel_core.optimizers import GuardState, global_norm, recorded_metrics, tensor_norms
 from easydel_core.precision import precision_for
@@ -55,6 +56,7 @@ class _Shared(NamedTuple):
     """What every micro-batch of an update reads."""
 
     trained: Tensors
+    masters: Tensors  # the stored values of those that each layer casts for itself
     frozen: Tree
     normalizers: Normalizers
 
@@ -94,7 +96,9 @@ class TrainStep:
         micro_batches = token_batch(job.spec, batch, self.shape.group_size, dropout_seed)
         normalizers = normalizers_of(job, micro_batches)
 
-        shared = _Shared(self._cast_for_compute(state.trained), frozen, normalizers)
+        shared = _Shared(
+            self._cast_for_compute(state.trained), self._masters(state), frozen, normalizers
+        )
         with precision_for(job.model.dtype):
             grads, totals = self._gradients(shared, micro_batches)
         grads = optax.tree.cast_like(grads, state.trained)
@@ -115,7 +119,7 @@ class TrainStep:
         return TrainState(state.step + 1, trained, opt_state), metrics
 
     def _cast_for_compute(self, trained: Tensors) -> Tensors:
-        """Casts the layers' matrices to their matmuls' dtype, once for all micro-batches.
+        """Casts the layers' matrices to their matmuls' dtype.
 
         One micro-batch's gradient of them then takes half the memory, and has lost nothing: a
         matmul made it in that dtype. Adapters are small, so they are gathered here too. Those of
@@ -132,6 +136,17 @@ class TrainStep:
                 tensor = gather(tensor, field_axes(field, parameter.axes))
             result[name] = tensor
         return result
+
+    def _masters(self, state: TrainState) -> Tensors:
+        """Returns the whole stacks of matrices, of which a copy in another dtype would be large."""
+        spec = self.job.spec
+        return {
+            name: tensor
+            for name, tensor in state.trained.items()
+            if name in spec.parameters
+            and spec.stacked[name]
+            and spec.parameters[name].is_projection
+        }
 
     def _gradients(self, shared: _Shared, micro_batches: TokenBatch) -> tuple[Tensors, Totals]:
         """Returns the gradient of the update's loss, and its metrics."""
@@ -162,7 +177,8 @@ class TrainStep:
 
     def _micro_batch_gradients(self, shared: _Shared, batch: TokenBatch) -> tuple[Tensors, Totals]:
         def loss(trained: Tensors) -> tuple[Float[Array, ""], Totals]:
-            totals = forward(self.job, merge(trained, shared.frozen), batch)
+            masters = {name: MasterWeight(x, trained[name]) for name, x in shared.masters.items()}
+            totals = forward(self.job, merge(trained | masters, shared.frozen), batch)
             return share_of_loss(totals.metrics, shared.normalizers), totals
 
         return jax.grad(loss, has_aux=True)(shared.trained)

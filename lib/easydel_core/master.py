@@ -1,0 +1,40 @@
+"""Trained matrices that are cast to the matmuls' dtype one layer at a time.
+
+Casting a whole stack first would hold a second copy of the model. Casting inside the layer would
+give a gradient in float32, twice as large and no more exact, since a matmul made it in 16 bits. So
+the gradient is taken of a *sink* in the narrow dtype, whose values are never read or stored.
+"""
+
+import jax
+from flax import struct
+from jaxtyping import Array, Float, PyTree
+
+
+@struct.dataclass
+class MasterWeight:
+    """A weight in its stored dtype, whose gradient goes to `sink`."""
+
+    value: Float[Array, "*shape"]
+    sink: Float[Array, "*shape"]
+
+
+def cast_masters(params: PyTree) -> PyTree:
+    """Replaces each `MasterWeight` in a tree with its value in its sink's dtype."""
+
+    def is_master(node: object) -> bool:
+        return isinstance(node, MasterWeight)
+
+    return jax.tree.map(
+        lambda x: _cast(x.value, x.sink) if is_master(x) else x, params, is_leaf=is_master
+    )
+
+
+@jax.custom_jvp
+def _cast(value: jax.Array, sink: jax.Array) -> jax.Array:
+    if value.dtype == sink.dtype:
+        return value
+    # Without the barrier, XLA moves the cast out of the loop over layers, and casts the stack.
+    return jax.lax.optimization_barrier(value).astype(sink.dtype)
+
+
+_cast.defjvp(lambda primals, tangents: (_cast(*primals), tangents[1]))
