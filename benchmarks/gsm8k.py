@@ -131,13 +131,13 @@ def with_nf4_base() -> dict[str, Any]:
 def quantised(train: str, test: str, *bases: str) -> None:
     import easydel_like
 
-    for name in bases or ("unquantised", "load_in_8bit", "load_in_4bit", "NF4"):
+    for name in bases or ("unquantised", "load_in_8bit", "int8_matmul", "load_in_4bit", "NF4"):
         with tempfile.TemporaryDirectory() as folder:
             keys = job(train, folder) | {
                 "test_datasets": rows_of(test, TEST_ROWS),
                 "save_strategy": "no",
             }
-            if name.startswith("load_in"):
+            if name not in ("unquantised", "NF4"):
                 keys[name] = True
             base = with_nf4_base() if name == "NF4" else {}
             result = easydel_like.Trainer(keys, **base).train()

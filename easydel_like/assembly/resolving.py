@@ -88,6 +88,7 @@ def resolve(
         adaptation,
         config.seed,
         sparse,
+        config.int8_matmul,
     )
     _check(config, spec)
     return Resolution(ResolvedConfig.of(config), spec)

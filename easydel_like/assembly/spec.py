@@ -46,6 +46,7 @@ class ModelSpec:
     adapter_seed: int = 0
     # For each weight that keeps its zeros, by path, which of its layers do.
     sparse: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    int8_matmul: bool = False  # of the frozen projections, but for the routed experts
 
     @cached_property
     def arch(self) -> Architecture:
@@ -63,6 +64,8 @@ class ModelSpec:
     def _format_of(self, parameter: Parameter) -> Form:
         if self.adaptation is None or parameter.path in self.adaptation.whole:
             return Form(self.model.param_dtype, trained=True)
+        if self.int8_matmul and parameter.is_projection and not parameter.experts:
+            return Form(self.model.dtype, int8_matmul=True)
         return Form(self.model.dtype, self.quantization_bits if parameter.is_projection else None)
 
     @property

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 MUTUALLY_EXCLUSIVE = (
     ("load_in_4bit", "load_in_8bit"),
+    ("int8_matmul", "load_in_4bit"),
+    ("int8_matmul", "load_in_8bit"),
     ("test_datasets", "val_set_size"),
     ("warmup_steps", "warmup_ratio"),
     ("eval_steps", "evals_per_epoch"),
@@ -16,6 +18,7 @@ MUTUALLY_EXCLUSIVE = (
 NEED_AN_ADAPTER = (
     "load_in_4bit",
     "load_in_8bit",
+    "int8_matmul",
     "lora_model_dir",
     "merge_lora",
     "loraplus_lr_ratio",
@@ -78,3 +81,5 @@ def _adapter_faults(config: "RunConfig") -> Iterator[str]:
             )
     if config.adapter == "qlora" and config.load_in_8bit:
         yield "adapter: qlora means 4 bits. For load_in_8bit, set adapter: lora."
+    if config.adapter == "qlora" and config.int8_matmul:
+        yield "adapter: qlora means 4 bits. For int8_matmul, set adapter: lora."

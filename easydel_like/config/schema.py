@@ -67,6 +67,9 @@ class ModelKeys(Section):
     """The dtype of trained weights and their moments. bfloat16 loses small updates."""
     load_in_4bit: Fixed[bool] = False
     """Hold the frozen base in 4 bits. Needs an adapter."""
+    int8_matmul: Fixed[bool] = False
+    """Hold the frozen projections in 8 bits, and multiply them in 8 bits too. It changes the
+    maths."""
     load_in_8bit: Fixed[bool] = False
     """Hold the frozen base in 8 bits. Needs an adapter."""
 

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from easydel_core.checksum import checksum
+from easydel_core.int8 import Int8Weight
 from easydel_core.noise import fold
 from easydel_core.quantization import QuantizedWeight, quantize
 from easydel_like.console import progress
@@ -22,17 +23,20 @@ HeldWeight = jax.Array | QuantizedWeight
 
 
 class Form(NamedTuple):
-    """How a weight is held on the devices: in `dtype`, or quantised to `bits`."""
+    """How a weight is held on the devices: in `dtype`, quantised to `bits`, or for int8 matmuls."""
 
     dtype: DTypeLike
     bits: int | None = None
     trained: bool = False
+    int8_matmul: bool = False
 
     def of(self, parameter: Parameter) -> "Form":
         """Returns this form, unless the parameter is a buffer, which is always frozen float32."""
         return self if parameter.trained else Form(jnp.dtype(jnp.float32))
 
     def convert(self, array: jax.Array) -> HeldWeight:
+        if self.int8_matmul:
+            return Int8Weight.of(array)
         return quantize(array, self.bits) if self.bits else array.astype(self.dtype)
 
 
@@ -116,7 +120,7 @@ def _usable_as_given(source: WeightSource, path: str, form: Form) -> jax.Array |
     shape = source.parameters[path].shape
     if isinstance(source, AdjustedWeights) and not source.replaced:
         source = source.source
-    if not isinstance(source, GivenWeights) or form.trained or form.bits:
+    if not isinstance(source, GivenWeights) or form.trained or form.bits or form.int8_matmul:
         return None
     array = source.arrays.get(path)
     fits = isinstance(array, jax.Array) and array.shape == shape and array.dtype == form.dtype

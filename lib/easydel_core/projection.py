@@ -11,8 +11,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from easydel_core import noise
+from easydel_core.int8 import Int8Weight, int8_matmul
 from easydel_core.lora import LoraWeight, Weight, as_array
-from easydel_core.mesh import Axes, constrain, device_kind, gather, layout, mesh_axes_in, per_device
+from easydel_core.mesh import (
+    Axes,
+    constrain,
+    device_kind,
+    gather,
+    layout,
+    mesh_axes_in,
+    on_tpu,
+    per_device,
+)
 from easydel_core.quantization import QuantizedWeight
 from easydel_core.token_rows import TrainableTokens
 
@@ -97,8 +107,16 @@ def linears(
         if isinstance(weight, LoraWeight):
             results.append(_adapted(x, dropped[i], low_rank[i], weight, axes[i]))
         else:
-            results.append(x @ in_use(weight, axes[i], x.dtype))
+            results.append(_matmul(x, weight, axes[i]))
     return results
+
+
+def _matmul(
+    x: Inputs, weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes
+) -> Outputs:
+    if isinstance(weight, Int8Weight):
+        return int8_matmul(x, jax.tree.map(lambda part: gather(part, axes), weight))
+    return x @ in_use(weight, axes, x.dtype)
 
 
 def _thin_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
@@ -138,10 +156,12 @@ def _adapted(
         b = constrain((weight.scale * weight.b).astype(x.dtype), field_axes("b", axes))
         update = _thin_matmul(low_rank, b)
     else:
-        update = dropped @ weight.delta(base).astype(
-            x.dtype
-        )  # a masked update has no low-rank form
-    plain = x @ base
+        # A masked update has no low-rank form.
+        update = dropped @ weight.delta(base).astype(x.dtype)
+    plain = _matmul(x, weight.w, axes)
+    if on_tpu() and plain.shape[-1] > x.shape[-1]:
+        # The wide matmul then runs alone at full rate, and what follows fuses with the thin one.
+        plain = jax.lax.optimization_barrier(plain)
     if weight.magnitude is None:
         return plain + update
     gain = weight.gain(base)

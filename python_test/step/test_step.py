@@ -101,6 +101,19 @@ def test_every_layout_makes_the_plain_updates(tmp_path, plain, keys):
 
 
 @pytest.mark.slow
+def test_int8_matmuls_stay_near_the_exact_run_and_export_a_plain_adapter(tmp_path):
+    keys = job_keys(tmp_path, **LORA, max_steps=2, merge_lora=True, sharding_array=[1, 4, 2, 1])
+    exact, rounded = (
+        easydel_like.train(keys, int8_matmul=on, output_dir=str(tmp_path / str(on))).history
+        for on in (False, True)
+    )
+    for name in ("loss", "grad_norm"):
+        assert figures(rounded, name) != figures(exact, name)
+        np.testing.assert_allclose(figures(rounded, name), figures(exact, name), rtol=0.03)
+    assert tensors_in(tmp_path / "True").keys() == tensors_in(tmp_path / "False").keys()
+
+
+@pytest.mark.slow
 def test_dropout_is_the_same_on_every_layout(tmp_path):
     base = write_model(tmp_path / "base", "gpt2")
     layouts = [{}, {"sharding_array": [2, 1, 2, 2], "gradient_accumulation_steps": 2}]
