@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from easydel_core.attention import attention, visible_range
 from easydel_core.errors import UserError
 from easydel_core.kernels import blockwise
-from easydel_core.mesh import constrain
+from easydel_core.mesh import constrain, on_tpu, shards_of
 from easydel_like.models.execution import Execution, pallas_in_words
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.protocol import Mixer
@@ -253,6 +253,9 @@ class Attention(Mixer):
         if gate is not None:
             mixed *= jax.nn.sigmoid(gate)
         joined = mixed.reshape(*mixed.shape[:2], -1)
+        if on_tpu() and len(joined) <= shards_of("batch"):
+            # XLA would multiply a lone row in the kernel's layout, heads first, at half the rate.
+            joined = lax.optimization_barrier(joined)
         y = scope.linear("o_proj", joined, width, axes=("heads", "embed"), bias=self.output_bias)
         return checkpoint_name(y, "attention_output")
 
