@@ -1,6 +1,7 @@
 """From a run configuration and a base model's config to a `ModelSpec`."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 
 from easydel_core.errors import UserError
 from easydel_core.mesh import make_mesh
+from easydel_like.assembly.expert_traffic import expert_traffic
 from easydel_like.assembly.recipe import recipe_text, sparse_layers
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config import RunConfig
+from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.console import log
@@ -61,7 +64,9 @@ def resolve(
     mesh = make_mesh(config.sharding_array, devices)
     recipe = config.recipe and recipe_text(config.recipe)
     config = config.replace(sharding_array=mesh.devices.shape, recipe=recipe)
-    model = _with_execution(base, config)
+    is_bf16 = computes_in_bf16(config, mesh.devices.flat[0].platform)
+    dtype = jnp.dtype(jnp.bfloat16 if is_bf16 else jnp.float32)
+    model = _with_execution(base, config, dtype)
 
     model_rows = [model.vocab_size, grown_vocabulary or 0]
     if config.lora_model_dir:
@@ -79,9 +84,8 @@ def resolve(
         model, adaptation = _adapted(config, model)
 
     sparse = sparse_layers(recipe, parameters_of(model)) if recipe else {}
-    is_bf16 = computes_in_bf16(config, mesh.devices.flat[0].platform)
     spec = ModelSpec(
-        LanguageModel(model, jnp.bfloat16 if is_bf16 else jnp.float32, config.param_dtype),
+        LanguageModel(model, dtype, config.param_dtype),
         mesh,
         config.quantization_bits,
         _adapter_keys(config),
@@ -120,13 +124,26 @@ def without_master_weights(config: RunConfig) -> RunConfig:
     return config
 
 
-def _with_execution(base: PretrainedConfig, config: RunConfig) -> PretrainedConfig:
+def _with_execution(
+    base: PretrainedConfig, config: RunConfig, dtype: jnp.dtype
+) -> PretrainedConfig:
     settings = {key: getattr(config, key) for key in execution.FIELDS if key != "axis_dims"}
     if misplaced := sorted(config.overrides_of_model_config.keys() & settings.keys()):
         raise UserError(
             f"{misplaced[0]} is a key of its own. Move it out of overrides_of_model_config."
         )
+    settings["expert_parallel"] = _is_expert_parallel(base, config, dtype)
     return base.replace(axis_dims=config.sharding_array, **settings)
+
+
+def _is_expert_parallel(base: PretrainedConfig, config: RunConfig, dtype: jnp.dtype) -> bool:
+    traffic = expert_traffic(config, parameters_of(base).values(), dtype.itemsize)
+    if config.expert_parallel == "auto":
+        return traffic.exchanged < traffic.gathered
+    if config.expert_parallel and not 0 < traffic.exchanged < math.inf:
+        note_no_effect(["expert_parallel (it needs experts that fsdp or sp divides)"])
+        return False
+    return config.expert_parallel
 
 
 def _check(config: RunConfig, spec: ModelSpec) -> None:

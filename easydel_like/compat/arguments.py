@@ -48,6 +48,9 @@ class RunKeys(CheckedKeywords):
     use_scan_mlp: bool | None = None
     scan_mlp_chunk_size: int | None = None
     fsdp_offload_params: bool | None = None
+    activation_offloading: bool | None = None
+    expert_parallel: bool | str | None = None
+    int8_matmul: bool | None = None
     z_loss: float | None = None
     ignore_token_zero: bool | None = None
     record_update_metrics: bool | None = None

@@ -35,6 +35,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _translate_counts(result)
     _translate_batch_size(result, refusals)
     _translate_fsdp(result, no_effect, refusals)
+    _translate_offloading(result, no_effect)
     _translate_optimizer(result, no_effect, refusals)
     _translate_schedule(result, refusals)
     _drop_plugins(result, no_effect, refusals)
@@ -153,6 +154,15 @@ def _translate_fsdp(keys: Keys, no_effect: list[str], refusals: Refusals) -> Non
                 f"fsdp_config.{spelled} is not supported. "
                 "Remove it; sharding_array sets the sharding."
             )
+
+
+def _translate_offloading(keys: Keys, no_effect: list[str]) -> None:
+    """Reads axolotl's named ways to offload activations as the one that there is here."""
+    way = keys.get("activation_offloading")
+    if isinstance(way, str) and way.lower() != "false":
+        keys["activation_offloading"] = True
+        if way.lower() != "true":
+            no_effect.append(f"activation_offloading's {way!r} (activations go to host memory)")
 
 
 def _translate_optimizer(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:

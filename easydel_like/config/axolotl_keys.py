@@ -56,7 +56,7 @@ NO_EFFECT = frozenset(
     tokenizer_use_fast base_model_config is_llama_derived_model is_mistral_derived_model
     is_qwen_derived_model tf32 flash_attention xformers_attention sdp_attention flex_attention
     eager_attention attn_implementation flash_attn_cross_entropy flash_attn_rms_norm
-    flash_attn_fuse_qkv flash_attn_fuse_mlp gradient_checkpointing_kwargs activation_offloading
+    flash_attn_fuse_qkv flash_attn_fuse_mlp gradient_checkpointing_kwargs
     liger_rope liger_rms_norm liger_layer_norm liger_glu_activation liger_swiglu
     liger_cross_entropy liger_fused_linear_cross_entropy cut_cross_entropy chunked_cross_entropy
     lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_fan_in_fan_out lora_on_cpu torch_compile

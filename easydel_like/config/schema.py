@@ -280,6 +280,11 @@ class ExecutionKeys(Section):
     between them."""
     fsdp_offload_params: bool = False
     """Keep optimiser state in pinned host memory, on a TPU."""
+    activation_offloading: bool = False
+    """Keep what the layers save for the backward pass in pinned host memory, on a TPU."""
+    expert_parallel: bool | Auto = "auto"
+    """Send tokens to the devices that store their experts, instead of gathering the experts. `auto`
+    takes the way that moves fewer bytes."""
 
 
 class TaskSpec(Section):

@@ -16,6 +16,7 @@ WITHOUT_PALLAS = ("TPU v2", "TPU v3")  # Mosaic has no bfloat16 matmul for them
 # Where the Pallas loss's schedule is shorter than XLA's estimate for the plain loss.
 # benchmarks/kernel_schedule.py compares the two.
 FUSED_LOSS_WINS = ("TPU v5 lite", "TPU v5e", "TPU v5", "TPU v5p")
+LAYER_INPUT = "layer_input"  # always kept; it needs a name only to be offloaded
 # What each value of `gradient_checkpointing` keeps of a layer, from the least to the most. Gathered
 # weights and elementwise results are never kept: they are large, and cheap to make again.
 KEPT: dict[bool | str, tuple[str, ...]] = {
@@ -44,6 +45,8 @@ class Execution:
     use_scan_mlp: bool = False
     scan_mlp_chunk_size: int = 1024
     gradient_checkpointing: bool | str = True
+    activation_offloading: bool = False
+    expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         mechanism = axolotl_keys.ATTENTION_MECHANISMS.get(self.attn_mechanism, self.attn_mechanism)
@@ -87,7 +90,15 @@ class Execution:
     @property
     def recomputation_policy(self) -> Callable[..., bool]:
         """The policy for `jax.checkpoint` around a layer."""
-        return jax.checkpoint_policies.save_only_these_names(*KEPT[self.gradient_checkpointing])
+        kept = KEPT[self.gradient_checkpointing]
+        if not (self.activation_offloading and on_tpu()):
+            return jax.checkpoint_policies.save_only_these_names(*kept)
+        return jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=[],
+            names_which_can_be_offloaded=[LAYER_INPUT, *kept],
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Execution))

@@ -50,6 +50,8 @@ def _same_maths(job: Job) -> Iterator[str]:
         yield "Move part of fsdp into sp in sharding_array, which splits each row across chips."
     if job.spec.adaptation is None and not config.fsdp_offload_params:
         yield "fsdp_offload_params: true keeps the optimiser's state on the host."
+    if not config.activation_offloading:
+        yield "activation_offloading: true keeps what the layers save on the host."
     yield "`easydel-like plan CONFIG --tpu SLICE --auto` searches such settings for you."
 
 

@@ -8,6 +8,7 @@ from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
 from easydel_like.outputs.exporting import MASKED_ADAPTER
 from easydel_like.outputs.run_folder import RunFolder
+from easydel_like.runtime.chips import chip_of
 from easydel_like.runtime.interruption import Stop
 from easydel_like.step.description import kernels_in_use
 from easydel_like.step.train_step import TrainStep
@@ -32,6 +33,8 @@ def _header(setup: Setup) -> dict[str, str]:
     mesh = ", ".join(f"{name}={job.mesh.shape[name]}" for name in MESH_AXES)
     name = config.base_model or "in memory"
     bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
+    if config.int8_matmul:
+        bits = ", with int8 matmuls"
     unit = "packed rows" if config.sample_packing else "examples"
     return {
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
@@ -70,6 +73,13 @@ def _warn_of_waste(step: TrainStep) -> None:
         )
     if config.fsdp_offload_params and not step.offloads:
         note_no_effect(["fsdp_offload_params (optimiser state is offloaded on a TPU only)"])
+    chip = chip_of(job.mesh)
+    if config.activation_offloading and chip is None:
+        note_no_effect(["activation_offloading (activations are offloaded on a TPU only)"])
+    if config.int8_matmul and chip is not None and chip.name == "v4":
+        log.warning("A v4 multiplies no faster in 8 bits, so int8_matmul only saves memory on it.")
+    if config.int8_matmul and any(parameter.experts for parameter in job.spec.parameters.values()):
+        log.info("int8_matmul leaves the routed experts as they are.")
     if job.spec.has_masked_adapter and not config.merge_lora:
         log.warning(MASKED_ADAPTER)
 

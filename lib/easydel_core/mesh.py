@@ -26,6 +26,7 @@ IN_USE: dict[str | None, tuple[str, ...]] = {
     "length": ("sp",),
     "heads": ("tp",),
     "mlp": ("tp",),
+    "own_experts": ("fsdp", "sp"),  # with expert parallelism, experts stay where they are stored
     "vocab": ("fsdp", "tp", "sp"),  # the head stays put, and tokens come to it
     "table": ("fsdp", "tp", "sp"),  # likewise the embeddings' width
 }

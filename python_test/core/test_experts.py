@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -87,12 +88,12 @@ def adapted_experts(experts, width, size, rank):
     }
 
 
-def with_adapters(x, logits, params, pallas):
+def with_adapters(x, logits, params, pallas, travelling=None):
     chosen, shares, _ = route(logits, jnp.ones(x.shape[:2]), 2, normalize=True)
     axes = {"gate": INWARD, "up": INWARD, "down": OUTWARD}
-    weights = {name: ExpertWeight.of(params[name]["kernel"], axes[name], x.dtype) for name in axes}
+    weights = {name: ExpertWeight(params[name]["kernel"], axes[name]) for name in axes}
     compute = partial(gated_experts, activation=jax.nn.silu)
-    return run_experts(x, chosen, shares, weights, compute, pallas=pallas)
+    return run_experts(x, chosen, shares, weights, compute, pallas=pallas, travelling=travelling)
 
 
 @pytest.mark.parametrize("pallas", [False, True])
@@ -113,3 +114,45 @@ def test_adapters_on_experts_have_the_gradients_of_the_merged_matrices(pallas):
     with jax.set_mesh(make_mesh((1, 2, 2, 1), jax.devices()[:4])):
         got = gradients(lambda params: with_adapters(x, logits, params, pallas))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), got, expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "pallas", "favour"),
+    [((1, 2, 2, 2), False, 9.0), ((1, 4, 1, 1), True, 9.0), ((2, 4, 1, 1), False, 0.0)],
+)
+def test_tokens_that_go_to_their_experts_all_arrive(sizes, pallas, favour):
+    """With a favour, every token wants the two experts of one device, which takes three rounds."""
+    real = np.arange(80) < np.array([[80], [71], [80], [3]])
+    logits = normal(4, 80, 8) + favour * (np.arange(8) < 2)
+    inputs = (normal(4, 80, 8), logits, adapted_experts(experts=8, width=8, size=12, rank=3))
+    cotangent = normal(4, 80, 8) * real[..., None]
+
+    def merged(x, logits, params):
+        matrices = materialize(params)
+        return every_expert(x, logits, *(matrices[m]["kernel"] for m in ("gate", "up", "down")))
+
+    def with_gradients(function):
+        return jax.jit(jax.value_and_grad(lambda inputs: (function(*inputs) * cotangent).sum()))
+
+    expected = jax.device_get(with_gradients(merged)(inputs))
+    with jax.set_mesh(make_mesh(sizes, jax.devices()[: np.prod(sizes)])):
+        step = with_gradients(partial(with_adapters, pallas=pallas, travelling=real))
+        got = step(inputs)
+        assert "all_to_all" in str(step.trace(inputs).jaxpr)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-5), got, expected)
+
+
+@pytest.mark.parametrize("travelling", [None, np.ones((4, 8), bool)])
+def test_frozen_experts_get_no_gradient_and_no_update_of_their_size(travelling):
+    trained, frozen = split(adapted_experts(experts=8, width=256, size=384, rank=2))
+    x = normal(4, 8, 256)
+
+    def loss(trained):
+        return with_adapters(x, x[..., :8], merge(trained, frozen), True, travelling).sum()
+
+    with jax.set_mesh(make_mesh((1, 4, 1, 1), jax.devices()[:4])):
+        text = jax.jit(jax.grad(loss)).lower(trained).as_text()
+    makes_a_matrix = (
+        r"stablehlo\.(add|dot_general|dynamic_update_slice) .*<[28]x(256x384|384x256)xf32>$"
+    )
+    assert not re.search(makes_a_matrix, text, re.MULTILINE)

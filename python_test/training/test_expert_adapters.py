@@ -139,7 +139,7 @@ def test_steps_and_exports_match_pefts(tmp_path, write, adapter):
     model.save_pretrained(tmp_path / "start")
     keys = job_keys(tmp_path, base, weight_decay=0.1, adam_epsilon=1e-5, merge_lora=True)
     keys |= {"adapter": "lora", "lora_model_dir": str(tmp_path / "start")}
-    ours = easydel_like.train(keys, sharding_array=[1, 4, 2, 1]).history
+    ours = easydel_like.train(keys, sharding_array=[1, 4, 2, 1], expert_parallel=True).history
     theirs = their_history(model, keys)
     for name in ("loss", "grad_norm"):
         np.testing.assert_allclose(figures(ours, name), figures(theirs, name), rtol=2e-4)

@@ -17,7 +17,7 @@ OLD_NAMES = {
 NO_EFFECT = dict.fromkeys(
     """
     tf32 bf16_full_eval fp16_full_eval gradient_checkpointing_kwargs
-    activation_checkpointing_kwargs activation_offloading torch_compile torch_compile_backend
+    activation_checkpointing_kwargs torch_compile torch_compile_backend
     torch_compile_mode torch_empty_cache_steps use_liger_kernel use_liger liger_kernel_config
     use_cache use_cpu no_cuda use_mps_device padding_free dataset_num_proc dataset_batch_size
     num_of_sequences chars_per_token shuffle_dataset group_by_length dataloader_num_workers

@@ -39,7 +39,7 @@ class ClampedMixture(MixtureOfExperts):
         return super().mix(scope, x, routing) + share_of_each.astype(x.dtype) @ biases
 
     def expert_weights(self, scope: Scope, x: Hidden) -> dict[str, ExpertWeight]:
-        biases = self._biases(scope, "gate_up_proj_bias", 2 * self.size).astype(x.dtype)
+        biases = self._biases(scope, "gate_up_proj_bias", 2 * self.size)
         return super().expert_weights(scope, x) | {
             "gate_bias": ExpertWeight(biases[:, 0::2], ("experts", "mlp")),
             "up_bias": ExpertWeight(biases[:, 1::2], ("experts", "mlp")),
@@ -61,7 +61,7 @@ class ClampedMixture(MixtureOfExperts):
         gate = _clamp(checkpoint_name(gate, "gate"), -jnp.inf, self.limit)
         up = _clamp(checkpoint_name(up, "up"), -self.limit, self.limit)
         hidden = (up + 1) * gate * jax.nn.sigmoid(self.sharpness * gate)
-        return checkpoint_name(rows.matmul(hidden, weights["down"]), "down")
+        return rows.output(hidden, weights["down"])
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:

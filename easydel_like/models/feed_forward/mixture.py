@@ -114,9 +114,16 @@ class MixtureOfExperts(FeedForward):
 
     def mix(self, scope: Scope, x: Hidden, routing: Routing) -> Hidden:
         """Returns the weighted sum of the results of each token's experts."""
-        weights = self.expert_weights(scope, x)
-        pallas = scope.execution.pallas
-        return run_experts(x, routing.chosen, routing.shares, weights, self.compute, pallas=pallas)
+        is_real = scope.tokens.example_length > 0
+        return run_experts(
+            x,
+            routing.chosen,
+            routing.shares,
+            self.expert_weights(scope, x),
+            self.compute,
+            pallas=scope.execution.pallas,
+            travelling=is_real if scope.execution.expert_parallel else None,
+        )
 
     def expert_weights(self, scope: Scope, x: Hidden) -> dict[str, ExpertWeight]:
         """Declares the weights that `compute` gets."""
@@ -127,7 +134,7 @@ class MixtureOfExperts(FeedForward):
         }
 
     def matrices(self, scope: Scope, name: str, axes: Axes, x: Hidden) -> ExpertWeight:
-        """Declares one matrix for each expert, and gathers them in the dtype of `x`."""
+        """Declares one matrix for each expert."""
         sizes = {"experts": self.experts.count, "embed": x.shape[-1], "mlp": self.size}
         weight = scope.child("experts", stored_as="experts.{expert}").kernel(
             name,
@@ -136,12 +143,12 @@ class MixtureOfExperts(FeedForward):
             role=Role.EXPERT,
             active_share=self.experts.per_token / self.experts.count,
         )
-        return ExpertWeight.of(weight, axes, x.dtype)
+        return ExpertWeight(weight, axes)
 
     def compute(
         self, rows: ExpertRows, weights: Mapping[str, Matrices]
     ) -> Float[Array, "rows width"]:
-        """Applies each row's expert to it, on one device. See `run_experts`."""
+        """Applies each row's expert to it, on one device. It ends in `rows.output`."""
         mlp = gated_experts if self.gated else plain_experts
         return mlp(rows, weights, activation_named(self.activation))
 
@@ -162,12 +169,10 @@ class MixtureOfExperts(FeedForward):
         flops = 2 * routed_width * inner
         kept = {"gate": KeptValue(inner, flops)} if self.gated else {}
         kept["up"] = KeptValue(inner, flops)
-        kept["down"] = KeptValue(self.experts.per_token * routed_width, flops, is_split=False)
+        kept["down"] = KeptValue(routed_width, flops, is_split=False, is_result=not self.latent)
         if self.shared is None:
             return kept
         for name, shared in self.shared.mlp.kept_values(width).items():
-            if shared.is_result and self.shared.gate is None:  # no gradient needs it
-                continue
             routed = kept.get(name, KeptValue(0, 0))
             kept[name] = routed._replace(
                 width=routed.width + shared.width, flops=routed.flops + shared.flops
@@ -175,4 +180,7 @@ class MixtureOfExperts(FeedForward):
         return kept
 
     def kernel(self, execution: Execution) -> str:
-        return f"experts (gmm, {pallas_in_words()})" if execution.pallas else "experts (XLA)"
+        how = f"gmm, {pallas_in_words()}" if execution.pallas else "XLA"
+        return (
+            f"experts ({how}, expert parallel)" if execution.expert_parallel else f"experts ({how})"
+        )

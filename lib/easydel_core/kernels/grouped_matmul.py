@@ -1,7 +1,7 @@
 """Multiplies rows that are sorted by expert, each by its own expert's matrix.
 
 `pallas` is megablox's `gmm`, and `plain` is its reference. In both, `group_sizes` counts each
-expert's rows, and sums to the number of rows.
+expert's rows. The results of any rows after those mean nothing, and may be NaN.
 """
 
 import dataclasses
