@@ -53,7 +53,8 @@ from .objectives.models import Models as Models
 from .objectives.models import Prediction as Prediction
 from .objectives.protocol import Mean as Mean
 from .objectives.protocol import TrainingObjective as TrainingObjective
-from .planning.plan import Plan as Plan
+from .planning.result import Plan as Plan
+from .planning.result import Plans as Plans
 from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
 from .reporting.page import report as report

@@ -120,11 +120,20 @@ def plan(
     context: typer.Context,
     config: Config,
     tpu: Annotated[
-        str, typer.Option(metavar="SLICE", help="The slice, such as v4-32, v5e-8 or v6e-8.")
+        str,
+        typer.Option(
+            metavar="SLICE", help="The slice, such as v4-32, or several to compare: v4-32,v5e-8."
+        ),
     ],
     auto: Annotated[
         bool, typer.Option("--auto", help="Search for the fastest settings that fit.")
     ] = False,
+    total_tokens: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N", help="The run's tokens, for its hours. By default, max_steps or the data."
+        ),
+    ] = None,
     as_json: Json = False,
     dump_hlo: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the optimised module's text.")
@@ -132,13 +141,20 @@ def plan(
 ) -> None:
     """Compile the step for a TPU slice, with no TPU, and say whether it fits.
 
-    It needs only the model's config.json. It exits with 1 if the job does not fit.
+    It needs only the model's config.json. It exits with 1 if the job fits no slice.
     """
     leave_chips_free()
+    slices = tpu.replace(",", " ").split()
+    if dump_hlo and len(slices) > 1:
+        raise easydel_like.UserError("--dump-hlo writes one module. Give --tpu one slice.")
     if dump_hlo:
         _require_place_for_hlo(dump_hlo)
     settings = _config(config, context)
-    result = easydel_like.plan(settings, tpu=tpu, auto=auto)
+    if len(slices) != 1:
+        plans = easydel_like.plan(settings, tpu=slices, auto=auto, total_tokens=total_tokens)
+        print(json.dumps(plans.to_dict()) if as_json else plans)
+        raise typer.Exit(0 if any(each.fits for each in plans.values()) else 1)
+    result = easydel_like.plan(settings, tpu=slices[0], auto=auto, total_tokens=total_tokens)
     if dump_hlo and result.hlo:
         dump_hlo.write_text(result.hlo)
     elif dump_hlo:

@@ -11,13 +11,15 @@ from easydel_like.models.block import Block
 from easydel_like.models.execution import KEPT
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.attention import Attention
+from easydel_like.planning.network import network_bandwidth
 from easydel_like.planning.plan import step_of
+from easydel_like.runtime.chips import chip_of
 from easydel_like.step.job import Job
 
-# What a chip computes while a byte arrives, roughly, from v4 to v5p. Weights come over all of its
-# links. The traffic of tp and of a ring stays on one axis of the torus.
-FLOPS_PER_BYTE = 1000
-FLOPS_PER_BYTE_ON_ONE_AXIS = 3000
+MATMUL_EFFICIENCY = 0.75  # about what the compiler's estimates give a layer's matmuls
+FLOPS_PER_BYTE_OFF_TPU = 1500
+# Weights come over all of a chip's links. The traffic of tp and of a ring stays on one axis.
+ONE_AXIS_SLOWDOWN = 2
 UNHIDDEN_SHARE = 0.1  # of a transfer that runs beside matmuls
 FLOPS_PER_ELEMENT = 10_000  # the memory traffic of a layer's norms and sums, or of a ring's turn
 FLOPS_PER_KEPT_VALUE = 2400  # copying it into the layers' stack and out again
@@ -41,7 +43,7 @@ class _Layers(NamedTuple):
 
     number: int  # how many there are
     block: Block
-    weights: float  # in one layer's projections
+    weights: float  # in the projections that one layer gathers
     values: dict[str, KeptValue]
 
     def kept(self, choice: Choice) -> dict[str, KeptValue]:
@@ -73,7 +75,14 @@ class Predictor:
         self._slice_length = job.config.scan_mlp_chunk_size
         self._is_full = job.spec.adaptation is None
 
-        projections = [p for p in job.spec.parameters.values() if p.is_projection]
+        self._flops_per_byte = _flops_per_byte(job)
+
+        experts_stay = job.model.config.execution.expert_parallel
+        projections = [
+            parameter
+            for parameter in job.spec.parameters.values()
+            if parameter.is_projection and not (experts_stay and parameter.experts)
+        ]
         self._layers = []
         for block, number in Counter(job.arch.blocks).items():
             layer = job.arch.blocks.index(block)
@@ -134,15 +143,21 @@ class Predictor:
             keys_and_values = mixer.kv_heads * (mixer.head_dim + mixer.value_dim)
             ring = self._transfer(5 * tokens * sp * keys_and_values / tp, sp)
 
-        gathers = self._transfer(uses_of_a_weight * layers.weights / tp, fsdp * sp, FLOPS_PER_BYTE)
+        gathers = self._transfer(uses_of_a_weight * layers.weights / tp, fsdp * sp, slowdown=1)
         # Its own shard is copied out of the stack, at about the cost of receiving another.
         compute += gathers / max(fsdp * sp - 1, 1)
         reductions = 4 if "attention_output" in kept else 5
         all_reduces = self._transfer(2 * reductions * tokens * self._width, tp)
         return max(compute, gathers) + UNHIDDEN_SHARE * min(compute, gathers) + ring + all_reduces
 
-    def _transfer(
-        self, values: float, devices: int, flops_per_byte: int = FLOPS_PER_BYTE_ON_ONE_AXIS
-    ) -> float:
+    def _transfer(self, values: float, devices: int, slowdown: int = ONE_AXIS_SLOWDOWN) -> float:
         """Returns the time that a collective over so many values and devices takes."""
-        return values * (1 - 1 / devices) * self._itemsize * flops_per_byte
+        return values * (1 - 1 / devices) * self._itemsize * self._flops_per_byte * slowdown
+
+
+def _flops_per_byte(job: Job) -> float:
+    """Returns what a device computes while a byte arrives over all of its links."""
+    chip = chip_of(job.mesh)
+    if chip is None:
+        return FLOPS_PER_BYTE_OFF_TPU
+    return MATMUL_EFFICIENCY * chip.peak_flops / network_bandwidth(job.mesh, chip)

@@ -10,8 +10,9 @@ from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
 from easydel_like.models.execution import KEPT
-from easydel_like.planning.plan import Plan, compile_plan, memory_limit
+from easydel_like.planning.plan import compile_plan, memory_limit
 from easydel_like.planning.prediction import Choice, Predictor
+from easydel_like.planning.result import Plan
 from easydel_like.runtime.chips import GIB
 from easydel_like.step.job import Job
 

@@ -44,7 +44,7 @@ TOPICS = (
         "Plan, generate and export",
         "",
         ("easydel_like.api", "easydel_like.planning", "easydel_like.runtime"),
-        ("plan", "Plan", "generate", "export"),
+        ("plan", "Plan", "Plans", "generate", "export"),
     ),
     Topic("Watch a run", "", ("easydel_like.reporting",), ("report",)),
     Topic(
@@ -165,7 +165,7 @@ def _shows_signature(value: object) -> bool:
     """Returns whether it is a function, or a class that users make with arguments of its own."""
     if not inspect.isclass(value):
         return True
-    if issubclass(value, enum.Enum | Exception | BaseModel):
+    if issubclass(value, enum.Enum | Exception | BaseModel | dict):
         return False
     if getattr(value, "_is_protocol", False):
         return False

@@ -29,17 +29,52 @@ class Chip(NamedTuple):
     flops_per_cycle: int | None = None
     hbm_bytes: int | None = None  # what a program may use
     flags: Mapping[str, str] = {}
+    # The share of the peak rate in the flash kernels' schedules: benchmarks/attention_schedule.py.
+    attention_efficiency: float = 0.5
+    # In bytes a second and one way, from "How to Scale Your Model" (Austin et al.).
+    link_bandwidth: float = 45e9
+    host_bandwidth: float = 16e9
+    is_cubic: bool = True  # whether its slices have three dimensions
 
 
-V5E = Chip("v5e", 197e12, 2**17, int(15.75 * GIB), FUSED_COLLECTIVES)
-V5P = Chip("v5p", 459e12, 2**18, int(95 * GIB), FUSED_COLLECTIVES)
-V6E = Chip("v6e", 918e12, 2**19, int(31.24 * GIB), FUSED_COLLECTIVES)
+V4 = Chip("v4", 275e12, 2**18, int(30.75 * GIB), ASYNC_COLLECTIVES, attention_efficiency=0.56)
+V5E = Chip(
+    "v5e",
+    197e12,
+    2**17,
+    int(15.75 * GIB),
+    FUSED_COLLECTIVES,
+    attention_efficiency=0.75,
+    is_cubic=False,
+)
+V5P = Chip(
+    "v5p",
+    459e12,
+    2**18,
+    int(95 * GIB),
+    FUSED_COLLECTIVES,
+    attention_efficiency=0.71,
+    link_bandwidth=90e9,
+)
+V6E = Chip(
+    "v6e",
+    918e12,
+    2**19,
+    int(31.24 * GIB),
+    FUSED_COLLECTIVES,
+    attention_efficiency=0.30,
+    link_bandwidth=90e9,
+    host_bandwidth=32e9,
+    is_cubic=False,
+)
+# Its two cores share the chip's links.
+TPU7X = Chip("tpu7x", 1155e12, 2**19, int(94.75 * GIB), attention_efficiency=0.34)
 # By JAX's device kind. Some chips have two, depending on the version of libtpu.
 CHIPS = {
     "TPU v2": Chip("v2", 23e12),
     "TPU v3": Chip("v3", 61.5e12),
     "TPU v4 lite": Chip("v4i", 137e12),
-    "TPU v4": Chip("v4", 275e12, 2**18, int(30.75 * GIB), ASYNC_COLLECTIVES),
+    "TPU v4": V4,
     "TPU v5 lite": V5E,
     "TPU v5e": V5E,
     "TPU v5": V5P,
@@ -47,7 +82,7 @@ CHIPS = {
     "TPU v6 lite": V6E,
     "TPU v6e": V6E,
     "TPU7": Chip("tpu7", 1155e12),
-    "TPU7x": Chip("tpu7x", 1155e12, 2**19, int(94.75 * GIB)),
+    "TPU7x": TPU7X,
     "TPU8i": Chip("tpu8i", 550e12),
 }
 

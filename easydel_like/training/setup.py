@@ -23,6 +23,7 @@ from easydel_like.outputs.run_folder import RoomNeeded
 from easydel_like.runtime.hosts import together
 from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job, make_job
+from easydel_like.step.length import batches_of
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training import agreement
 from easydel_like.training.timeline import Timeline
@@ -43,16 +44,7 @@ class Setup:
 
     @cached_property
     def batches(self) -> Batches:
-        config = self.job.config
-        return Batches(
-            self.data.train,
-            sequence_len=config.sequence_len,
-            rows_per_update=self.job.rows_per_update,
-            packing=config.sample_packing,
-            pad_to_sequence_len=config.pad_to_sequence_len,
-            shuffle=config.shuffle,
-            seed=config.seed,
-        )
+        return batches_of(self.job, self.data.train)
 
     @cached_property
     def step(self) -> TrainStep:

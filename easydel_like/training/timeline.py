@@ -1,10 +1,10 @@
 """How long a run is, and at which updates it logs, evaluates and saves."""
 
 import dataclasses
-import math
 
 from easydel_like.config import RunConfig
 from easydel_like.evaluation.best import follows_best
+from easydel_like.step.length import total_steps, whole_steps
 
 LOGGED_LINES = 200  # that a run aims for by default
 LONGEST_LOGGING_INTERVAL = 10
@@ -20,8 +20,7 @@ class Timeline:
 
     @property
     def total_steps(self) -> int:
-        from_epochs = _ceil(self.config.num_epochs * self.steps_per_epoch)
-        return self.config.max_steps or max(from_epochs, 1)
+        return total_steps(self.config, self.steps_per_epoch)
 
     def logs(self, step: int) -> bool:
         default = min(max(self.total_steps // LOGGED_LINES, 1), LONGEST_LOGGING_INTERVAL)
@@ -57,11 +56,8 @@ class Timeline:
         if step == self.total_steps:
             return True
         if interval:
-            return step % _ceil(interval * self.total_steps if interval < 1 else interval) == 0
+            return (
+                step % whole_steps(interval * self.total_steps if interval < 1 else interval) == 0
+            )
         times = per_epoch or (0 if strategy == "end" else 1)
         return step * times // self.steps_per_epoch > (step - 1) * times // self.steps_per_epoch
-
-
-def _ceil(value: float) -> int:
-    """Rounds up, but not for the error of a float: 0.1 * 30 is 3."""
-    return math.ceil(round(value, 6))

@@ -25,7 +25,7 @@ MODULE = """
   %i = s32[] get-tuple-element(%p), index=0
   %two = s32[] constant(2)
   %next = s32[] add(%i, %two)
-  %all = bf16[4,8]{1,0} all-gather(%x), channel_id=1
+  %all = bf16[4,8]{1,0} all-gather(%x), channel_id=1, replica_groups={{0,1}}
   %work = f32[8] fusion(%all), calls=%inner, backend_config={"estimated_cycles":"100"}
   %k = f32[8] custom-call(%work), custom_call_target="tpu_custom_call", backend_config={"flops":"7"}
   ROOT %out = (s32[]) tuple(%next)
@@ -42,8 +42,14 @@ def test_work_in_a_loop_counts_once_for_each_turn():
     assert vars(work_of(MODULE)) == {
         "cycles": 5 + 3 * 100,
         "kernel_flops": 3 * 7,
-        "collective_bytes": 3 * 64,
+        "received_bytes": 3 * 32,
+        "unknown_loops": 0,
     }
+
+
+def test_a_loop_whose_length_is_data_counts_once_and_is_reported():
+    work = work_of(MODULE.replace("constant(6)", "get-tuple-element(%p), index=1"))
+    assert (work.cycles, work.unknown_loops) == (105, 1)
 
 
 def test_train_fills_in_auto_and_keeps_the_batch(tmp_path):

@@ -1,0 +1,99 @@
+"""A step's time, from the compiler's cycles and the bytes that move. It is never a timing."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from easydel_like.models.architecture import attentions_of, mixers_of, mixing_flops
+from easydel_like.planning.hlo import work_of
+from easydel_like.planning.network import network_bandwidth
+from easydel_like.runtime.chips import chip_of
+from easydel_like.step.flops import FlopCounter
+from easydel_like.step.job import Job
+from easydel_like.step.train_step import TrainStep
+
+KERNEL_EFFICIENCY = 0.8  # the assumed share of the peak rate, for kernels that declare their FLOPs
+BACKWARD_PASSES = 2.5  # attention's backward kernel has five matmuls, and its forward one two
+SECONDS_IN_AN_HOUR = 3600
+
+
+class Estimates(NamedTuple):
+    """What `Plan` shows of time."""
+
+    figures: dict[str, float]
+    limited_by: str | None
+    notes: list[str]
+
+
+def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
+    """Returns a step's time as the longest of three: its compute, its network and its host's link.
+
+    Args:
+      step: The step.
+      hlo: Its optimised module, or nothing if it did not compile.
+      host_bytes: What a device sends to its host in a step, and gets back.
+    """
+    job = step.job
+    chip = chip_of(job.mesh)
+    if not hlo or chip is None or chip.flops_per_cycle is None:
+        return Estimates({}, None, [])
+    work = work_of(hlo)
+    cycles = work.cycles + work.kernel_flops / KERNEL_EFFICIENCY / chip.flops_per_cycle
+    attention_seconds = _attention_flops(step) / chip.attention_efficiency / chip.peak_flops
+    times = {
+        "compute": cycles * chip.flops_per_cycle / chip.peak_flops + attention_seconds,
+        "network": work.received_bytes / network_bandwidth(job.mesh, chip),
+        "host": host_bytes / chip.host_bandwidth,
+    }
+    seconds = max(times.values())
+
+    tokens = job.rows_per_update * step.shape.length
+    mixing = tokens * float(mixing_flops(job.arch, _context(job)).mean())
+    useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing)
+    figures = {
+        "megacycles": cycles / 1e6,
+        "network_megacycles": times["network"] * chip.peak_flops / chip.flops_per_cycle / 1e6,
+        "collective_bytes": math.ceil(work.received_bytes),
+        "host_bytes": math.ceil(host_bytes),
+        "attention_seconds": attention_seconds,
+        **{f"{name}_seconds": value for name, value in times.items()},
+        "step_seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "mfu": useful_flops / seconds / (chip.peak_flops * job.mesh.size),
+    }
+    notes = []
+    if work.unknown_loops:
+        notes.append(_unknown_loops_in_words(job, work.unknown_loops))
+    return Estimates(figures, max(times, key=times.__getitem__), notes)
+
+
+def run_figures(job: Job, step_seconds: float, steps: int) -> dict[str, float]:
+    """Returns the whole run's time, without its start-up, evaluations and saves."""
+    chips = len({tuple(device.coords) for device in job.mesh.devices.flat})
+    hours = steps * step_seconds / SECONDS_IN_AN_HOUR
+    return {"steps": steps, "hours": hours, "chip_hours": hours * chips}
+
+
+def _context(job: Job) -> jnp.ndarray:
+    """Returns how many tokens each position sees, in a row that is one example."""
+    return jnp.arange(1.0, job.config.sequence_len + 1)
+
+
+def _attention_flops(step: TrainStep) -> float:
+    """Returns one device's FLOPs in attention kernels, which the compiler's cycles leave out."""
+    job = step.job
+    layers = mixers_of(job.arch)
+    per_token = sum(
+        layers[x] * float(x.flops(_context(job)).mean()) for x in attentions_of(job.arch)
+    )
+    forward_passes = 2 if job.config.gradient_checkpointing is True else 1
+    tokens = step.shape.micro_batches * step.shape.rows * step.shape.length
+    return tokens * per_token * (forward_passes + BACKWARD_PASSES) / job.mesh.size
+
+
+def _unknown_loops_in_words(job: Job, count: int) -> str:
+    text = f"The length of {count} loop(s) depends on the data, and each is counted as one turn."
+    if job.model.config.execution.expert_parallel:
+        text += " Tokens reach their experts in one round if routing is even, and in more if not."
+    return text

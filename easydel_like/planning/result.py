@@ -1,0 +1,156 @@
+"""What `plan` returns, and how it reads."""
+
+import dataclasses
+from typing import Any
+
+from easydel_like.runtime.chips import GIB
+
+LIMITS = {"compute": "compute", "network": "the network", "host": "the link to the host"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What the TPU compiler says of a job's train step. Bytes are per chip, and nothing was timed.
+
+    Attributes:
+      fits: Whether the step fits in a chip's memory.
+      peak_hbm_bytes: The most memory that the step needs at once.
+      hbm_limit_bytes: The memory that a program may use.
+      settings: Keys to paste into a configuration, with `global_batch_size` in place of any
+        `micro_batch_size`.
+      kernels: The kernels that the step uses, in words.
+      memory: The bytes of the weights, the optimiser's state, the activations and gradients, and
+        what is kept on the host.
+      estimates: `step_seconds` is the largest of `compute_seconds`, `network_seconds` and
+        `host_seconds`, for rows that are each one fully supervised example. `tokens_per_second` and
+        `mfu` follow from it, and so do `steps`, `hours` and `chip_hours` if the run's length is
+        known. It is empty if the compiler refused the step. docs/performance.md has the other keys.
+      advice: What to change, if the step does not fit.
+      hlo: The optimised module's text, if the step compiled.
+      arguments_and_temporaries_bytes: The compiler's other measure of memory. It decides whether
+        a step fits by the peak, and not by this.
+      limited_by: Which of `compute`, `network` and `host` takes longest.
+      notes: What the estimates leave out for this job.
+
+    Example:
+      >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8", auto=True)
+      >>> if plan.fits:
+      ...     print(plan.settings)
+    """
+
+    fits: bool
+    peak_hbm_bytes: int
+    hbm_limit_bytes: int
+    settings: dict[str, Any]
+    kernels: str
+    memory: dict[str, int]
+    estimates: dict[str, float]
+    advice: list[str]
+    hlo: str = dataclasses.field(repr=False, default="")
+    arguments_and_temporaries_bytes: int | None = None
+    limited_by: str | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives the plan as `easydel-like plan --json` prints it.
+
+        Returns:
+          Every attribute but `hlo`, by name.
+
+        Example:
+          >>> json.dumps(plan.to_dict())
+        """
+        return {name: value for name, value in vars(self).items() if name != "hlo"}
+
+    def __str__(self) -> str:
+        lines = [*self._memory_lines(), f"Kernels: {self.kernels}", *self._time_lines()]
+        lines += [f"Note: {note}" for note in self.notes]
+        lines.append("Settings:")
+        lines += [f"  {key}: {str(value).lower()}" for key, value in self.settings.items()]
+        if self.advice:
+            lines.append("To make it fit:")
+            lines += [f"  - {line}" for line in self.advice]
+        return "\n".join(lines)
+
+    def _memory_lines(self) -> list[str]:
+        verdict = "Fits" if self.fits else "Does not fit"
+        peak = self.peak_hbm_bytes / GIB
+        lines = [f"{verdict}: {peak:.2f} of {self.hbm_limit_bytes / GIB:.2f} GiB per chip"]
+        for name, size in self.memory.items():
+            if size:
+                label = name.removesuffix("_bytes").replace("_", " ")
+                lines.append(f"  {label:<28}{size / GIB:6.2f} GiB")
+        if both := self.arguments_and_temporaries_bytes:
+            lines.append(
+                f"A chip must hold that peak. Arguments plus temporaries: {both / GIB:.2f} GiB"
+            )
+        return lines
+
+    def _time_lines(self) -> list[str]:
+        figures = self.estimates
+        if self.limited_by is None:
+            return []
+        details = {
+            "compute": f"of which attention {figures['attention_seconds']:.2f} s",
+            "network": f"for {figures['collective_bytes'] / GIB:.1f} GiB into each chip",
+        }
+        if figures["host_bytes"]:
+            details["host"] = f"for {figures['host_bytes'] / GIB:.1f} GiB to the host and back"
+        lines = [
+            f"Estimates, not timings: at least {figures['step_seconds']:.2f} s a step and at most "
+            f"{figures['mfu']:.0%} MFU, limited by {LIMITS[self.limited_by]}"
+        ]
+        for name, detail in details.items():
+            lines.append(f"  {name:<28}{figures[f'{name}_seconds']:6.2f} s, {detail}")
+        if "hours" in figures:
+            lines.append(
+                f"Whole run: {figures['steps']:,} steps, {figures['hours']:,.2f} hours, "
+                f"{figures['chip_hours']:,.1f} chip-hours"
+            )
+        return lines
+
+
+class Plans(dict[str, Plan]):
+    """A job's `Plan` for each of several slices, by the slice's name. It prints as a table.
+
+    Example:
+      >>> print(easydel_like.plan("job.yaml", tpu=["v4-32", "v5e-8"]))
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives the plans as `easydel-like plan --json` prints them.
+
+        Returns:
+          Each plan's `to_dict()`, by the slice's name.
+
+        Example:
+          >>> json.dumps(plans.to_dict())
+        """
+        return {name: plan.to_dict() for name, plan in self.items()}
+
+    def __str__(self) -> str:
+        heading = ["Slice", "Fits", "GiB", "Rows", "Mesh", "Step s", "Limit", "Hours", "Chip-hours"]
+        rows = [heading, *([name, *_cells(plan)] for name, plan in self.items())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        notes = dict.fromkeys(note for plan in self.values() for note in plan.notes)
+        lines.append(
+            "These are estimates, not timings. Plan one slice for its settings and advice."
+        )
+        return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+
+
+def _cells(plan: Plan) -> list[str]:
+    def figure(name: str) -> str:
+        return f"{plan.estimates[name]:,.2f}" if name in plan.estimates else "-"
+
+    return [
+        "yes" if plan.fits else "no",
+        f"{plan.peak_hbm_bytes / GIB:.2f} of {plan.hbm_limit_bytes / GIB:.2f}",
+        str(plan.settings["global_batch_size"]),
+        str(plan.settings["sharding_array"]),
+        figure("step_seconds"),
+        plan.limited_by or "-",
+        figure("hours"),
+        figure("chip_hours"),
+    ]

@@ -1,0 +1,31 @@
+"""How a run's examples become updates, and how many there are."""
+
+import math
+
+from easydel_like.config import RunConfig
+from easydel_like.data import Batches, Examples
+from easydel_like.step.job import Job
+
+
+def batches_of(job: Job, examples: Examples) -> Batches:
+    """Returns the examples in the job's updates."""
+    config = job.config
+    return Batches(
+        examples,
+        sequence_len=config.sequence_len,
+        rows_per_update=job.rows_per_update,
+        packing=config.sample_packing,
+        pad_to_sequence_len=config.pad_to_sequence_len,
+        shuffle=config.shuffle,
+        seed=config.seed,
+    )
+
+
+def total_steps(config: RunConfig, steps_per_epoch: int) -> int:
+    """Counts a run's updates."""
+    return config.max_steps or max(whole_steps(config.num_epochs * steps_per_epoch), 1)
+
+
+def whole_steps(steps: float) -> int:
+    """Rounds up, but not for the error of a float: 0.1 * 30 is 3."""
+    return math.ceil(round(steps, 6))
