@@ -11,12 +11,14 @@ LOWEST_TESTS := config cli hub releases data/test_tokenizer.py data/test_chats.p
 # pip installs without bytecode, to save time. Without this, each process would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-marked test-lowest lint docs
+.PHONY: install demo test test-marked test-exhaustive test-lowest lint docs
 
 $(INSTALLED): setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@
+
+install: $(INSTALLED)
 
 demo: export JAX_PLATFORMS ?= cpu
 demo: $(INSTALLED)
@@ -36,9 +38,12 @@ $(LOWEST)/installed: setup.py requirements.txt
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest -q -n 2 --dist loadfile $(addprefix python_test/,$(LOWEST_TESTS))
 
-# These two need the other extras, as in .ci/run.
+# These need the other extras, as in .ci/run.
 test-marked: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "reference or tpu_compiler or slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "(reference or tpu_compiler or slow) and not exhaustive"
+
+test-exhaustive: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m exhaustive
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

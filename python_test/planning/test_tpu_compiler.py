@@ -1,6 +1,7 @@
 """Compiles for TPUs that are not there. Nothing here is a timing."""
 
 import json
+import re
 from functools import partial
 
 import jax
@@ -10,8 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import easydel_like
 from easydel_core import QuantizedWeight, linear, linear_cross_entropy, make_mesh
+from easydel_like.models.config import config_from_dict
+from easydel_like.models.parameters import parameters_of
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.slices import slice_devices
+from families.store import CASES, keywords_of
 from support import FAMILIES, LORA, model_config, run_command
 
 pytestmark = pytest.mark.tpu_compiler
@@ -39,39 +43,57 @@ def kernels_in(plan):
     }
 
 
-# Families take turns on the two chips. These four have every kernel between them, and get both.
-ON_BOTH = ("llama", "gemma2", "gpt2", "mixtral")
-TARGETS = [
-    (family, tpu)
-    for number, family in enumerate(FAMILIES)
-    for turn, tpu in enumerate(("v4-8", "v5e-4"))
-    if family in ON_BOTH or number % 2 == turn
-]
+OLDER_CASES = ("gemma3", "qwen3")  # which are among FAMILIES too
+WRAPPERS = ("gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")  # of another case's decoder
+NEWER = [name for name in CASES if name not in OLDER_CASES + WRAPPERS]
+WAYS = {"v4-8": {}, "v5e-4": LORA | {"adapter": "qlora"}}
 
 
-@pytest.mark.parametrize(("family", "tpu"), TARGETS)
+@pytest.mark.parametrize("tpu", WAYS)
+@pytest.mark.parametrize("family", [*FAMILIES, *(f"case {name}" for name in NEWER)])
 def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
-    plan = easydel_like.plan(keys_for(tmp_path, family, {}, sequence_len=128, **LORA), tpu=tpu)
+    if family in FAMILIES:
+        model = model_config(family)
+    else:
+        model = config_from_dict(keywords_of(family.removeprefix("case ")))
+    (tmp_path / "config.json").write_text(json.dumps(model.as_given()))
+    keys = {"base_model": str(tmp_path), "sequence_len": 128, "gradient_checkpointing": True}
+    plan = easydel_like.plan(keys | WAYS[tpu], tpu=tpu)
     kernels = " ".join(kernels_in(plan))
     assert plan.fits
-    assert ("flash_attention_backward" if family == "gpt2" else "splash_mha_dkv") in kernels
-    assert ("gmm" in kernels) == (family in ("mixtral", "qwen3_moe"))
+    assert "flash_attention_backward" in kernels
+    assert ("gmm" in kernels) == any(x.experts for x in parameters_of(model).values())
 
 
-def test_a_small_workload_keeps_its_memory_and_offloading_moves_the_moments(tmp_path):
+def test_tokens_reach_their_experts_and_a_frozen_base_is_multiplied_in_eight_bits(tmp_path):
+    keys = keys_for(tmp_path, "mixtral", {}, sequence_len=128, max_steps=3600, **LORA)
+    plan = easydel_like.plan(keys, tpu="v5e-4", expert_parallel=True, int8_matmul=True)
+    assert {"gmm", "flash_attention_backward"} <= kernels_in(plan)
+    assert re.search(r"s32\[[\d,]+\]\S* convolution\(", plan.hlo)
+    assert "one round if routing is even" in str(plan)
+    figures = plan.estimates
+    assert figures["network_seconds"] == pytest.approx(figures["collective_bytes"] / (2 * 45e9))
+    assert figures["step_seconds"] == max(figures["network_seconds"], figures["compute_seconds"])
+    assert figures["chip_hours"] == pytest.approx(4 * figures["step_seconds"])
+
+
+def test_a_small_workload_keeps_its_memory_and_offloading_moves_it_to_the_host(tmp_path):
     keys = keys_for(tmp_path, sequence_len=256)
     plan, offloaded = (
-        easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on) for on in (False, True)
+        easydel_like.plan(keys, tpu="v4-8", fsdp_offload_params=on, activation_offloading=on)
+        for on in (False, True)
     )
     parameters = 8 * (2.5 * 1024**2 + 3 * 1024 * 4096) + 2 * 32000 * 1024
-    assert plan.memory["optimizer_bytes"] == pytest.approx(2 * 4 * parameters / 4, rel=0.01)
-    assert (
-        plan.peak_hbm_bytes < 4 * 4 * parameters / 4 + 64 * MIB
-    )  # weights, gradients and two moments
-    assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(
-        plan.memory["optimizer_bytes"], rel=0.01
+    moments = 2 * 4 * parameters / 4
+    layer_inputs = 8 * 256 * 1024 * 2
+    assert plan.memory["optimizer_bytes"] == pytest.approx(moments, rel=0.01)
+    assert plan.peak_hbm_bytes < 2 * moments + 64 * MIB  # with the weights and their gradients
+    assert offloaded.memory["optimizer_on_host_bytes"] == pytest.approx(moments, rel=0.01)
+    assert offloaded.memory["activations_on_host_bytes"] == pytest.approx(layer_inputs, rel=0.05)
+    assert offloaded.estimates["host_bytes"] == pytest.approx(
+        2 * (moments + layer_inputs), rel=0.01
     )
-    assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.25 * plan.memory["optimizer_bytes"]
+    assert offloaded.peak_hbm_bytes < plan.peak_hbm_bytes - 0.25 * moments
 
 
 def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_in_four_bits(
