@@ -9,6 +9,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Float, Int
 
 from easydel_core.linear_loss import linear_cross_entropy
+from easydel_core.loss import TokenScores
 
 
 class _Options(NamedTuple):
@@ -56,15 +57,36 @@ def token_log_probs(
       >>> log_probs = token_log_probs(hidden, head, targets, mask)
       >>> sequence_log_probs = log_probs.sum(-1)
     """
+    log_probs, _ = log_probs_and_scores(
+        x, table, targets, mask, soft_cap=soft_cap, pallas=pallas, chunk_tokens=chunk_tokens
+    )
+    return log_probs
+
+
+def log_probs_and_scores(
+    x: Float[Array, "batch length width"],
+    table: Float[Array, "vocabulary width"],
+    targets: Int[Array, "batch length"],
+    mask: Float[Array, "batch length"],
+    *,
+    soft_cap: float | None = None,
+    pallas: bool = False,
+    chunk_tokens: int | None = None,
+) -> tuple[Float[Array, "batch length"], TokenScores]:
+    """Is `token_log_probs`, with the scores that come from the same pass and have no gradient."""
     x, table, targets = map(jnp.asarray, (x, table, targets))
     is_scored = (jnp.asarray(mask) != 0).astype(jnp.float32)
-    return _log_probs(x, table, targets, is_scored, _Options(soft_cap, pallas, chunk_tokens))
+    options = _Options(soft_cap, pallas, chunk_tokens)
+    log_probs, scores = _log_probs(x, table, targets, is_scored, options)
+    return log_probs, jax.lax.stop_gradient(scores)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _log_probs(x: Array, table: Array, targets: Array, mask: Array, options: _Options) -> Array:
+def _log_probs(
+    x: Array, table: Array, targets: Array, mask: Array, options: _Options
+) -> tuple[Array, TokenScores]:
     _, scores = linear_cross_entropy(x, table, targets, mask, **options._asdict())
-    return -scores.cross_entropy
+    return -scores.cross_entropy, scores
 
 
 def _forward(
@@ -73,7 +95,7 @@ def _forward(
     targets: CustomVJPPrimal,
     mask: CustomVJPPrimal,
     options: _Options,
-) -> tuple[Array, _Saved]:
+) -> tuple[tuple[Array, TokenScores], _Saved]:
     saved = _Saved(
         x=x.value,
         trained_table=table.value if table.perturbed else None,
@@ -85,9 +107,10 @@ def _forward(
 
 
 def _backward(
-    options: _Options, saved: _Saved, cotangent: Array | SymbolicZero
+    options: _Options, saved: _Saved, cotangents: tuple[Array | SymbolicZero, TokenScores]
 ) -> tuple[Array | None, Array | None, None, None]:
     """Differentiates the cross-entropy whose weights are the negated cotangent."""
+    cotangent, _ = cotangents
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
     weights = jnp.where(saved.mask == 0, 0, -cotangent)

@@ -12,7 +12,6 @@ Tokens that have weight are moved to the front, and chunks with none are skipped
 """
 
 import dataclasses
-import math
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -20,16 +19,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from easydel_core.kernels import fused_loss, logits
 from easydel_core.kernels.logits import NO_ROW, GradientCoefficients, LogitStatistics, LossKernel
 from easydel_core.loss import Objective, TokenScores
-from easydel_core.mesh import layout, mesh_axes_in, pad_axis, per_device, round_up, shards_of
+from easydel_core.mesh import layout, mesh_axes_in, pad_axis, per_device, shards_of
 from easydel_core.precision import precision_for
-
-LOGITS_PER_CHUNK = 2**25  # on each device
-MOST_TOKENS_PER_CHUNK = 4096
+from easydel_core.token_chunks import MeshAxes, chunk_size, scan_chunks
 
 TableGradient: TypeAlias = Float[Array, "rows width"] | None  # in float32; None if it is frozen
 
@@ -47,26 +44,6 @@ class Settings(NamedTuple):
     @property
     def kernel(self) -> LossKernel:
         return fused_loss if self.pallas else logits
-
-
-class _MeshAxes(NamedTuple):
-    """The mesh axes that split the tokens, and those that split the table's rows."""
-
-    tokens: tuple[str, ...]
-    rows: tuple[str, ...]
-
-    @property
-    def both(self) -> tuple[str, ...]:
-        """The axes that split both, along which tokens are all-gathered."""
-        return tuple(axis for axis in self.tokens if axis in self.rows)
-
-    @property
-    def tokens_only(self) -> tuple[str, ...]:
-        return tuple(axis for axis in self.tokens if axis not in self.rows)
-
-    @property
-    def rows_only(self) -> tuple[str, ...]:
-        return tuple(axis for axis in self.rows if axis not in self.tokens)
 
 
 class _Chunk(NamedTuple):
@@ -95,7 +72,7 @@ def scores_and_gradients(
     token_spec = layout(targets.shape, ("batch", "length"))
     table_spec = layout(padded.shape, ("vocab", None))
     x_spec = PartitionSpec(*token_spec, None)
-    axes = _MeshAxes(tokens=mesh_axes_in(*token_spec), rows=mesh_axes_in(*table_spec))
+    axes = MeshAxes(tokens=mesh_axes_in(*token_spec), rows=mesh_axes_in(*table_spec))
     sharded = per_device(
         partial(_on_device, settings, len(table), axes),
         in_specs=(x_spec, table_spec, token_spec, token_spec),
@@ -108,7 +85,7 @@ def scores_and_gradients(
 def _on_device(
     settings: Settings,
     vocabulary: int,
-    axes: _MeshAxes,
+    axes: MeshAxes,
     x: Float[Array, "batch length width"],
     table: Float[Array, "rows width"],
     targets: Int[Array, "batch length"],
@@ -125,45 +102,15 @@ def _on_device(
         valid_rows=jnp.clip(vocabulary - first_row, 0, rows),
         table=pad_axis(table, 0, settings.kernel.ROW_MULTIPLE),
     )
-    size = _chunk_size(targets.size, rows, axes, settings)
-    order = jnp.argsort(weights.ravel() == 0, stable=True)
-
-    def to_chunks(array: Float[Array, "batch length *rest"]) -> Float[Array, "chunks size *rest"]:
-        rest = array.shape[2:]
-        ordered = array.reshape(-1, *rest)[order]
-        return pad_axis(ordered, 0, size).reshape(-1, size, *rest)
-
-    def from_chunks(array: Float[Array, "chunks size *rest"]) -> Float[Array, "batch length *rest"]:
-        rest = array.shape[2:]
-        return array.reshape(-1, *rest)[jnp.argsort(order)].reshape(*targets.shape, *rest)
-
-    def step(
-        d_table: TableGradient, inputs: tuple[Bool[Array, ""], _Chunk]
-    ) -> tuple[TableGradient, _ChunkResult]:
-        is_needed, chunk = inputs
-        return lax.cond(is_needed, shard.score, shard.skip, d_table, chunk)
-
-    chunks = _Chunk(to_chunks(x), to_chunks(targets), to_chunks(weights))
-    # Scoring a chunk takes collectives, so if one device needs it, all must take part.
-    has_weight = (chunks.weights != 0).any(-1)
-    is_needed = lax.pmax(has_weight.astype(jnp.int32), axes.tokens) > 0
+    size = chunk_size(
+        targets.size, rows, axes, settings.chunk_tokens, settings.kernel.TOKEN_MULTIPLE
+    )
     zeros = jnp.zeros(shard.table.shape) if settings.needs_d_table else None
-    d_table, results = lax.scan(step, zeros, (is_needed, chunks))
+    tokens = _Chunk(x, targets, weights)
+    d_table, results = scan_chunks(shard.score, shard.skip, zeros, tokens, weights, size, axes)
     if d_table is not None:
         d_table = lax.psum(d_table[:rows], axes.tokens_only)
-    results = jax.tree.map(from_chunks, results)
     return results.scores, results.d_x, d_table
-
-
-def _chunk_size(tokens: int, rows: int, axes: _MeshAxes, settings: Settings) -> int:
-    """Returns how many of one device's tokens go into a chunk, before the all-gather."""
-    devices = math.prod(lax.axis_size(axis) for axis in axes.both)
-    gathered = settings.chunk_tokens
-    if not gathered:
-        gathered = min(2 ** int(math.log2(LOGITS_PER_CHUNK / rows)), MOST_TOKENS_PER_CHUNK)
-    own = min(max(gathered // devices, 1), tokens)
-    multiple = settings.kernel.TOKEN_MULTIPLE  # of the gathered tokens
-    return round_up(own, multiple // math.gcd(multiple, devices))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,7 +119,7 @@ class _TableShard:
 
     settings: Settings
     vocabulary: int
-    axes: _MeshAxes
+    axes: MeshAxes
     first_row: Int[Array, ""] | int
     valid_rows: Int[Array, ""]
     table: Float[Array, "rows width"]
