@@ -38,6 +38,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _translate_offloading(result, no_effect)
     _translate_optimizer(result, no_effect, refusals)
     _translate_schedule(result, refusals)
+    _translate_objective(result, no_effect, refusals)
     _drop_plugins(result, no_effect, refusals)
     _drop_foreign_keys(result, no_effect, refusals)
     for key in ("datasets", "test_datasets"):
@@ -199,6 +200,23 @@ def _translate_schedule(keys: Keys, refusals: Refusals) -> None:
         keys["warmup_ratio"] = keys.pop("warmup_steps")
 
 
+def _translate_objective(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
+    block = _pop_block(keys, "trl", refusals)
+    # As in axolotl, the first that is set is β.
+    spellings = {
+        "trl.beta": block.pop("beta", None),
+        "rl_beta": keys.pop("rl_beta", None),
+        "orpo_alpha": keys.pop("orpo_alpha", None),
+    }
+    if given := [name for name, beta in spellings.items() if beta is not None]:
+        keys["rl_beta"] = spellings[given[0]]
+        no_effect += [f"{name} ({given[0]} is set)" for name in given[1:]]
+    for name in block:
+        refusals.add(f"trl.{name} is not supported. Only trl.beta is.")
+    if keys.pop("num_labels", 1) != 1:
+        refusals.add("num_labels must be 1: a reward model gives a text one score.")
+
+
 def _drop_plugins(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
     for plugin in _as_list(keys.pop("plugins", [])):
         if str(plugin).endswith(known.KERNEL_PLUGINS):
@@ -343,6 +361,8 @@ CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "training_time": _convert_time,
     "sharding_array": _convert_axes,
     "sample_prompts": _convert_list,
+    "dpo_loss_type": _convert_list,
+    "dpo_loss_weights": _convert_list,
     "attn_mechanism": partial(_convert_spelling, known.ATTENTION_MECHANISMS),
     "gradient_checkpointing": partial(_convert_spelling, known.RECOMPUTATION_POLICIES),
     # YAML reads a bare `no` as false.

@@ -9,6 +9,7 @@ RENAMED = {
     "shuffle_merged_datasets": "shuffle",
     "bfloat16": "bf16",
     "tiled_mlp": "use_scan_mlp",
+    "dpo_beta": "rl_beta",
 }
 # Axolotl takes 0 in these, and -1 in max_steps, for unset.
 UNSET_AT_ZERO = (
@@ -28,7 +29,6 @@ ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict")
 ENTRY_UNSUPPORTED = {
     **dict.fromkeys(("shards", "shards_idx"), "Take a part with split, such as 'train[:10%]'."),
     **dict.fromkeys(("field_human", "field_model"), "Name the speakers under roles."),
-    **dict.fromkeys(("field_chosen", "field_rejected"), "Only SFT is."),
     **dict.fromkeys(
         ("message_field_training_detail", "split_thinking", "input_transform", "skip"), ""
     ),
@@ -47,6 +47,7 @@ FAMILY_TEMPLATES = (
 # Keys that turn into other keys.
 DERIVED = frozenset(
     {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
+    | {"trl", "orpo_alpha", "num_labels"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -76,7 +77,8 @@ NO_EFFECT = frozenset(
     torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
     skip_prepare_dataset include_tkps experimental_skip_move_to_device
     tokenizer_save_jinja_files use_kernels dataloader_persistent_workers
-    streaming_multipack_buffer_size merge_lora_method
+    streaming_multipack_buffer_size merge_lora_method dpo_padding_free dpo_use_logits_to_keep
+    dpo_use_liger_kernel rl_adapter_ref_model
     """.split()  # noqa: SIM905
 )
 
@@ -117,11 +119,12 @@ UNSUPPORTED = dict.fromkeys(
     """.split(),  # noqa: SIM905
     "",
 ) | {
+    **dict.fromkeys(("process_reward_model", "vllm", "dpo_use_weighting", "dpo_norm_loss"), ""),
+    "sync_ref_model": "The reference stays the run's first weights. Remove it.",
+    "rpo_alpha": "Set dpo_loss_type: [sigmoid, sft], with it as the second of dpo_loss_weights.",
     **dict.fromkeys(
-        ("rl", "rl_beta", "trl", "reward_model", "dpo_beta", "orpo_alpha"), "Only SFT is."
-    ),
-    **dict.fromkeys(
-        ("process_reward_model", "num_labels", "simpo_gamma", "kd_trainer", "vllm"), "Only SFT is."
+        ("kd_trainer", "kd_alpha", "kd_ce_alpha", "kd_temperature", "kd_normalize_topk"),
+        "Set teacher_model, which distils from the teacher's whole distribution.",
     ),
     **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
     **dict.fromkeys(

@@ -18,6 +18,7 @@ SHAPES = (
     "input_output",
     "pretokenized",
     "memmap",
+    "last_answer",
 )
 MAPPING_KEYS = (
     "field_instruction",
@@ -28,6 +29,38 @@ MAPPING_KEYS = (
     "system_format",
     "format",
     "no_input_format",
+)
+# Of the prompt, in each of axolotl's types with fixed markup. None is the answer's first message.
+PROMPT_COLUMNS = {
+    "intel": "question",
+    "icr": "input",
+    "prompt_pairs": "prompt",
+    "ultra": "prompt",
+    "argilla": "instruction",
+    "argilla_chat": None,
+}
+# Axolotl's types for preference data that go through the chat template.
+PREFERENCE_CHAT_TYPES = (
+    "chat_template.default",
+    "chat_template.argilla",
+    "chat_template.argilla_chat",
+    "bradley_terry.chat_template",
+)
+PREFERENCE_TYPES = (
+    *PREFERENCE_CHAT_TYPES,
+    *(f"{markup}.{columns}" for markup in ("chatml", "llama3") for columns in PROMPT_COLUMNS),
+)
+PREFERENCE_MAPPING_KEYS = (
+    "field_prompt",
+    "field_system",
+    "field_chosen",
+    "field_rejected",
+    "field_completion",
+    "field_label",
+    "prompt_format",
+    "chosen_format",
+    "rejected_format",
+    "completion_format",
 )
 
 
@@ -94,6 +127,11 @@ class DatasetSpec(BaseModel):
     """Cut long plain text into pieces, instead of `excess_length_strategy`. Unset, true for `type:
     completion`."""
 
+    field_chosen: str = "chosen"
+    """The column with a pair's better answer."""
+    field_rejected: str = "rejected"
+    """The column with its worse answer."""
+
     field_messages: str | None = None
     """The column with a chat. Unset, `messages`, `conversations` or `conversation`."""
     field_tools: str = "tools"
@@ -136,12 +174,16 @@ class DatasetSpec(BaseModel):
     @classmethod
     def _check_type(cls, value: str | dict[str, str] | None) -> str | dict[str, str] | None:
         if isinstance(value, dict):
-            for key in value.keys() - set(MAPPING_KEYS):
-                hint = did_you_mean(key, MAPPING_KEYS) or f" Use {', '.join(MAPPING_KEYS)}."
+            valid = dict.fromkeys([*MAPPING_KEYS, *PREFERENCE_MAPPING_KEYS])
+            for key in value.keys() - valid.keys():
+                hint = did_you_mean(key, valid) or f" Use {', '.join(valid)}."
                 raise ValueError(f"{key!r} is no key of a mapping.{hint}")
-        elif value is not None and value not in SHAPES:
-            hint = did_you_mean(value, SHAPES)
-            raise ValueError(f"expected {', '.join(SHAPES)}, or a mapping of columns.{hint}")
+        elif value is not None and value not in (*SHAPES, *PREFERENCE_TYPES):
+            hint = did_you_mean(value, (*SHAPES, *PREFERENCE_TYPES))
+            raise ValueError(
+                f"expected {', '.join(SHAPES)}, a type of docs/preferences.md, or a mapping of "
+                f"columns.{hint}"
+            )
         return value
 
     @field_validator("encoding")

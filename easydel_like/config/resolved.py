@@ -2,7 +2,8 @@
 
 from typing import Any, Self
 
-from easydel_like.config.schema import Count, Recomputation, RunConfig, given_keys
+from easydel_like.config.schema import Recomputation, RunConfig, given_keys
+from easydel_like.config.section import Count
 
 
 class ResolvedConfig(RunConfig):

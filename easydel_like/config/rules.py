@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from easydel_like.config.objectives import objective_faults
+
 if TYPE_CHECKING:
     from easydel_like.config.schema import RunConfig
 
@@ -10,6 +12,7 @@ MUTUALLY_EXCLUSIVE = (
     ("load_in_4bit", "load_in_8bit"),
     ("int8_matmul", "load_in_4bit"),
     ("int8_matmul", "load_in_8bit"),
+    ("teacher_load_in_4bit", "teacher_load_in_8bit"),
     ("test_datasets", "val_set_size"),
     ("warmup_steps", "warmup_ratio"),
     ("eval_steps", "evals_per_epoch"),
@@ -23,6 +26,7 @@ NEED_AN_ADAPTER = (
     "merge_lora",
     "loraplus_lr_ratio",
 )
+NEED_GENERATION = ("sample_prompts", "eval_table_size", "eval_tasks")
 
 
 def broken_rules(config: "RunConfig") -> Iterator[str]:
@@ -35,6 +39,10 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
         yield "val_set_size is a share below 1, or a whole number of examples."
     yield from _interval_faults(config)
     yield from _adapter_faults(config)
+    yield from objective_faults(config)
+    for key in NEED_GENERATION:
+        if config.reward_model and getattr(config, key):
+            yield f"{key} needs a model that predicts tokens, and reward_model is set. Remove it."
 
 
 def _batch_faults(config: "RunConfig") -> Iterator[str]:

@@ -3,12 +3,9 @@
 docs/configuration.md is generated from the fields and their docstrings.
 """
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     ValidationError,
     field_serializer,
@@ -20,35 +17,13 @@ from pydantic_core import ErrorDetails
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.dataset import DatasetSpec
+from easydel_like.config.objectives import ObjectiveKeys
 from easydel_like.config.rules import broken_rules
+from easydel_like.config.section import Count, Fixed, FixedOnResume, Section, Share, TokenId
 
-
-def _refuse_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-class _FixedOnResume:
-    """Marks a key that shapes the data order, the loss, the trained state or the best step."""
-
-
-Value = TypeVar("Value")
-Fixed = Annotated[Value, _FixedOnResume]  # a resumed run must have the same value
-Count = Annotated[int, BeforeValidator(_refuse_bool), Field(gt=0)]
-TokenId = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"]
-
-
-class Section(BaseModel):
-    """A group of keys. A subclass's docstring is its heading in the key reference."""
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
-    )
 
 
 class ModelKeys(Section):
@@ -106,7 +81,7 @@ class DataKeys(Section):
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
     sequence_len: Fixed[Annotated[int, Field(ge=2)]] = 512
-    """Tokens in a row."""
+    """Tokens in a row. With preference data, the most tokens in a prompt with one answer."""
     excess_length_strategy: Literal["drop", "truncate", "truncate_start", "raise"] = "drop"
     """What to do with an example longer than `sequence_len`. `truncate` keeps its start, and
     `truncate_start` its end."""
@@ -393,6 +368,7 @@ SECTIONS = (
     AdapterKeys,
     OptimizerKeys,
     LossKeys,
+    ObjectiveKeys,
     ExecutionKeys,
     EvaluationKeys,
     OutputKeys,
@@ -404,6 +380,7 @@ class RunConfig(
     OutputKeys,
     EvaluationKeys,
     ExecutionKeys,
+    ObjectiveKeys,
     LossKeys,
     OptimizerKeys,
     AdapterKeys,
@@ -475,5 +452,5 @@ def given_keys(config: RunConfig) -> dict[str, Any]:
 
 
 KEYS_FIXED_ON_RESUME = frozenset(
-    key for key, field in RunConfig.model_fields.items() if _FixedOnResume in field.metadata
+    key for key, field in RunConfig.model_fields.items() if FixedOnResume in field.metadata
 )

@@ -149,7 +149,7 @@ def test_a_key_that_another_overrules_is_noted(keys, note, messages):
         ({"micro_batch_size": True}, "micro_batch_size is True"),
         ({"micro_batch_size": 2, "global_batch_size": 8}, "both set"),
         ({"batch_size": 7, "micro_batch_size": 2}, "batch_size is 7"),
-        ({"rl": "dpo"}, "rl is not supported"),
+        ({"rl": "ppo"}, "rl is 'ppo': expected 'dpo'"),
         ({"fp16": True}, "bf16: true"),
         (
             {"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]},
