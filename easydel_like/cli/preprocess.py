@@ -1,6 +1,5 @@
 """`preprocess`: what a run will learn, before any device time is spent."""
 
-import itertools
 import json
 import sys
 
@@ -8,8 +7,12 @@ import numpy as np
 
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
-from easydel_like.data import IGNORED, Batches, PreparedData, prepare, preview
+from easydel_like.data import IGNORED, Batches, Example, Examples, PreparedData, prepare, preview
+from easydel_like.data.answers.layout import LABEL
 from easydel_like.hub.files import ModelFiles
+from easydel_like.models.architecture import allows_shared_prompts
+
+SIDES = ("chosen", "rejected")
 
 
 def show_data(config: RunConfig, show: int, as_json: bool) -> None:
@@ -33,17 +36,38 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
     )
 
     if as_json:
-        for example in data.train:
-            labels = np.where(example.supervised, example.input_ids, IGNORED)
-            print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": labels.tolist()}))
+        for index in range(len(data.train)):
+            print(json.dumps(_as_json(data.train, index)))
     stream = sys.stderr if as_json else sys.stdout
-    for number, example in enumerate(itertools.islice(data.train, show), start=1):
-        print(f"--- example {number} ---", file=stream)
-        print(preview(example, tokenizer, stream.isatty()), file=stream)
+    for index in range(min(show, len(data.train))):
+        for title, sequence in _titled(data.train, index):
+            print(f"--- example {index + 1}{title} ---", file=stream)
+            print(preview(sequence, tokenizer, stream.isatty()), file=stream)
     print(f"Training data: {data.counts.summary()}", file=stream)
     if data.eval_counts:
         print(f"Evaluation data: {data.eval_counts.summary()}", file=stream)
-    print(_packing_summary(config, data), file=stream)
+    shares = allows_shared_prompts(model.architecture(), config.sequence_len)
+    print(_packing_summary(config, data, share_prompts=shares), file=stream)
+
+
+def _as_json(examples: Examples, index: int) -> dict[str, object]:
+    """Returns an example's tokens and labels. Those of a pair are under `chosen` and `rejected`."""
+    sequences = [
+        {"input_ids": ids.tolist(), "labels": np.where(supervised, ids, IGNORED).tolist()}
+        for ids, supervised in examples.sequences(index)
+    ]
+    tokens = sequences[0] if len(sequences) == 1 else dict(zip(SIDES, sequences, strict=True))
+    return {**tokens, **examples.numbers(index)}
+
+
+def _titled(examples: Examples, index: int) -> list[tuple[str, Example]]:
+    """Returns an example's sequences, each with the end of its heading."""
+    sequences = examples.sequences(index)
+    if len(sequences) > 1:
+        return [(f", {side}", each) for side, each in zip(SIDES, sequences, strict=True)]
+    label = examples.numbers(index).get(LABEL)
+    titles = {None: "", 0.0: ", undesirable", 1.0: ", desirable"}
+    return [(titles[label], sequences[0])]
 
 
 def _rows_needed(config: RunConfig) -> int | None:
@@ -56,7 +80,7 @@ def _rows_needed(config: RunConfig) -> int | None:
     return config.max_steps * rows
 
 
-def _packing_summary(config: RunConfig, data: PreparedData) -> str:
+def _packing_summary(config: RunConfig, data: PreparedData, *, share_prompts: bool) -> str:
     packed = Batches(
         data.train,
         sequence_len=config.sequence_len,
@@ -65,7 +89,9 @@ def _packing_summary(config: RunConfig, data: PreparedData) -> str:
         pad_to_sequence_len=True,
         shuffle=False,
         seed=0,
+        share_prompts=share_prompts,
     )
     condition = "" if config.sample_packing else ", with sample_packing: true"
-    size = f"{packed.steps_per_epoch:,} rows of {config.sequence_len}"
+    _, length = packed.shape(total_steps=1)
+    size = f"{packed.steps_per_epoch:,} rows of {length}"
     return f"Packing efficiency{condition}: {packed.efficiency:.1%} in {size}"

@@ -9,6 +9,8 @@ CUT_OFF = "with nothing supervised within sequence_len"
 UNSUPERVISED = "with nothing supervised"
 NO_RESPONSE = "without response_template"
 EMPTY = "empty"
+SAME_ANSWERS = "with the same answer twice"
+LONG_PROMPT = "with a prompt that fills sequence_len"
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Counts:
     held_out: int = 0
     tokens: int = 0
     supervised_tokens: int = 0
-    added: int = 0  # further examples, for answers whose reasoning a whole chat lacks
+    added: int = 0  # further examples of a row: answers that a whole chat cuts, or a split pair
 
     @classmethod
     def total(cls, several: Iterable["Counts"]) -> "Counts":
@@ -52,7 +54,7 @@ class Counts:
         """Returns all counts as one line."""
         events = [f"{self.read:,} rows read", f"{self.kept:,} examples kept"]
         others = {
-            "added for earlier answers": self.added,
+            "added for further answers": self.added,
             "held out": self.held_out,
             "truncated": self.truncated,
             "split": self.split,

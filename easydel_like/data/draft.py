@@ -1,5 +1,6 @@
 """Drafts: examples that have been read from their rows, but not yet tokenised."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from easydel_like.data.examples import Example
@@ -46,7 +47,8 @@ class Draft(NamedTuple):
 
 
 class DraftGroup(NamedTuple):
-    """The drafts of a group, and its numbers in the order of their sorted names."""
+    """The drafts of a group, and its numbers by name."""
 
     drafts: list[Draft]
-    numbers: tuple[float, ...] = ()
+    numbers: Mapping[str, float] = {}
+    is_chat: bool = False  # of a prompt and its answers: whether a template wrote them

@@ -72,11 +72,15 @@ class GroupTable(NamedTuple):
     sequence_lengths: np.ndarray  # [examples, group_size] int32
     numbers: np.ndarray  # [examples, len(number_names)] float32
     number_names: tuple[str, ...]
+    # [examples] int32, where each example is a prompt with answers: the tokens of that prompt.
+    prompt_lengths: np.ndarray | None = None
 
     def digest(self) -> str:
         state = xxhash.xxh3_128(repr(self.number_names).encode())
         state.update(self.sequence_lengths.astype("<i4").tobytes())
         state.update(self.numbers.astype("<f4").tobytes())
+        if self.prompt_lengths is not None:
+            state.update(self.prompt_lengths.astype("<i4").tobytes())
         return state.hexdigest()
 
 
@@ -92,6 +96,13 @@ class Part:
     summary: TokenSummary
     ignore_token_zero: bool = False  # for files read in place, whose masks cannot be rewritten
     groups: GroupTable | None = None  # None if each example is one sequence without numbers
+
+    @property
+    def used_lengths(self) -> np.ndarray:
+        """The tokens in each example's sequences. A truncated answer's end may follow them."""
+        if self.groups is None:
+            return self.lengths
+        return self.groups.sequence_lengths.sum(1, dtype=np.int32)
 
     def example(self, index: int) -> Example:
         start = int(self.starts[index])
@@ -121,16 +132,21 @@ class Examples:
       lengths: The tokens in each example.
       group_size: The sequences in each example.
       number_names: The names of each example's numbers, sorted.
+      prompt_lengths: Where each example is a prompt with answers, the tokens of that prompt.
     """
 
     def __init__(self, parts: Sequence[Part], selection: np.ndarray | None = None) -> None:
         self._parts = parts
         self._selection = selection
         self._part_starts = starts_of(np.array([len(part.lengths) for part in parts], np.int64))
-        self.lengths = self._selected([part.lengths for part in parts])
+        self.lengths = self._selected([part.used_lengths for part in parts])
         groups = parts[0].groups if parts else None
         self.group_size: int = groups.sequence_lengths.shape[1] if groups else 1
         self.number_names: tuple[str, ...] = groups.number_names if groups else ()
+        self.prompt_lengths: np.ndarray | None = None
+        prompts = [part.groups.prompt_lengths if part.groups else None for part in parts]
+        if known := [lengths for lengths in prompts if lengths is not None]:
+            self.prompt_lengths = self._selected(known)
 
     @classmethod
     def from_lists(cls, pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> "Examples":
@@ -154,7 +170,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         part, index_in_part = self._locate(index)
-        return part.example(index_in_part)
+        return part.example(index_in_part).cut(0, int(self.lengths[index]))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -168,6 +184,18 @@ class Examples:
         lengths = part.groups.sequence_lengths[index_in_part]
         starts = starts_of(lengths)
         return [whole.cut(start, end) for start, end in zip(starts, starts + lengths, strict=True)]
+
+    def answer(self, index: int) -> np.ndarray:
+        """Returns the ids after the prompt of a lone sequence, with those that were truncated."""
+        assert self.prompt_lengths is not None
+        part, index_in_part = self._locate(index)
+        return part.example(index_in_part).input_ids[self.prompt_lengths[index] :]
+
+    @cached_property
+    def answer_lengths(self) -> np.ndarray:
+        """The length of what `answer` returns, for each example."""
+        assert self.prompt_lengths is not None
+        return self._selected([part.lengths for part in self._parts]) - self.prompt_lengths
 
     def numbers(self, index: int) -> dict[str, float]:
         """Returns the numbers of an example, by name."""

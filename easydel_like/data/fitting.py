@@ -19,6 +19,8 @@ REMEDIES = {
         "Check its spelling and spaces; as text it is found more surely than as ids."
     ),
     reasons.EMPTY: "Check that the right column is read.",
+    reasons.SAME_ANSWERS: "Such a pair holds no preference.",
+    reasons.LONG_PROMPT: "Raise sequence_len, or set max_prompt_len.",
 }
 
 # The sequences of one group. Without an objective's groups, there is one.
@@ -46,7 +48,7 @@ class Fitter:
                 return self._drop(reasons.NO_RESPONSE if has_content else reasons.EMPTY, where)
             if not len(example.input_ids):
                 return self._drop(reasons.EMPTY, where)
-            self._check_ids(example.input_ids, where)
+            self.check_ids(example.input_ids, where)
             if self._ignore_token_zero:
                 example.supervised[example.input_ids == 0] = False
             example.supervised[0] = False
@@ -61,7 +63,8 @@ class Fitter:
                 return self._split(sequences, where)
         return self._shortened(sequences, length, where)
 
-    def _check_ids(self, ids: np.ndarray, where: str) -> None:
+    def check_ids(self, ids: np.ndarray, where: str) -> None:
+        """Refuses an id that the model has no embedding for."""
         if ids.min() < 0 or ids.max() >= self._vocab_size:
             wrong = ids[(ids < 0) | (ids >= self._vocab_size)][0]
             raise UserError(

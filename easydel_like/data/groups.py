@@ -75,7 +75,7 @@ class Grouper:
         """Yields the row's group. A lone sequence that gives several drafts gives a group each."""
         watched = _WatchedFields(row.fields)
         group = self._checked_group(watched, row)
-        numbers = tuple(_checked_number(group, name, row) for name in sorted(group.numbers))
+        numbers = {name: _checked_number(group, name, row) for name in sorted(group.numbers)}
         columns_read = frozenset(watched.columns_read)
         drafter.report_columns(_columns_left_behind(row, group, columns_read), row.where)
 

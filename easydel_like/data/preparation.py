@@ -12,6 +12,8 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data import store
+from easydel_like.data.answers.reading import reads_answers
+from easydel_like.data.answers.tokenizing import AnswerPass
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Grouper, GroupOf
@@ -37,6 +39,7 @@ TOKENISING_KEYS = {
     "train_on_inputs",
     "ignore_token_zero",
     "eot_tokens",
+    "max_prompt_len",
 }
 # The keys of an entry that have no effect on token files.
 ROW_KEYS = (
@@ -200,6 +203,17 @@ class _Preparer:
         return _Split(Examples(parts), counts, terminator_ids)
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
+        has_answers = reads_answers(spec, self._config.method)
+        if has_answers and self._grouper:
+            raise UserError(
+                "The objective has its own examples, so the rows cannot also be read as a prompt "
+                "and its answers. Remove rl, reward_model or the entry's type."
+            )
+        if source.holds_tokens and has_answers:
+            raise UserError(
+                f"{source.name} holds a flat run of tokens, with no prompts or answers. Give rows "
+                "with the columns that docs/preferences.md names."
+            )
         if source.holds_tokens:
             return self._token_files(spec, source)
         if spec.type == "memmap":
@@ -213,17 +227,16 @@ class _Preparer:
                 log.info("The tokens of %s come from %s.", source.name, folder)
                 return stored
             log.warning("The cache %s is damaged, so %s is tokenised again.", folder, source.name)
-        tokenizing = TokenizingPass(
-            spec,
-            source,
-            self._config,
-            self._tokenizer,
-            vocab_size=self._vocab_size,
-            rows_needed=rows_needed,
-            grouper=self._grouper,
-        )
-        parts, report = store.build(tokenizing.run, self._vocab_size, self._cache, key)
-        return Stored([replace(part, groups=tokenizing.group_table()) for part in parts], report)
+        inputs = (spec, source, self._config, self._tokenizer)
+        if has_answers:
+            tokenizing: TokenizingPass = AnswerPass(
+                *inputs, vocab_size=self._vocab_size, rows_needed=rows_needed
+            )
+        else:
+            tokenizing = TokenizingPass(
+                *inputs, vocab_size=self._vocab_size, rows_needed=rows_needed, grouper=self._grouper
+            )
+        return store.build(tokenizing, self._vocab_size, self._cache, key)
 
     def _token_files(self, spec: DatasetSpec, source: Source) -> Stored:
         if self._grouper:
@@ -258,6 +271,7 @@ class _Preparer:
         settings = [
             spec.model_dump(),
             self._config.model_dump(include=TOKENISING_KEYS),
+            self._config.method,
             self._vocab_size,
             self._tokenizer_digest,
             source.fingerprint,

@@ -36,14 +36,20 @@ ALPACA = {
     ),
 }
 COLUMN_HINTS = {
-    "label": " (rows are trained as good examples, whatever their label)",
+    "label": " (rows are trained as good examples, whatever their label; see rl: kto)",
+    "rejected": " (to train on pairs, set rl: dpo)",
     "images": " (only text is trained)",
 }
+PAIRS_NEED_A_METHOD = (
+    "it is a preference pair, which supervised fine-tuning cannot read. Set rl: dpo (or orpo, "
+    "simpo or kto), or reward_model: true. In a TRL script, use DPOTrainer."
+)
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "pixel_values")
 MEDIA_NOTE = "media"  # it is an error for a multimodal model, and is not shown otherwise
 TEXT_KEYS = ("field", "split_long_text", "append_eos")
+PAIR_KEYS = ("field_chosen", "field_rejected")
 # The keys of an entry that only some shapes read.
-SHAPE_KEYS = (*CHAT_KEYS, *TEXT_KEYS, "memmap_dtype", "label_mask_paths")
+SHAPE_KEYS = (*CHAT_KEYS, *TEXT_KEYS, *PAIR_KEYS, "memmap_dtype", "label_mask_paths")
 
 
 class Drafter:
@@ -85,15 +91,23 @@ class Drafter:
     def drafts(self, given: Row, place: int = 0) -> Iterator[Draft]:
         """Yields the drafts of a row, which is the sequence at `place` in its group."""
         for row in self._formatted(given):
-            if place not in self._shape_at:
-                self._shape_at[place] = declared_shape(self._spec) or _recognised_shape(row)
-            read = self._readers[self._shape_at[place]](row)
+            read = self._read(row, place)
             self.report_columns(row.fields.unused(), row.where)
-            self._check_special_tokens(read, row)
+            self.check_special_tokens(read, row)
             if isinstance(read, Chat):
                 yield from self._chat_drafter.drafts(read, row)
             else:
                 yield read
+
+    def _read(self, row: Row, place: int) -> Draft | Chat:
+        try:
+            if place not in self._shape_at:
+                self._shape_at[place] = declared_shape(self._spec) or _recognised_shape(row)
+            return self._readers[self._shape_at[place]](row)
+        except UserError:
+            if self._spec.field_chosen in row.fields and self._spec.field_rejected in row.fields:
+                raise row.error(PAIRS_NEED_A_METHOD) from None
+            raise
 
     def report_columns(self, unused: dict[str, Any], where: str) -> None:
         """Records the columns of a row that hold something and are not trained."""
@@ -108,7 +122,8 @@ class Drafter:
         """Returns the keys that the entry sets, and that its rows had no use for."""
         return [key for key in self._spec.changed(*SHAPE_KEYS) if key not in self._keys_used]
 
-    def _check_special_tokens(self, read: Draft | Chat, row: Row) -> None:
+    def check_special_tokens(self, read: Draft | Chat, row: Row) -> None:
+        """Records a special token that a row's text spells out."""
         if isinstance(read, Chat):
             texts = [message["content"] for message in read.messages]
             texts += [str(message.get("reasoning_content", "")) for message in read.messages]

@@ -1,6 +1,7 @@
 """An entry's tokens on disk: written once, atomically, and then memory-mapped."""
 
 import contextlib
+import io
 import json
 import os
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -17,10 +18,11 @@ from easydel_core.errors import UserError
 from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.draft import Notes
-from easydel_like.data.examples import Example, Part, TokenSummarizer, starts_of
+from easydel_like.data.examples import Example, GroupTable, Part, TokenSummarizer, starts_of
 
 # The files of a folder, and their dtypes. `targets` counts each example's supervised tokens.
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4"}
+GROUPS = "groups"  # the arrays of a `GroupTable`, as an .npz file, or else empty
 MANIFEST = "manifest.json"
 CODE = Path(__file__).parent
 READ_BYTES = 1 << 22
@@ -45,7 +47,16 @@ class Stored(NamedTuple):
 
 
 Write = Callable[[Sequence[Example]], None]
-Produce = Callable[[Write], Report]
+
+
+class Producer(Protocol):
+    """A pass over an entry's rows."""
+
+    def run(self, write: Write) -> Report:
+        """Hands the examples to `write`."""
+
+    def group_table(self) -> GroupTable | None:
+        """Returns how the examples that were written divide into sequences."""
 
 
 def cache_key(settings: object, files: Iterable[Path]) -> str:
@@ -78,14 +89,15 @@ def load(folder: Path) -> Stored | None:
             lengths=arrays["lengths"],
             supervised_counts=arrays["targets"],
             summary=manifest["tally"],
+            groups=_read_groups((folder / GROUPS).read_bytes()),
         )
         return Stored([part], report)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def build(produce: Produce, vocab_size: int, cache: Path | None, key: str | None) -> Stored:
-    """Stores what `produce` writes, as `cache/key`, and maps it.
+def build(producer: Producer, vocab_size: int, cache: Path | None, key: str | None) -> Stored:
+    """Stores what `producer` writes, as `cache/key`, and maps it.
 
     Without a key, the files last only as long as their mappings.
     """
@@ -101,7 +113,8 @@ def build(produce: Produce, vocab_size: int, cache: Path | None, key: str | None
         except OSError as error:
             raise _unwritable(cache, error) from None
         writer = _Writer(folder, vocab_size)
-        writer.finish(produce(writer.write), sync=key is not None)
+        report = producer.run(writer.write)
+        writer.finish(report, producer.group_table(), sync=key is not None)
         stored = _published(folder, cache / key) if cache and key else load(folder)
     if stored is None:
         place = cache or tempfile.gettempdir()
@@ -127,9 +140,10 @@ class _Writer:
         for name, dtype in ARRAYS.items():
             self._append(name, arrays[name].astype(dtype).tobytes())
 
-    def finish(self, report: Report, sync: bool) -> None:
+    def finish(self, report: Report, groups: GroupTable | None, sync: bool) -> None:
         for name in ARRAYS:
             self._append(name, b"", sync)
+        self._append(GROUPS, _groups_as_bytes(groups), sync)
         manifest: dict[str, Any] = {"report": asdict(report), "tally": self._summarizer.summary()}
         manifest["checksum"] = _checksum(self._folder, manifest)
         self._append(MANIFEST, json.dumps(manifest).encode(), sync)
@@ -143,6 +157,23 @@ class _Writer:
                     os.fsync(stream.fileno())
         except OSError as error:
             raise _unwritable(self._folder.parent.parent, error) from None
+
+
+def _groups_as_bytes(groups: GroupTable | None) -> bytes:
+    if groups is None:
+        return b""
+    arrays: dict[str, Any] = {name: x for name, x in groups._asdict().items() if x is not None}
+    stream = io.BytesIO()
+    np.savez(stream, **arrays)
+    return stream.getvalue()
+
+
+def _read_groups(content: bytes) -> GroupTable | None:
+    if not content:
+        return None
+    arrays = dict(np.load(io.BytesIO(content)))
+    names = tuple(arrays.pop("number_names").tolist())
+    return GroupTable(number_names=names, **arrays)
 
 
 def _published(folder: Path, target: Path) -> Stored | None:
@@ -160,7 +191,7 @@ def _repaired(folder: Path, target: Path) -> Stored | None:
     """Replaces our own files in a damaged folder, and leaves any others as they are."""
     stored = load(folder)
     try:
-        for name in (*ARRAYS, MANIFEST):
+        for name in (*ARRAYS, GROUPS, MANIFEST):
             (folder / name).replace(target / name)
     except OSError as error:
         log.warning("The cache %s cannot be repaired: %s. Move it away.", target, error.strerror)
@@ -169,7 +200,7 @@ def _repaired(folder: Path, target: Path) -> Stored | None:
 
 def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
     """Returns a checksum of the arrays, and of what the manifest says about them."""
-    arrays = [_file_checksum(folder / name) for name in ARRAYS]
+    arrays = [_file_checksum(folder / name) for name in (*ARRAYS, GROUPS)]
     content = json.dumps([arrays, manifest["report"], manifest["tally"]])
     return xxhash.xxh3_128_hexdigest(content.encode())
 

@@ -72,6 +72,11 @@ def framing(tokenizer: Tokenizer) -> Framing:
     return Framing(framed[:start], framed[start + len(bare) :])
 
 
+def scoring_pad_id(tokenizer: Tokenizer) -> int | None:
+    """Returns the id that a reward model skips at the end of a text: the pad token's, or EOS."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Returns a digest of all that decides how a tokenizer turns text and chats into ids."""
     if tokenizer.is_fast:

@@ -3,7 +3,7 @@
 import array
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class TokenizingPass:
         *,
         vocab_size: int,
         rows_needed: int | None,
-        grouper: Grouper | None,
+        grouper: Grouper | None = None,
     ) -> None:
         self._source = source
         self._config = config
@@ -91,13 +91,13 @@ class TokenizingPass:
             counts=self._counts,
             notes=self._notes | self._findings.warnings(name),
             terminator_ids=sorted(self._vocabulary.terminator_ids()),
-            unused_keys=self._drafter.unused_keys(),
+            unused_keys=self._unused_keys(),
             inner_ids=sorted(self._vocabulary.inner_ids()),
         )
 
     def group_table(self) -> GroupTable | None:
         """Returns the written examples' groups, or None if they are plain sequences."""
-        layout = self._grouper.layout if self._grouper else None
+        layout = self._layout
         if layout is None or layout == GroupLayout(size=1, number_names=()):
             return None
         kept = self._counts.kept
@@ -106,6 +106,13 @@ class TokenizingPass:
             numbers=np.array(self._numbers, np.float32).reshape(kept, len(layout.number_names)),
             number_names=layout.number_names,
         )
+
+    @property
+    def _layout(self) -> GroupLayout | None:
+        return self._grouper.layout if self._grouper else None
+
+    def _unused_keys(self) -> list[str]:
+        return self._drafter.unused_keys()
 
     def _draft_groups(self) -> Iterator[DraftGroup]:
         for row in self._source.rows():
@@ -118,22 +125,30 @@ class TokenizingPass:
         """Returns each kept group of a chunk as one example, and counts them."""
         encoded = self._encoder.encode([draft for group in chunk for draft in group.drafts])
         examples = []
-        for drafts, numbers in chunk:
-            if drafts[0].is_extra:
+        for group in chunk:
+            if group.drafts[0].is_extra:
                 self._counts.added += 1
             else:
                 self._counts.read += 1
-            for sequences in self._fitter.fit(list(itertools.islice(encoded, len(drafts))), drafts):
-                example = Example.joined(sequences)
+            for example in self._kept(group, encoded):
                 examples.append(example)
                 self._counts.kept += 1
                 self._counts.tokens += len(example.input_ids)
-                if self._grouper:
-                    self._sequence_lengths.extend(len(each.input_ids) for each in sequences)
-                    self._numbers.extend(numbers)
             if self._has_enough():
                 break
         return examples
+
+    def _kept(self, group: DraftGroup, encoded: Iterator[Example | None]) -> Iterator[Example]:
+        """Yields what is kept of a group, whose tokens are the next ones in `encoded`."""
+        own = list(itertools.islice(encoded, len(group.drafts)))
+        for sequences in self._fitter.fit(own, group.drafts):
+            if self._grouper:
+                self._record_group(sequences, group.numbers)
+            yield Example.joined(sequences)
+
+    def _record_group(self, sequences: Sequence[Example], numbers: Mapping[str, float]) -> None:
+        self._sequence_lengths.extend(len(sequence.input_ids) for sequence in sequences)
+        self._numbers.extend(numbers[name] for name in sorted(numbers))
 
     def _has_enough(self) -> bool:
         """Whether a stream has given the rows that the run needs, beside those held out."""
@@ -143,7 +158,9 @@ class TokenizingPass:
         for_training = kept - held_out_count(kept, self._config.val_set_size)
         if not self._config.sample_packing:
             return for_training >= self._rows_needed
-        tokens_needed = self._rows_needed * self._config.sequence_len
+        # A group's sequences may share their prompt, and then take less room.
+        size = self._layout.size if self._layout and not self._grouper else 1
+        tokens_needed = self._rows_needed * self._config.sequence_len * size
         return self._counts.tokens * for_training >= tokens_needed * max(kept, 1)
 
 

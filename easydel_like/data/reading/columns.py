@@ -37,6 +37,7 @@ def expected_columns(spec: DatasetSpec) -> set[str]:
     """Returns the names that an entry's table may have in its header."""
     columns = {column for _, signature in SIGNATURES for column in signature}
     columns.update(filter(None, [spec.field, spec.field_messages]))
+    columns.update([spec.field_chosen, spec.field_rejected])
     if isinstance(spec.type, dict):
         columns.update(name for key, name in spec.type.items() if key.startswith("field_") and name)
     return columns
