@@ -10,7 +10,7 @@ from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
-from easydel_like.sampling.decoding import Sampling
+from easydel_like.sampling.decoding import Sampling, refuse_reward_model
 from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import make_job
 
@@ -75,6 +75,7 @@ def generate(
     hosts.start_runtime()
     opened = open_model(source, for_inference=True, **keys)
     assembly = opened.assembly
+    refuse_reward_model(assembly.spec.model)
     form = PromptFormat(chat, tools, chat_template_kwargs)
     request = Request.of(assembly.assets, prompts, form, sampling, seed)
     with advising(make_job(assembly.config, assembly.spec)):

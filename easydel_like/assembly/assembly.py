@@ -18,7 +18,7 @@ from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import log
-from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.data.tokenizer import Tokenizer, scoring_pad_id
 from easydel_like.hub import multimodal
 from easydel_like.hub.export_files import METADATA_FILE, RECIPE
 from easydel_like.hub.files import ModelFiles
@@ -164,6 +164,8 @@ def _assets(
         generation |= files.json(GENERATION_CONFIG, optional=True)
     changed = {"bos_token", "eos_token"} & config.special_tokens.keys()
     token_ids = {f"{token}_id": getattr(tokenizer, f"{token}_id") for token in changed}
+    if config.reward_model and tokenizer is not None:  # transformers finds a text's end by it
+        token_ids["pad_token_id"] = scoring_pad_id(tokenizer)
     assets = ModelAssets(
         tokenizer,
         generation,

@@ -36,6 +36,7 @@ from easydel_like.models.declaration import Role
 from easydel_like.models.model import LanguageModel
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
 from easydel_like.models.peft_names import is_forbidden
+from easydel_like.models.scoring import as_reward_model
 
 TABLES = (EMBEDDINGS, HEAD)
 
@@ -69,10 +70,21 @@ def resolve(
     model = _with_execution(base, config, dtype)
 
     model_rows = [model.vocab_size, grown_vocabulary or 0]
+    gives_score = config.reward_model or base.is_reward_model
     if config.lora_model_dir:
         start = StoredAdapter(ModelFiles(config.lora_model_dir))
         config = config.replace(**start.keys_for(base))
         model_rows.append(start.vocab_size(base))
+        if gives_score and not start.is_for_reward_model:
+            raise UserError(
+                f"{start.name} is an adapter for generation, and has no score head. Merge it with "
+                "`easydel-like export --merge`, and use the result as base_model."
+            )
+        gives_score = start.is_for_reward_model
+    if gives_score:
+        model = as_reward_model(model)
+        if config.adapter and "score" not in config.lora_modules_to_save:
+            config = config.replace(lora_modules_to_save=[*config.lora_modules_to_save, "score"])
     config = config.replace(**keys_in_text_names(config, base))
     if max(model_rows) > model.vocab_size:
         model = model.replace(vocab_size=max(model_rows))
@@ -182,9 +194,8 @@ def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfi
         )
     parameters = untied_parameters(model)
     whole = choose_modules(config, model, strict=not config.lora_model_dir).whole
-    absent = [
-        parameters[path].module(None).rpartition(".")[2] for path in TABLES if path not in whole
-    ]
+    frozen = [parameters[path] for path in TABLES if path in parameters and path not in whole]
+    absent = [table.module(None).rpartition(".")[2] for table in frozen]
     if not absent:
         return config
     names = " and ".join(absent)

@@ -102,7 +102,8 @@ class ModelSource:
                 "The base model was given in memory, and has no files. Give a folder with "
                 "--base-model."
             )
-        return AdjustedWeights(base, spec.parameters, self.starting_adapter(spec).replaced)
+        replaced = self.starting_adapter(spec).replaced
+        return AdjustedWeights(base, spec.parameters, replaced, spec.adapter_seed)
 
     def base_dtypes(self, spec: ModelSpec) -> Mapping[str, str]:
         """Returns the dtype that the base stores each weight in, by path."""

@@ -20,6 +20,7 @@ from easydel_like.models.architecture import Architecture
 from easydel_like.models.model import LanguageModel
 from easydel_like.models.parameters import HEAD, Parameter, owner, parameters_of, shardings_of
 from easydel_like.models.peft_names import expert_tensor, matrix_name
+from easydel_like.models.scoring import architecture_of
 
 
 class Partition(NamedTuple):
@@ -50,7 +51,7 @@ class ModelSpec:
 
     @cached_property
     def arch(self) -> Architecture:
-        return self.model.config.architecture()
+        return architecture_of(self.model.config)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:

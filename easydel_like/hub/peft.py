@@ -62,6 +62,7 @@ DESCRIPTIVE = {
     "eva_config",
 }
 FIXED = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
+SCORING_TASK = "SEQ_CLS"  # the task_type of a reward model's adapter
 # These initialisers leave the base as it is, so they do not matter once the weights exist.
 HARMLESS_INITIALISERS = (False, "eva", "orthogonal")
 
@@ -110,6 +111,8 @@ def peft_config(
         fields["target_modules"] = [in_peft(module, model) for module in adapted]
         fields["exclude_modules"] = None
         fields["layers_to_transform"] = None
+    if model.is_reward_model:
+        fields["task_type"] = SCORING_TASK
     fields["inference_mode"] = True
     fields["fan_in_fan_out"] = model.stores_inputs_first
     # Older versions of PEFT refuse fields that they do not know.
@@ -163,6 +166,9 @@ class StoredAdapter:
         fields = dict(self.fields)
         if fields.get("init_lora_weights") in HARMLESS_INITIALISERS:
             fields["init_lora_weights"] = True
+        self.is_for_reward_model = fields.get("task_type") == SCORING_TASK
+        if self.is_for_reward_model:
+            del fields["task_type"]
         self.keys = keys_from_peft(fields, f"{files.name}/{CONFIG}")
         self._files = files
 
@@ -295,7 +301,7 @@ def adapter_tensors(
             rank = adaptation.rank(parameter, layer)
             for field, tensor in _trained_fields(parameter, weights[path], layer, rank).items():
                 yield PREFIX + in_peft(tensor_name(parameter, field, layer), model), tensor
-                if not field and path == EMBEDDINGS and HEAD not in parameters:
+                if not field and path == EMBEDDINGS and model.tie_word_embeddings:
                     yield PREFIX + TIED_HEAD, tensor
 
 
@@ -338,5 +344,5 @@ def carried_tensors(
             module = in_peft(parameter.module(layer), model)
             name = f"{PREFIX}{module}{wrapper_of(path)}.{parameter.stored_as}"
             yield name, piece.mT if parameter.transposed else piece
-            if path == EMBEDDINGS and HEAD not in base.parameters:
+            if path == EMBEDDINGS and model.tie_word_embeddings:
                 yield f"{PREFIX}lm_head{wrapper_of(path)}.weight", piece

@@ -21,7 +21,7 @@ from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter
 from easydel_like.models.model import without_root
-from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, SCORE, parameters_of
 from easydel_like.models.weight_mapping import Tensor, whole_index
 
 TIED_HEAD = "lm_head.weight"
@@ -184,11 +184,13 @@ class AdjustedWeights:
         source: The base model's weights.
         parameters: The run's, which may have a separate head or a larger vocabulary.
         replaced: An adapter's whole tensors, by name, which take the place of the base's.
+        seed: Draws a reward model's head, where the base has none.
     """
 
     source: WeightSource
     parameters: Mapping[str, Parameter]
     replaced: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    seed: int = 0
 
     def dtype(self, path: str) -> np.dtype:
         return self.source.dtype(path if path in self.source.parameters else EMBEDDINGS)
@@ -205,6 +207,10 @@ class AdjustedWeights:
             piece = read_piece(as_stored, tensor, mesh)
         elif path in self.source.parameters:
             piece = self.source.piece(path, layer, mesh)
+        elif path == SCORE:
+            drawn = np.asarray(parameter.init(jax.random.key(self.seed), parameter.shape))
+            sharding = parameter.piece_sharding(mesh)
+            piece = jax.make_array_from_callback(drawn.shape, sharding, drawn.__getitem__)
         else:
             piece = self.source.piece(EMBEDDINGS, None, mesh).T
         return _grown(piece, parameter.shape, int(path == HEAD)) if is_table else piece

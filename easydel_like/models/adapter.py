@@ -145,7 +145,8 @@ def _trainable_tokens(
     keys: AdapterKeys, parameters: Mapping[str, Parameter]
 ) -> dict[str, tuple[int, ...]]:
     """Returns the trained ids by the table's path. A bare list means the embeddings, as in PEFT."""
-    modules = {path: parameters[path].module(None) for path in (EMBEDDINGS, HEAD)}
+    tables = [path for path in (EMBEDDINGS, HEAD) if path in parameters]
+    modules = {path: parameters[path].module(None) for path in tables}
     given = keys.peft_trainable_token_indices or {}
     if isinstance(given, list):
         given = {modules[EMBEDDINGS]: given}

@@ -68,6 +68,7 @@ class Architecture:
             and compare by value, as a frozen dataclass does.
         final_norm: The norm before the head, if it differs from the others.
         logit_scale: A factor on the logits, before any cap.
+        gives_score: Whether the head gives each position one score, as a reward model's does.
 
     Example:
         >>> llama = LlamaConfig(num_hidden_layers=4).architecture()
@@ -122,6 +123,7 @@ class Architecture:
     after_embedding: Callable[[Scope, Hidden], Hidden] | None = None
     final_norm: Norm | None = None
     logit_scale: float = 1.0
+    gives_score: bool = False
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -249,6 +251,14 @@ def attention_heads(arch: Architecture) -> int:
 def allows_reordering(arch: Architecture) -> bool:
     """Returns whether a row's tokens may come in any order, as ring attention would like."""
     return all(mixer.allows_reordering for mixer in mixers_of(arch))
+
+
+def allows_shared_prompts(arch: Architecture, longest: int) -> bool:
+    """Returns whether one copy of a prompt can serve several answers, up to `longest` tokens."""
+    # Such a RoPE turns a prompt by the length of the whole sequence, which each answer changes.
+    ropes = (attention.rope for attention in attentions_of(arch) if attention.rope)
+    follows_length = any(rope.long_frequencies and longest > rope.long_after for rope in ropes)
+    return not follows_length and all(mixer.allows_shared_prompts for mixer in mixers_of(arch))
 
 
 def aux_loss_of(arch: Architecture) -> float | None:

@@ -47,6 +47,7 @@ WITHOUT_EFFECT = re.compile(
     r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend"
 )
 SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
+SCORING_CLASS = "ForSequenceClassification"  # ends the name of a reward model's class
 
 
 def register_family(family: type["PretrainedConfig"]) -> type["PretrainedConfig"]:
@@ -163,6 +164,11 @@ class PretrainedConfig:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.fields}, {self.execution})"
 
+    @property
+    def is_reward_model(self) -> bool:
+        """Whether the model gives a text one score, and predicts no tokens."""
+        return any(name.endswith(SCORING_CLASS) for name in self.fields.get("architectures") or ())
+
     def knows(self, name: str) -> bool:
         """Returns whether the family reads a field of this name."""
         return hasattr(self, name) or name in (*NEVER_SUPPORTED, *OPTIONAL)
@@ -278,7 +284,8 @@ class PretrainedConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields for `config.json`, with the spellings that transformers 4 needs."""
-        fields = self.fields | {"model_type": self.model_type, "architectures": [self.torch_class]}
+        classes = self.fields["architectures"] if self.is_reward_model else [self.torch_class]
+        fields = self.fields | {"model_type": self.model_type, "architectures": classes}
         fields.pop("quantization_config", None)  # an export is expanded
         if self.architecture().rope is not None:
             scaling = self.rope_fields()

@@ -84,6 +84,9 @@ def _decode(arch: Architecture, root: Scope, dtype: DTypeLike, cache: Cache | No
     if arch.logit_scale != 1:
         x *= arch.logit_scale
 
+    if arch.gives_score:
+        score = root.kernel("score", (arch.hidden_size, 1), (None, None), role=Role.HEAD)
+        return Output(x, score.T, load, cache)
     if not arch.tied:
         shape = (arch.hidden_size, arch.vocab_size)
         head = root.kernel("lm_head", shape, ("embed", "vocab"), role=Role.HEAD)

@@ -19,6 +19,7 @@ from easydel_like.models.decoder import CausalLM, Output
 from easydel_like.models.initialization import random_params
 from easydel_like.models.layer_loop import Cache
 from easydel_like.models.parameters import parameters_of, shardings_of
+from easydel_like.models.scoring import architecture_of
 from easydel_like.models.tokens import Tokens
 
 
@@ -69,7 +70,7 @@ class LanguageModel:
     @property
     def module(self) -> CausalLM:
         """The Flax module for the config as it is now."""
-        return CausalLM(self.config.architecture(), self.config.execution, self.dtype)
+        return CausalLM(architecture_of(self.config), self.config.execution, self.dtype)
 
     def mesh_of(self, params: PyTree) -> Mesh:
         """Returns the mesh that `params` are on, or else the config's."""

@@ -14,15 +14,17 @@ from easydel_core.projection import field_axes
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter, Role, stored_sharding
 from easydel_like.models.decoder import declared_parameters
+from easydel_like.models.scoring import architecture_of
 
 EMBEDDINGS = "model/embed_tokens/embedding"
 HEAD = "lm_head/kernel"
+SCORE = "score/kernel"  # a reward model has it in place of the head
 
 
 def parameters_of(config: PretrainedConfig) -> dict[str, Parameter]:
     """Returns each parameter by its path, named as the family's checkpoints name it."""
     parameters = {}
-    for declared in declared_parameters(config.architecture()):
+    for declared in declared_parameters(architecture_of(config)):
         is_inputs_first = config.stores_inputs_first and declared.role is not Role.HEAD
         parameters[declared.path] = dataclasses.replace(
             declared,

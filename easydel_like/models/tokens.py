@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from easydel_core import noise
+from easydel_core.attention import Gap
 
 PerToken = Int[Array, "batch length"]
 
@@ -21,6 +22,8 @@ class Tokens(NamedTuple):
         position: Its place in its own example. It is 0 for padding.
         example_length: The length of that example. In training it is 0 for padding.
         seeds: Its seed for dropout. None turns dropout off.
+        gap: Where answers share a prompt, the earlier answers that lie between that prompt and the
+            token's own answer. It does not see them, and `position` does not count them.
     """
 
     ids: PerToken
@@ -28,6 +31,7 @@ class Tokens(NamedTuple):
     position: PerToken
     example_length: PerToken
     seeds: PerToken | None = None
+    gap: Gap | None = None
 
     @classmethod
     def of(cls, ids: PerToken, segment_ids: PerToken, seeds: PerToken | None = None) -> "Tokens":
@@ -42,6 +46,21 @@ class Tokens(NamedTuple):
         first = lax.cummax(jnp.where(is_first, index, 0), axis=1)
         last = lax.cummin(jnp.where(is_last, index, ids.shape[1] - 1), axis=1, reverse=True)
         return cls(ids, index, index - first, jnp.where(padding, 0, last - first + 1), seeds)
+
+    def sharing(self, lengths: PerToken) -> "Tokens":
+        """Returns these tokens, with some examples going on from the start of an earlier one.
+
+        Args:
+            lengths: How many tokens each token's example has left out at its start. It sees those
+                of the nearest example before it that has left out none.
+        """
+        start = self.index - self.position
+        prompt_start = lax.cummax(jnp.where(lengths == 0, start, 0), axis=1)
+        return self._replace(
+            position=self.position + lengths,
+            example_length=self.example_length + lengths,
+            gap=Gap(prompt_start + lengths, start),
+        )
 
     def fold(self, value: jax.Array | int) -> "Tokens":
         """Returns the same tokens with seeds for another use of dropout."""

@@ -57,6 +57,14 @@ class Sampling:
         return jax.random.categorical(key, logits)
 
 
+def refuse_reward_model(model: LanguageModel) -> None:
+    if model.config.is_reward_model:
+        raise UserError(
+            "This is a reward model, which scores texts and cannot write any. Its README.md shows "
+            "how to get a score."
+        )
+
+
 def generate_ids(
     model: LanguageModel,
     params: PyTree,
@@ -66,6 +74,7 @@ def generate_ids(
     seed: int = 0,
 ) -> list[list[int]]:
     """Returns each prompt's continuation, without the stop token that ended it."""
+    refuse_reward_model(model)
     if not prompts or not all(map(len, prompts)):
         raise UserError("A prompt is empty. Give at least one token.")
     params = without_root(params)

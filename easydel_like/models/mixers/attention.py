@@ -124,6 +124,10 @@ class Attention(Mixer):
     def shares(self) -> tuple[str, ...]:
         return () if self.shared_as is None else (self.shared_as,)
 
+    @property
+    def allows_shared_prompts(self) -> bool:
+        return self.allows_reordering
+
     def __call__(
         self, scope: Scope, x: Hidden, cache: KeysAndValues | None
     ) -> tuple[Hidden, KeysAndValues | None]:
@@ -246,6 +250,7 @@ class Attention(Mixer):
             dropout=self.dropout,
             seeds=scope.seeds("scores"),
             sinks=sinks,
+            gap=tokens.gap,
         )
 
     def output(self, scope: Scope, mixed: Heads, width: int, gate: Heads | None = None) -> Hidden:

@@ -73,6 +73,11 @@ class Mixer(Protocol):
         """The names in `scope.shared` that it sets, for later layers to read."""
         return ()
 
+    @property
+    def allows_shared_prompts(self) -> bool:
+        """Whether it heeds `scope.tokens.gap`. If any mixer does not, each answer has a prompt."""
+        return False
+
     def stacked_with(self, other: "Mixer") -> Self | None:
         """Returns a mixer that can run both layers, or None if they need stacks of their own.
 
