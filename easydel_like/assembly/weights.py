@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, Tensors, Tree, Weight, merge
@@ -101,8 +102,11 @@ def _fresh_adapters(spec: ModelSpec, weights: Mapping[str, Weight]) -> dict[str,
 def _with_starting_factors(fresh: Tensors, source: ModelSource, spec: ModelSpec) -> Tensors:
     started = dict(fresh)
     for name, factor in source.starting_adapter(spec).factors.items():
-        values = factor.astype(fresh[name].dtype)
-        started[name] = jax.make_array_from_callback(
-            values.shape, fresh[name].sharding, values.__getitem__
-        )
+        started[name] = put_like(factor, fresh[name])
     return started
+
+
+def put_like(values: np.ndarray, array: jax.Array) -> jax.Array:
+    """Puts values that every host has on the devices, with the dtype and sharding of `array`."""
+    values = values.astype(array.dtype)
+    return jax.make_array_from_callback(values.shape, array.sharding, values.__getitem__)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from easydel_like.compat.arguments import Keys
 from easydel_like.config import DatasetSpec
 from easydel_like.data import CHAT_COLUMNS, prepare, read_rows
-from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.reporting.callback import Record
 from easydel_like.training.trainer import Trainer
 
@@ -63,5 +62,5 @@ def evaluate_on(trainer: Trainer, entry: Keys) -> Evaluation:
         datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)]
     )
     examples = prepare(config, trainer.tokenizer, trainer.job.arch.vocab_size).eval
-    record = Evaluator(trainer.job, examples, [])(trainer.params)
+    record = trainer._evaluate_on(examples)
     return Evaluation(record, len(examples or ()))

@@ -20,21 +20,33 @@ from easydel_like.evaluation.tasks import Task
 from easydel_like.objectives.models import BoundModel
 from easydel_like.reporting.callback import Record
 from easydel_like.runtime.chips import compiler_options
-from easydel_like.step.feed import BatchShape, device_batch
-from easydel_like.step.forward import Totals, forward, only_micro_batch, token_batch
+from easydel_like.step.feed import BatchShape, Feed
+from easydel_like.step.forward import (
+    Totals,
+    forward,
+    only_micro_batch,
+    token_batch,
+    with_mismatch_means,
+)
 from easydel_like.step.job import Job
+from easydel_like.step.other_models import OtherModels
+from easydel_like.step.other_weights import OtherWeights, abstract_others
 from easydel_like.step.records import totals_record
 
 Result = TypeVar("Result")
 Hook = Callable[[], None]
 
 
-def _totals(job: Job, group_size: int, params: Tree, batch: Batch) -> Totals:
-    return forward(job, params, only_micro_batch(token_batch(job.spec, batch, group_size)))
+def _totals(job: Job, group_size: int, params: Tree, others: OtherWeights, batch: Batch) -> Totals:
+    rows = token_batch(job, batch, group_size)
+    rows = with_mismatch_means(job, params, others, rows, batch.mismatched)
+    if len(rows.mask) == 1:
+        return forward(job, params, others, only_micro_batch(rows))
+    return jax.lax.map(partial(forward, job, params, others), rows).joined()
 
 
 def _row_log_probs(job: Job, params: Tree, batch: Batch) -> Float[Array, " rows"]:
-    rows = only_micro_batch(token_batch(job.spec, batch, group_size=1))
+    rows = only_micro_batch(token_batch(job, batch, group_size=1))
     return BoundModel(job.spec, params)(rows).log_probs().sum(-1)
 
 
@@ -52,6 +64,8 @@ class Evaluator:
         self._tasks = {task.metric_name: task for task in tasks}
         rows = (job.config.eval_batch_size or 0) * job.data_shards or job.rows_per_micro_batch
         self._rows = round_up(rows, job.data_shards)
+        # Mismatches are measured over a batch, so it must be an update's size whatever the mesh.
+        self._rows_per_batch = job.rows_per_update if job.uses_mismatches else self._rows
         jit = partial(
             jax.jit,
             out_shardings=NamedSharding(job.mesh, PartitionSpec()),
@@ -73,13 +87,12 @@ class Evaluator:
     @cached_property
     def metric_names(self) -> list[str]:
         """All that an evaluation gives. The objective is traced to find its names."""
-        if self._examples is None:
+        if self.held_out is None:
             return list(self._tasks)
         job = self._job
-        batches, steps = self._held_out_batches(self._examples)
-        batch = BatchShape.of(batches, steps, job.mesh, self._rows).abstract(job.mesh)
+        batch = self.held_out.shape.abstract(job.mesh)
         with jax.set_mesh(job.mesh):
-            shapes = self._totals.eval_shape(merge(*job.spec.abstract), batch)
+            shapes = self._totals.eval_shape(merge(*job.spec.abstract), abstract_others(job), batch)
         record = totals_record(job, jax.tree.map(lambda _: 1.0, shapes))
         return [*(f"eval_{name}" for name in record), *self._tasks]
 
@@ -88,67 +101,75 @@ class Evaluator:
         if task := self._tasks.get(metric):
             facts = f"{task.examples.fingerprint} {task.answers}"
         elif self._examples is not None:
-            most_rows = (self._job.config.max_eval_steps or 0) * self._rows
+            most_rows = (self._job.config.max_eval_steps or 0) * self._rows_per_batch
             facts = f"{self._examples.fingerprint} {most_rows}"
         else:
             return None
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
-    def __call__(self, params: Tree, between_batches: Hook = lambda: None) -> Record:
+    def __call__(
+        self, params: Tree, others: OtherModels, between_batches: Hook = lambda: None
+    ) -> Record:
         """Returns the `eval_` metrics. `between_batches` may raise, to abandon the evaluation."""
         record: Record = {}
-        if self._examples is not None:
-            batches, steps = self._held_out_batches(self._examples)
-            each = self._run(partial(self._totals, params), batches, steps, between_batches)
-            totals = jax.tree.map(lambda *parts: np.sum(parts, dtype=np.float64), *each)
+        if self.held_out is not None:
+            feed = others.scored(self.held_out, params)
+            each = self._run(partial(self._totals, params, others.weights), feed, between_batches)
+            totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
             record = {f"eval_{name}": x for name, x in totals_record(self._job, totals).items()}
         for name, task in self._tasks.items():
-            length = int(task.examples.lengths.max())
-            batches = self._batches(task.examples, length, packing=False, one_to_a_row=True)
             score_rows = partial(self._row_log_probs, params)
-            rows = self._run(score_rows, batches, batches.steps_per_epoch, between_batches)
+            rows = self._run(score_rows, self._task_feed(task.examples), between_batches)
             record[name] = task.score(np.concatenate(rows)[: len(task.examples)])
         return record
 
-    def _held_out_batches(self, examples: Examples) -> tuple[Batches, int]:
-        """Returns the batches, and how many of them to evaluate."""
-        config = self._job.config
+    @cached_property
+    def held_out(self) -> Feed | None:
+        """The batches of the held-out examples."""
+        if self._examples is None:
+            return None
+        job = self._job
+        config = job.config
         packing = config.eval_sample_packing
-        batches = self._batches(
-            examples,
-            config.sequence_len,
+        batches = Batches(
+            self._examples,
+            sequence_len=config.sequence_len,
+            rows_per_update=self._rows_per_batch,
             packing=config.sample_packing if packing is None else packing,
-            one_to_a_row=config.pad_to_sequence_len,
+            pad_to_sequence_len=config.pad_to_sequence_len,
+            shuffle=False,
+            seed=0,
+            share_prompts=job.shares_prompts,
+            data_shards=job.data_shards,
         )
-        steps = batches.steps_per_epoch
-        return batches, min(steps, config.max_eval_steps or steps)
+        steps = min(batches.steps_per_epoch, config.max_eval_steps or batches.steps_per_epoch)
+        return Feed.of(job, batches, steps, self._rows)
 
-    def _batches(
-        self, examples: Examples, length: int, *, packing: bool, one_to_a_row: bool
-    ) -> Batches:
-        return Batches(
+    def _task_feed(self, examples: Examples) -> Feed:
+        """Returns batches with one example in each row."""
+        batches = Batches(
             examples,
-            sequence_len=length,
+            sequence_len=int(examples.lengths.max()),
             rows_per_update=self._rows,
-            packing=packing,
-            pad_to_sequence_len=one_to_a_row,
+            packing=False,
+            pad_to_sequence_len=True,
             shuffle=False,
             seed=0,
         )
+        mesh = self._job.mesh
+        steps = batches.steps_per_epoch
+        return Feed(batches, BatchShape.of(batches, steps, mesh, self._rows), steps, mesh)
 
-    def _run(
-        self, compute: Callable[[Batch], Result], batches: Batches, steps: int, between: Hook
-    ) -> list[Result]:
+    def _run(self, compute: Callable[[Batch], Result], feed: Feed, between: Hook) -> list[Result]:
         """Computes on each batch. Results are fetched one batch late, so the devices never wait."""
         mesh = self._job.mesh
-        shape = BatchShape.of(batches, steps, mesh, self._rows)
         fetched: list[Result] = []
         pending: list[Result] = []
-        with progress("Evaluating", steps, " batches") as bar:
+        with progress("Evaluating", feed.steps, " batches") as bar:
             bar.leave = False
-            for step in range(steps):
+            for step in range(feed.steps):
                 between()
-                batch = device_batch(batches, step, shape, mesh)
+                batch = feed.batch(step)
                 with jax.set_mesh(mesh):
                     latest = compute(batch)
                 fetched += jax.device_get(pending)

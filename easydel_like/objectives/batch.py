@@ -37,7 +37,8 @@ class TokenBatch:
     """Rows of tokens. A row may hold several groups, and their sequences do not see each other.
 
     Each array has a value for each position. Positions may be reordered along a row, so do not
-    shift or slice them: `targets` and `mask` are shifted already.
+    shift or slice them: `targets` and `mask` are shifted already. With `rl` or
+    `reward_model`, a pair's second sequence may leave out the prompt, and see the first one's.
 
     Attributes:
       tokens: The model's input. `tokens.position` counts from the start of each sequence.
@@ -78,6 +79,11 @@ class TokenBatch:
             values.astype(jnp.float32).reshape(-1, length), self.segment_ids.reshape(-1, length)
         )
         return sums[:, 1:].reshape(*rows, groups, self.group_size)
+
+    @property
+    def place_in_group(self) -> Int[Array, "*rows length"]:
+        """Which of its group's sequences each position belongs to, from 0."""
+        return (self.segment_ids - 1) % self.group_size
 
     @property
     def group_mask(self) -> Float[Array, "*rows groups"]:

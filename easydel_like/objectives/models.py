@@ -1,14 +1,19 @@
 """The models that an objective calls."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from easydel_core.divergence import Factors, linear_divergence
+from easydel_core.errors import UserError
 from easydel_core.linear_loss import linear_cross_entropy
-from easydel_core.log_probs import token_log_probs
+from easydel_core.log_probs import log_probs_and_scores
 from easydel_core.lora import Tree
 from easydel_core.loss import Objective, TokenScores
+from easydel_core.precision import precision_for
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.models.decoder import Output
 from easydel_like.models.model import run_module
@@ -29,7 +34,12 @@ class Prediction:
 
     def log_probs(self) -> Float[Array, "rows length"]:
         """Returns each supervised target's log-probability, with its gradient, and 0 elsewhere."""
-        return token_log_probs(
+        log_probs, _ = self.log_probs_and_scores()
+        return log_probs
+
+    def log_probs_and_scores(self) -> tuple[Float[Array, "rows length"], TokenScores]:
+        """Returns `log_probs`, and the tokens' scores as `cross_entropy` gives them."""
+        return log_probs_and_scores(
             self.output.hidden,
             self.output.head,
             self.batch.targets,
@@ -61,13 +71,37 @@ class Prediction:
             pallas=self.spec.model.config.execution.pallas_loss,
         )
 
+    def divergence(self, teacher: "Prediction", beta: float) -> Float[Array, ""]:
+        """Returns the generalised Jensen-Shannon divergence, summed over the supervised tokens.
+
+        Args:
+          teacher: Another model's prediction for the same batch. It gets no gradient.
+          beta: 0 gives KL(teacher, self), 1 gives KL(self, teacher), and 0.5 is symmetric.
+        """
+        return linear_divergence(
+            Factors(self.output.hidden, self.output.head),
+            Factors(teacher.output.hidden, teacher.output.head),
+            self.batch.mask,
+            beta,
+            student_cap=self.spec.arch.logit_soft_cap,
+            teacher_cap=teacher.spec.arch.logit_soft_cap,
+        )
+
+    def rewards(self) -> Float[Array, "rows length"]:
+        """Returns a reward model's score at each position."""
+        if not self.spec.arch.gives_score:
+            raise UserError("The model has no score head. Set reward_model: true.")
+        with precision_for(self.spec.model.dtype):
+            return self.output.logits(soft_cap=None)[..., 0]
+
 
 class BoundModel:
     """A model with its weights, for the length of one micro-batch."""
 
-    def __init__(self, spec: ModelSpec, params: Tree) -> None:
+    def __init__(self, spec: ModelSpec, params: Tree, *, with_dropout: bool = True) -> None:
         self._spec = spec
         self._params = params
+        self._with_dropout = with_dropout
         self.predictions: list[Prediction] = []  # the step reads the routers' load from these
 
     def __call__(self, batch: TokenBatch) -> Prediction:
@@ -75,19 +109,51 @@ class BoundModel:
         for earlier in self.predictions:
             if earlier.batch is batch:
                 return earlier
-        output = run_module(self._spec.model.module, self._params, batch.tokens)
+        tokens = batch.tokens if self._with_dropout else batch.tokens._replace(seeds=None)
+        output = run_module(self._spec.model.module, self._params, tokens)
         self.predictions.append(Prediction(self._spec, batch, output))
         return self.predictions[-1]
 
 
+def no_reference(batch: TokenBatch) -> Prediction:
+    raise UserError(
+        "The objective calls models.reference, and the run holds none. Give its class "
+        "uses_reference = True. With precompute_ref_log_probs, call models.reference_log_probs."
+    )
+
+
+def no_teacher(batch: TokenBatch) -> Prediction:
+    raise UserError("The objective calls models.teacher, and the run has none. Set teacher_model.")
+
+
+def precomputed_names(group_size: int) -> list[str]:
+    """Returns the names of the numbers that hold the reference's score of each sequence."""
+    return [f"reference_log_prob_{place}" for place in range(group_size)]
+
+
 class Models(NamedTuple):
-    """The models of a run, as `TrainingObjective.loss` gets them.
+    """The models of a run, as `TrainingObjective.loss` gets them. Each gives a `Prediction`.
 
     Attributes:
-      policy: The model that is trained. Call it with a batch to get a `Prediction`.
+      policy: The model that is trained.
+      reference: The run's first weights, or `ref_model`, if the objective has `uses_reference`.
+      teacher: The model that `teacher_model` names.
 
     Example:
       >>> prediction = models.policy(batch)
     """
 
     policy: BoundModel
+    reference: Callable[[TokenBatch], Prediction] = no_reference
+    teacher: Callable[[TokenBatch], Prediction] = no_teacher
+
+    def reference_log_probs(self, batch: TokenBatch) -> Float[Array, "rows groups group_size"]:
+        """Returns the reference's log-probability of each sequence, precomputed or not.
+
+        Args:
+          batch: The micro-batch.
+        """
+        names = precomputed_names(batch.group_size)
+        if names[0] in batch.numbers:
+            return jnp.stack([batch.group_number(name) for name in names], axis=-1)
+        return batch.sum_per_sequence(self.reference(batch).log_probs())

@@ -1,8 +1,9 @@
 """The seam between the trainer and what it minimises."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
+import jax
 from flax import struct
 from jax.typing import ArrayLike
 
@@ -28,6 +29,10 @@ class Mean:
     weight: ArrayLike
     coefficient: float = struct.field(pytree_node=False, default=0.0)
 
+    def joined(self) -> Self:
+        """Returns the mean of several micro-batches, whose own lie along the arrays' first axis."""
+        return jax.tree.map(lambda parts: parts.sum(0), self)
+
 
 @runtime_checkable
 class TrainingObjective(Protocol):
@@ -35,6 +40,8 @@ class TrainingObjective(Protocol):
 
     The result does not depend on the mesh, on packing or on gradient accumulation, because every
     figure is summed over the whole update before it is divided.
+
+    To call `models.reference`, give the class the attribute `uses_reference = True`.
 
     Example:
       >>> class PlainLikelihood(TrainingObjective):
@@ -72,7 +79,7 @@ class TrainingObjective(Protocol):
         """Computes the loss and the metrics of one micro-batch. It is traced by `jax.jit`.
 
         Args:
-          models: The models to call. Gradients flow through `models.policy`.
+          models: The models to call. Gradients flow through `models.policy` alone.
           batch: One micro-batch.
 
         Returns:
@@ -90,3 +97,17 @@ class TrainingObjective(Protocol):
           More figures to log. By default there are none.
         """
         return {}
+
+
+@runtime_checkable
+class ComparesMismatches(Protocol):
+    """An objective that also measures each update's prompts with each other's answers."""
+
+    @property
+    def uses_mismatches(self) -> bool: ...
+
+    def mismatch_metrics(self, models: Models, batch: TokenBatch) -> Mapping[str, Mean]:
+        """Measures one micro-batch of mismatches, before the update and with no gradient.
+
+        Each metric, divided over the whole update, reaches `loss` among the batch's numbers.
+        """

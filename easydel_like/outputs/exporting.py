@@ -26,7 +26,7 @@ from easydel_like.io.durable import as_json
 from easydel_like.models.config import is_built_in
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.parameters import EMBEDDINGS
-from easydel_like.outputs.manifest import SFT
+from easydel_like.objectives.built_in import NAMES
 from easydel_like.reporting.model_card import model_card
 from easydel_like.runtime.hosts import together
 
@@ -89,7 +89,9 @@ def export(
         is_chat=bool(assembly.assets.is_chat),
         is_multimodal=contents.is_multimodal,
         notes=contents.notes,
-        objective_tag=SFT if objective == SFT else None,
+        objective_tag=objective if objective in NAMES.values() else None,
+        is_reward_model=assembly.spec.arch.gives_score,
+        pad_id=assembly.assets.token_ids.get("pad_token_id"),
         own_family=None if is_built_in(assembly.spec.model.config) else model_type,
     )
     write_folder(folder, contents.tensors, files | {CARD: card.encode()}, contents.copied)

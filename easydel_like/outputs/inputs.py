@@ -12,7 +12,7 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.io.paths import as_path, is_remote, is_same_folder
 
-MODEL_KEYS = ("base_model", "lora_model_dir", "tokenizer_config")
+MODEL_KEYS = ("base_model", "lora_model_dir", "tokenizer_config", "ref_model", "teacher_model")
 
 
 @dataclasses.dataclass(frozen=True)

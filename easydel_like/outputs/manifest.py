@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from easydel_like import __version__
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.config import RunConfig
+from easydel_like.objectives.built_in import NAMES
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.objectives.sft import SupervisedFineTuning
 from easydel_like.step.train_step import TrainStep
 
 Manifest = Mapping[str, Any]
@@ -23,7 +23,7 @@ class DataFingerprints(NamedTuple):
 
 def objective_name(objective: TrainingObjective) -> str:
     """Returns the name under which checkpoints record an objective."""
-    return SFT if isinstance(objective, SupervisedFineTuning) else type(objective).__qualname__
+    return NAMES.get(type(objective), type(objective).__qualname__)
 
 
 def run_facts(

@@ -38,7 +38,12 @@ from easydel_like.reporting.runs import RUN_FILE
 from easydel_like.runtime.filesystems import stop_caching_listings
 
 # The keys of a checkpoint's run that make its model, and those that the model card shows.
-MODEL_KEYS = {*schema.ModelKeys.model_fields, *schema.AdapterKeys.model_fields, "export_dtype"}
+MODEL_KEYS = {
+    *schema.ModelKeys.model_fields,
+    *schema.AdapterKeys.model_fields,
+    "export_dtype",
+    "reward_model",
+}
 CARD_KEYS = {"sequence_len", "datasets", "learning_rate", "lr_scheduler"}
 
 

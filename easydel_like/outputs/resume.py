@@ -150,6 +150,9 @@ def _changed_settings(then: Manifest, now: Manifest) -> list[str]:
         return config | {TOKENS: config[TOKENS] or [], "objective": manifest.get("objective", SFT)}
 
     changes = _differences({*KEYS_FIXED_ON_RESUME, "objective"}, settings(then), settings(now))
+    has_ref_model = [bool(manifest["config"].get("ref_model")) for manifest in (then, now)]
+    if any(has_ref_model) and not all(has_ref_model):
+        changes += _differences(["ref_model"], then["config"], now["config"])
     rows = then["rows_per_update"]
     if rows != now["rows_per_update"]:
         changes.append(

@@ -41,6 +41,25 @@ inputs = tokenizer.apply_chat_template(
 TEXT_PROMPT = (
     'inputs = tokenizer("Once upon a time", return_token_type_ids=False, return_tensors="pt")'
 )
+SCORING_SNIPPET = """```python
+from transformers import AutoTokenizer
+from {library} import {loader}
+
+folder = "path/to/this/folder"
+tokenizer = AutoTokenizer.from_pretrained(folder)
+# The score is read at the last token that is not this one.
+model = {loader}.from_pretrained(folder, num_labels=1, pad_token_id={pad_id})
+
+{text}
+print(model(**inputs).logits.item())
+```"""
+SCORED_CHAT = """chat = [
+    {"role": "user", "content": "Hello!"},
+    {"role": "assistant", "content": "Hi!"},
+]
+inputs = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt")"""
+SCORED_TEXT = """text = "Once upon a time" + tokenizer.eos_token
+inputs = tokenizer(text, return_token_type_ids=False, return_tensors="pt")"""
 OWN_FAMILY = (
     "Its family, {}, is defined by its author's own code. Import that code before you open this "
     "folder with easydel-like. The code below works only if transformers has the family too."
@@ -64,6 +83,8 @@ def model_card(
     notes: Sequence[str] = (),
     objective_tag: str | None = "sft",
     own_family: str | None = None,
+    is_reward_model: bool = False,
+    pad_id: int | None = None,
 ) -> str:
     """Returns the card's Markdown.
 
@@ -77,6 +98,8 @@ def model_card(
       notes: Further paragraphs.
       objective_tag: The hub's tag for the training method, or None if it has none.
       own_family: The `model_type`, if the user's own code defines the family.
+      is_reward_model: Whether it scores texts, and does not write them.
+      pad_id: The token that a reward model skips at the end of a text.
     """
     library = "peft" if is_adapter else "transformers"
     tags = ["easydel-like"]
@@ -84,12 +107,17 @@ def model_card(
         tags.append(objective_tag)
     if config.adapter:
         tags.append("lora")
-    metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": tags}
+    task = "text-classification" if is_reward_model else "text-generation"
+    metadata = {"library_name": library, "pipeline_tag": task, "tags": tags}
     if base:
         metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
     origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
     snippet = _snippet(is_adapter=is_adapter, is_chat=is_chat, is_multimodal=is_multimodal)
+    if is_reward_model:
+        loader = f"Auto{'Peft' if is_adapter else ''}ModelForSequenceClassification"
+        text = SCORED_CHAT if is_chat else SCORED_TEXT
+        snippet = SCORING_SNIPPET.format(library=library, loader=loader, pad_id=pad_id, text=text)
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---",
         f"{kind} {origin}, trained with easydel-like {__version__}.",

@@ -11,7 +11,17 @@ from easydel_like.reporting.charts import short_number
 from easydel_like.reporting.runs import RunSummary
 
 ABSENT = "–"
-HEADER_ORDER = ("Model", "Parameters", "Data", "Batch", "Devices", "Kernels")
+HEADER_ORDER = (
+    "Model",
+    "Parameters",
+    "Objective",
+    "Reference",
+    "Teacher",
+    "Data",
+    "Batch",
+    "Devices",
+    "Kernels",
+)
 
 
 class Row(NamedTuple):

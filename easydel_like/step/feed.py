@@ -14,6 +14,11 @@ from jax.typing import DTypeLike
 
 from easydel_core.mesh import layout, round_up
 from easydel_like.data import Batch, Batches
+from easydel_like.data.answers.layout import layout_of
+from easydel_like.data.batches import Updates
+from easydel_like.data.mismatches import MismatchedBatches
+from easydel_like.objectives.models import precomputed_names
+from easydel_like.step.job import Job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +30,8 @@ class BatchShape:
     length: int
     group_size: int = 1
     number_names: tuple[str, ...] = ()
+    shares_prompts: bool = False
+    mismatched: "BatchShape | None" = None
 
     @classmethod
     def holding(cls, rows: int, length: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
@@ -40,14 +47,31 @@ class BatchShape:
         )
 
     @classmethod
-    def of(cls, batches: Batches, steps: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
+    def of(cls, batches: Updates, steps: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
         """Returns the shape that holds each of the first `steps` batches."""
         rows, length = batches.shape(steps)
         return dataclasses.replace(
             cls.holding(rows, length, mesh, rows_per_micro_batch),
             group_size=batches.group_size,
             number_names=batches.number_names,
+            shares_prompts=batches.shares_prompts,
         )
+
+    @classmethod
+    def full(cls, job: Job) -> Self:
+        """Returns the shape of a job's updates if all its examples are as long as they may be."""
+        config = job.config
+        size, own_names = layout_of(config.method)
+        length = config.sequence_len * (1 if config.sample_packing else size)
+        plain = cls.holding(job.rows_per_update, length, job.mesh, job.rows_per_micro_batch)
+        precomputed = precomputed_names(size) if job.precomputes_reference else []
+        shape = dataclasses.replace(
+            plain,
+            group_size=size,
+            number_names=tuple(sorted([*own_names, *precomputed])),
+            shares_prompts=job.shares_prompts,
+        )
+        return dataclasses.replace(shape, mismatched=shape if job.uses_mismatches else None)
 
     @property
     def dimensions(self) -> tuple[int, int, int]:
@@ -64,10 +88,17 @@ class BatchShape:
             return jax.ShapeDtypeStruct(self.dimensions, dtype, sharding=self.sharding(mesh))  # type: ignore[return-value]
 
         numbers = {name: array(jnp.float32) for name in self.number_names}
-        return Batch(array(jnp.int32), array(jnp.int32), array(jnp.int32), numbers)
+        return Batch(
+            input_ids=array(jnp.int32),
+            labels=array(jnp.int32),
+            segment_ids=array(jnp.int32),
+            numbers=numbers,
+            shared_lengths=array(jnp.int32) if self.shares_prompts else None,
+            mismatched=self.mismatched.abstract(mesh) if self.mismatched else None,
+        )
 
 
-def device_batch(batches: Batches, step: int, shape: BatchShape, mesh: Mesh) -> Batch:
+def device_batch(batches: Updates, step: int, shape: BatchShape, mesh: Mesh) -> Batch:
     """Returns the batch of a step, counted from 0, in its shards."""
     row_numbers = np.arange(shape.micro_batches * shape.rows).reshape(-1, shape.rows)
 
@@ -77,11 +108,13 @@ def device_batch(batches: Batches, step: int, shape: BatchShape, mesh: Mesh) -> 
         rows = batches.rows(step, chosen.ravel().tolist(), shape.length)
         return jax.tree.map(lambda x: x.reshape(*chosen.shape, -1), rows)
 
-    def field(select: Callable[[Batch], np.ndarray]) -> np.ndarray:
+    def field(select: Callable[[Batch], np.ndarray | None]) -> np.ndarray:
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
             _, rows, positions = index
-            return select(host_rows(rows.start, rows.stop))[..., positions]
+            values = select(host_rows(rows.start, rows.stop))
+            assert values is not None
+            return values[..., positions]
 
         return jax.make_array_from_callback(shape.dimensions, shape.sharding(mesh), shard)  # type: ignore[return-value]
 
@@ -93,4 +126,41 @@ def device_batch(batches: Batches, step: int, shape: BatchShape, mesh: Mesh) -> 
         labels=field(lambda batch: batch.labels),
         segment_ids=field(lambda batch: batch.segment_ids),
         numbers={name: number(name) for name in shape.number_names},
+        shared_lengths=field(lambda batch: batch.shared_lengths) if shape.shares_prompts else None,
     )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Feed:
+    """The first `steps` batches of some examples, as a job's step takes them."""
+
+    batches: Updates
+    shape: BatchShape
+    steps: int
+    mesh: Mesh
+    mismatched: "Feed | None" = None
+
+    @classmethod
+    def of(cls, job: Job, batches: Batches, steps: int, rows_per_micro_batch: int) -> "Feed":
+        """Lays the batches out. A precomputed reference's scores are NaN until they are added."""
+
+        def feed(updates: Updates) -> Feed:
+            if job.precomputes_reference:
+                unknown = np.broadcast_to(np.nan, len(updates.examples))
+                updates = updates.with_numbers(
+                    dict.fromkeys(precomputed_names(updates.group_size), unknown)
+                )
+            shape = BatchShape.of(updates, steps, job.mesh, rows_per_micro_batch)
+            return Feed(updates, shape, steps, job.mesh)
+
+        own = feed(batches)
+        if not job.uses_mismatches:
+            return own
+        mismatched = feed(MismatchedBatches(batches, job.config.sequence_len))
+        shape = dataclasses.replace(own.shape, mismatched=mismatched.shape)
+        return dataclasses.replace(own, shape=shape, mismatched=mismatched)
+
+    def batch(self, step: int) -> Batch:
+        """Returns the batch of a step, counted from 0, in its shards."""
+        batch = device_batch(self.batches, step, self.shape, self.mesh)
+        return batch._replace(mismatched=self.mismatched.batch(step) if self.mismatched else None)

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.models.declaration import LINEAR_ROLES
-from easydel_like.models.parameters import EMBEDDINGS, HEAD
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, SCORE
 
 # A multiply and an add for each weight: forward, for the input's gradient, and for its own.
 PER_TRAINED_WEIGHT = 6
@@ -27,7 +27,7 @@ class FlopCounter(NamedTuple):
             adapter = PER_TRAINED_WEIGHT * spec.adapter_size(path)
             return parameter.active_share * (parameter.size * per_weight + adapter)
 
-        head = EMBEDDINGS if spec.arch.tied else HEAD
+        head = next(path for path in (SCORE, HEAD, EMBEDDINGS) if path in spec.parameters)
         matrices = [path for path, p in spec.parameters.items() if p.role in LINEAR_ROLES]
         return cls(
             per_token=sum(cost(path) for path in matrices if path != head),

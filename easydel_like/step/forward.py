@@ -1,5 +1,6 @@
 """The forward pass that training and evaluation share: from a batch to the objective's metrics."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,9 +21,9 @@ from easydel_like.data import Batch
 from easydel_like.models.architecture import allows_reordering, mixing_flops
 from easydel_like.models.tokens import Tokens
 from easydel_like.objectives.batch import Numbers, TokenBatch
-from easydel_like.objectives.models import BoundModel, Models
-from easydel_like.objectives.protocol import Mean
+from easydel_like.objectives.protocol import ComparesMismatches, Mean
 from easydel_like.step.job import Job
+from easydel_like.step.other_weights import OtherWeights, bind
 
 AUX_LOSS = "aux_loss"
 Normalizers = Mapping[str, ArrayLike]
@@ -37,28 +38,35 @@ class Workload(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What a forward pass measures. Every leaf adds up across micro-batches and hosts."""
+    """What a forward pass measures. Those of micro-batches and hosts can be joined."""
 
     metrics: Mapping[str, Mean]
     workload: Workload
 
+    def joined(self) -> "Totals":
+        """Returns the totals of several passes, whose own lie along the arrays' first axis."""
+        metrics = OrderedDict((name, mean.joined()) for name, mean in self.metrics.items())
+        return Totals(metrics, jax.tree.map(lambda parts: parts.sum(0), self.workload))
+
 
 def token_batch(
-    spec: ModelSpec, batch: Batch, group_size: int, seed: Int[Array, ""] | None = None
+    job: Job, batch: Batch, group_size: int, seed: Int[Array, ""] | None = None
 ) -> TokenBatch:
     """Shifts the labels, and orders each row as attention needs it. A seed turns dropout on."""
     shape = batch.input_ids.shape  # [micro_batches, rows, length]
     length = shape[-1]
-    flat = jax.tree.map(lambda x: x.reshape(-1, length), batch)
+    flat = jax.tree.map(lambda x: x.reshape(-1, length), batch._replace(mismatched=None))
     seeds = None
     if seed is not None:
         row_seeds = noise.fold(seed, jnp.arange(len(flat.input_ids)))
         seeds = noise.fold(row_seeds[:, None], jnp.arange(length))
     tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
+    if flat.shared_lengths is not None:
+        tokens = tokens.sharing(flat.shared_lengths)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
     rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.numbers), group_size)
-    is_ring = spec.model.config.execution.attention_kernel().mechanism == "ring"
-    if is_ring and allows_reordering(spec.arch):
+    is_ring = job.model.config.execution.attention_kernel().mechanism == "ring"
+    if is_ring and all(map(allows_reordering, job.architectures)):
         order = balanced_order(length, shards_of("length"))
         rows = jax.tree.map(lambda x: x[:, order], rows)
     return jax.tree.map(lambda x: constrain(x.reshape(shape), (None, "batch", "length")), rows)
@@ -68,13 +76,31 @@ def only_micro_batch(batch: TokenBatch) -> TokenBatch:
     return jax.tree.map(lambda x: x[0], batch)
 
 
-def forward(job: Job, params: Tree, batch: TokenBatch) -> Totals:
+def with_mismatch_means(
+    job: Job, params: Tree, others: OtherWeights, batch: TokenBatch, mismatched: Batch | None
+) -> TokenBatch:
+    """Adds to an update's numbers what the objective measures on all of its mismatches."""
+    objective = job.objective
+    if mismatched is None or not isinstance(objective, ComparesMismatches):
+        return batch
+
+    def measure(rows: TokenBatch) -> Mapping[str, Mean]:
+        return objective.mismatch_metrics(bind(job, params, others), rows)
+
+    numbers = Numbers(batch.numbers)
+    for name, each in jax.lax.map(measure, token_batch(job, mismatched, group_size=1)).items():
+        mean = each.joined()
+        numbers[name] = jnp.full_like(batch.mask, ratio(mean.total, mean.weight))
+    return dataclasses.replace(batch, numbers=numbers)
+
+
+def forward(job: Job, params: Tree, others: OtherWeights, batch: TokenBatch) -> Totals:
     """Runs the objective on one micro-batch, and adds the routers' loss where it is asked for."""
-    policy = BoundModel(job.spec, params)
-    metrics = _checked(job.objective.loss(Models(policy), batch), job)
+    models = bind(job, params, others)
+    metrics = _checked(job.objective.loss(models, batch), job)
     workload = _workload(job.spec, batch)
     if job.aux_loss_coefficient:
-        loads = [prediction.output.load for prediction in policy.predictions]
+        loads = [prediction.output.load for prediction in models.policy.predictions]
         balance = jnp.stack([load.balance_loss() for load in loads if load is not None]).mean()
         metrics[AUX_LOSS] = Mean(
             balance * workload.tokens, workload.tokens, job.aux_loss_coefficient

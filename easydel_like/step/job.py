@@ -2,19 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
+import jax
 from jax.sharding import Mesh
 
 from easydel_core.errors import UserError
+from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
-from easydel_like.models.architecture import Architecture, aux_loss_of
+from easydel_like.data.answers.layout import layout_of
+from easydel_like.models.architecture import Architecture, allows_shared_prompts, aux_loss_of
+from easydel_like.models.execution import Execution
 from easydel_like.models.model import LanguageModel
-from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.objectives.sft import SupervisedFineTuning
-
-SFT_KEYS = ("label_smoothing_factor", "z_loss")
+from easydel_like.objectives.built_in import built_in_objective, idle_keys
+from easydel_like.objectives.protocol import ComparesMismatches, TrainingObjective
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Job:
     config: ResolvedConfig
     spec: ModelSpec
     objective: TrainingObjective
+    # By the key that names each: `ref_model` and `teacher_model`.
+    frozen_models: Mapping[str, FrozenModel] = dataclasses.field(default_factory=dict)
 
     @property
     def model(self) -> LanguageModel:
@@ -47,6 +52,56 @@ class Job:
         return from_model if chosen is None else chosen
 
     @property
+    def architectures(self) -> list[Architecture]:
+        """Those of all the models that read a batch."""
+        return [self.arch, *(model.spec.arch for model in self.frozen_models.values())]
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(getattr(self.objective, "uses_reference", False))
+
+    @property
+    def precomputes_reference(self) -> bool:
+        return self.uses_reference and self.config.precompute_ref_log_probs
+
+    @property
+    def uses_mismatches(self) -> bool:
+        return isinstance(self.objective, ComparesMismatches) and self.objective.uses_mismatches
+
+    @property
+    def has_dropout(self) -> bool:
+        disabled = self.config.disable_dropout
+        return self.config.method == "sft" if disabled is None else not disabled
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each example is a prompt with two answers."""
+        return layout_of(self.config.method).size > 1
+
+    @property
+    def obstacle_to_sharing(self) -> str | None:
+        """Why each answer of a pair needs its own copy of the prompt, if it does."""
+        if not all(allows_shared_prompts(x, self.config.sequence_len) for x in self.architectures):
+            return "the model's layers cannot share one"
+        if self.aux_loss_coefficient:
+            return "the routers' balance loss counts it for each"
+        return None
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.has_pairs and self.obstacle_to_sharing is None
+
+    @property
+    def execution(self) -> Execution:
+        """How the model runs on this job's batches. Flash stands in where splash cannot."""
+        execution = self.model.config.execution
+        with jax.set_mesh(self.mesh):
+            is_splash = execution.attention_kernel().mechanism == "splash"
+        if is_splash and self.shares_prompts:
+            return dataclasses.replace(execution, attn_mechanism="flash", block_k_major=None)
+        return execution
+
+    @property
     def data_shards(self) -> int:
         """The parts that the mesh splits a batch's rows into."""
         return self.mesh.shape["dp"] * self.mesh.shape["fsdp"]
@@ -67,14 +122,38 @@ class Job:
 def make_job(
     config: ResolvedConfig, spec: ModelSpec, objective: TrainingObjective | None = None
 ) -> Job:
-    """Returns the job, whose objective is SFT unless one is given."""
-    if config.router_aux_loss_coef and aux_loss_of(spec.arch) is None:
-        note_no_effect(["router_aux_loss_coef (the model has no balance loss)"])
+    """Returns the job, with the objective that the configuration chooses unless one is given."""
+    if spec.arch.gives_score and not config.reward_model:
+        raise UserError(
+            "The model is a reward model, which scores texts and predicts no tokens. To train or "
+            "evaluate it on pairs, set reward_model: true."
+        )
+    idle = idle_keys(config, objective)
     if objective is None:
-        return Job(config, spec, SupervisedFineTuning.from_keys(config, spec.arch.vocab_size))
-    if idle := [f"{key} (the objective is your own)" for key in SFT_KEYS if getattr(config, key)]:
-        note_no_effect(idle)
-    return Job(config, spec, objective)
+        objective = built_in_objective(config, spec.arch.vocab_size)
+    job = Job(config, spec, objective)
+    if config.router_aux_loss_coef and aux_loss_of(spec.arch) is None:
+        idle.append("router_aux_loss_coef (the model has no balance loss)")
+    if config.lora_dropout and not job.has_dropout:
+        idle.append("lora_dropout (to use it, set disable_dropout: false)")
+    note_no_effect(idle)
+    if job.uses_mismatches and job.rows_per_update == 1 and not config.sample_packing:
+        raise UserError(
+            "KTO compares each prompt with another row's answer, and an update has one row. Raise "
+            "the batch size or gradient_accumulation_steps."
+        )
+    return dataclasses.replace(job, frozen_models=_frozen_models(job))
+
+
+def _frozen_models(job: Job) -> dict[str, FrozenModel]:
+    config = job.config
+    bits: dict[str, int | None] = {}
+    if config.ref_model and job.uses_reference:
+        bits["ref_model"] = config.quantization_bits
+    if config.teacher_model:
+        in_8_bits = 8 if config.teacher_load_in_8bit else None
+        bits["teacher_model"] = 4 if config.teacher_load_in_4bit else in_8_bits
+    return {key: FrozenModel.beside(job.spec, config, key, bits[key]) for key in bits}
 
 
 def check_objective(objective: object) -> None:

@@ -18,6 +18,9 @@ def batches_of(job: Job, examples: Examples) -> Batches:
         pad_to_sequence_len=config.pad_to_sequence_len,
         shuffle=config.shuffle,
         seed=config.seed,
+        share_prompts=job.shares_prompts,
+        reshuffle=not job.uses_mismatches,
+        data_shards=job.data_shards,
     )
 
 

@@ -13,6 +13,7 @@ from easydel_like.hub.peft import tensor_name
 from easydel_like.hub.peft_experts import factor_name
 from easydel_like.models.declaration import Parameter
 from easydel_like.models.parameters import owner
+from easydel_like.objectives.metrics import Occasional
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metric_names import TRAINER_METRICS, is_per_tensor
 from easydel_like.runtime.chips import chip_of
@@ -29,6 +30,7 @@ def totals_record(job: Job, totals: Totals) -> Record:
     means = {
         name: _float(mean.total) / (_float(mean.weight) or 1)
         for name, mean in totals.metrics.items()
+        if _float(mean.weight) or not isinstance(mean, Occasional)
     }
     terms = loss_terms(totals.metrics)
     means["loss"] = sum(coefficient * means[name] for name, coefficient in terms.items())

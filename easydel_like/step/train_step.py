@@ -32,10 +32,12 @@ from easydel_like.step.forward import (
     only_micro_batch,
     share_of_loss,
     token_batch,
+    with_mismatch_means,
 )
 from easydel_like.step.job import Job
 from easydel_like.step.offload import streamed_update, tensor_in
 from easydel_like.step.optimizer import optimizer_for, schedule_for
+from easydel_like.step.other_weights import OtherWeights, abstract_others
 from easydel_like.step.state import TrainState, shardings
 
 
@@ -58,7 +60,13 @@ class _Shared(NamedTuple):
     trained: Tensors
     masters: Tensors  # the stored values of those that each layer casts for itself
     frozen: Tree
+    others: OtherWeights
     normalizers: Normalizers
+
+    def params(self, trained: Tensors) -> Tree:
+        """Returns the policy's whole tree, whose gradients go to `trained`."""
+        masters: Tree = {name: MasterWeight(x, trained[name]) for name, x in self.masters.items()}
+        return merge(trained | masters, self.frozen)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +78,12 @@ class TrainStep:
     total_steps: int
 
     def __call__(
-        self, state: TrainState, frozen: Tree, batch: Batch
+        self, state: TrainState, frozen: Tree, others: OtherWeights, batch: Batch
     ) -> tuple[TrainState, StepMetrics]:
         """Starts an update, and returns before the devices finish it. It donates `state`."""
         # Through `jit`, since a `Compiled` refuses int4 arguments on jax 0.10's CPU.
         with jax.set_mesh(self.job.mesh):
-            return self._jitted(state, frozen, batch)
+            return self._jitted(state, frozen, others, batch)
 
     def compile(self) -> jax.stages.Compiled:
         """Compiles from shapes alone. Calls to the step then reuse the result."""
@@ -83,23 +91,27 @@ class TrainStep:
         with jax.set_mesh(mesh):
             frozen = self.job.spec.abstract.frozen
             return self._jitted.lower(
-                self.abstract_state, frozen, self.shape.abstract(mesh)
+                self.abstract_state, frozen, abstract_others(self.job), self.shape.abstract(mesh)
             ).compile()
 
     def train_step(
-        self, state: TrainState, frozen: Tree, batch: Batch
+        self, state: TrainState, frozen: Tree, others: OtherWeights, batch: Batch
     ) -> tuple[TrainState, StepMetrics]:
         """The pure function: gradients over all micro-batches, then one optimiser update."""
         job = self.job
         run_seed = jnp.asarray(np.uint32(job.config.seed).view(np.int32))
         dropout_seed = noise.fold(run_seed, state.step)
-        micro_batches = token_batch(job.spec, batch, self.shape.group_size, dropout_seed)
+        micro_batches = token_batch(job, batch, self.shape.group_size, dropout_seed)
         normalizers = normalizers_of(job, micro_batches)
 
-        shared = _Shared(
-            self._cast_for_compute(state.trained), self._masters(state), frozen, normalizers
-        )
+        if others.reference and "ref_model" not in job.frozen_models:  # so that both round alike
+            others = others._replace(reference=self._cast_for_compute(others.reference))
+        cast = self._cast_for_compute(state.trained)
+        shared = _Shared(cast, self._masters(state), frozen, others, normalizers)
         with precision_for(job.model.dtype):
+            micro_batches = with_mismatch_means(
+                job, shared.params(cast), others, micro_batches, batch.mismatched
+            )
             grads, totals = self._gradients(shared, micro_batches)
         grads = optax.tree.cast_like(grads, state.trained)
         norms = tensor_norms(grads, job.spec.stacked)
@@ -155,9 +167,14 @@ class TrainStep:
         # The balance loss needs all replicas' tokens together in each micro-batch.
         if self.job.mesh.shape["dp"] == 1 or self.job.aux_loss_coefficient:
             return self._accumulate(shared, micro_batches)
+
+        def in_replica(shared: _Shared, own: TokenBatch) -> tuple[Tensors, Totals]:
+            grads, totals = self._accumulate(shared, own)
+            return lax.psum(grads, "dp"), lax.all_gather(totals, "dp").joined()
+
         # Replicas accumulate alone, and all-reduce their gradients once.
         return jax.shard_map(
-            lambda *inputs: lax.psum(self._accumulate(*inputs), "dp"),
+            in_replica,
             in_specs=(PartitionSpec(), PartitionSpec(None, "dp")),
             out_specs=PartitionSpec(),
             axis_names={"dp"},
@@ -173,12 +190,11 @@ class TrainStep:
 
         zeros = optax.tree.zeros_like(shared.trained, jnp.float32)
         grads, each = lax.scan(add, zeros, micro_batches)
-        return grads, jax.tree.map(lambda x: x.sum(0), each)
+        return grads, each.joined()
 
     def _micro_batch_gradients(self, shared: _Shared, batch: TokenBatch) -> tuple[Tensors, Totals]:
         def loss(trained: Tensors) -> tuple[Float[Array, ""], Totals]:
-            masters = {name: MasterWeight(x, trained[name]) for name, x in shared.masters.items()}
-            totals = forward(self.job, merge(trained | masters, shared.frozen), batch)
+            totals = forward(self.job, shared.params(trained), shared.others, batch)
             return share_of_loss(totals.metrics, shared.normalizers), totals
 
         return jax.grad(loss, has_aux=True)(shared.trained)

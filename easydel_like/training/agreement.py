@@ -11,6 +11,7 @@ from easydel_like.data import Examples, PreparedData
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import FLOATS, StoredTensor, model_tensors
 from easydel_like.runtime.hosts import require_agreement, together
+from easydel_like.step.job import Job
 
 # Paths may differ, since what they hold is compared.
 MAY_DIFFER = {
@@ -20,6 +21,8 @@ MAY_DIFFER = {
     "datasets",
     "test_datasets",
     "lora_model_dir",
+    "ref_model",
+    "teacher_model",
     "training_time",
 }
 
@@ -28,12 +31,12 @@ def require_same_settings(config: RunConfig) -> None:
     require_agreement(config.model_dump(mode="json", exclude=MAY_DIFFER))
 
 
-def require_same_inputs(assembly: Assembly, data: PreparedData) -> None:
+def require_same_inputs(assembly: Assembly, job: Job, data: PreparedData) -> None:
     if jax.process_count() > 1:
-        require_agreement(together(_describe_inputs, assembly, data))
+        require_agreement(together(_describe_inputs, assembly, job, data))
 
 
-def _describe_inputs(assembly: Assembly, data: PreparedData) -> dict[str, object]:
+def _describe_inputs(assembly: Assembly, job: Job, data: PreparedData) -> dict[str, object]:
     source = assembly.source
     facts = {f"base_model's {name}": value for name, value in source.base_config.as_given().items()}
     facts["the training data"] = _describe_examples(data.train)
@@ -44,6 +47,9 @@ def _describe_inputs(assembly: Assembly, data: PreparedData) -> dict[str, object
         adapter = StoredAdapter(source.adapter)
         digest = _sample_digest(adapter.tensors(source.base_config))
         facts |= {"the digest of lora_model_dir's weights": digest} | adapter.keys
+    for key, model in job.frozen_models.items():
+        facts[f"the digest of {key}'s weights"] = _sample_digest(model_tensors(model.files))
+    facts["the objective"] = job.config.method
     return facts
 
 

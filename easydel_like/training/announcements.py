@@ -2,15 +2,18 @@
 
 import jax
 
-from easydel_core.mesh import MESH_AXES
+from easydel_core.mesh import MESH_AXES, round_up
+from easydel_like.assembly import first_weights
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
 from easydel_like.outputs.exporting import MASKED_ADAPTER
+from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.runtime.chips import chip_of
 from easydel_like.runtime.interruption import Stop
 from easydel_like.step.description import kernels_in_use
+from easydel_like.step.job import Job
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training.decisions import Progress
 from easydel_like.training.setup import Setup
@@ -35,19 +38,48 @@ def _header(setup: Setup) -> dict[str, str]:
     bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
     if config.int8_matmul:
         bits = ", with int8 matmuls"
-    unit = "packed rows" if config.sample_packing else "examples"
+    unit = "pairs" if job.has_pairs else "examples"
+    if config.sample_packing:
+        unit = "packed rows"
     return {
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
+        **_objective_lines(job),
         "Batch": (
             f"effective batch {job.rows_per_update} {unit}, run as {shape.micro_batches} × "
             f"{shape.rows} rows of {shape.length} tokens; {setup.step.total_steps} updates, "
             f"{setup.batches.steps_per_epoch} an epoch"
         ),
-        "Kernels": kernels_in_use(job.spec),
+        "Kernels": kernels_in_use(job),
         "Data": f"{setup.data.counts.summary()}; rows {setup.batches.efficiency:.0%} full",
     }
+
+
+def _objective_lines(job: Job) -> dict[str, str]:
+    """Returns what the header says of a run that is more than supervised fine-tuning."""
+    config = job.config
+    lines = {}
+    if config.method != "sft":
+        lines["Objective"] = objective_name(job.objective)
+    if config.rl and config.rl != config.method:
+        lines["Objective"] += f" ({config.rl})"
+    if job.shares_prompts:
+        lines["Objective"] += "; a pair's prompt is computed once"
+    elif job.has_pairs:
+        lines["Objective"] += f"; each answer repeats its prompt, since {job.obstacle_to_sharing}"
+    if job.uses_reference:
+        lines["Reference"] = config.ref_model or "the run's first weights"
+        if not config.ref_model and not first_weights.abstract(job.spec):
+            lines["Reference"] = "the same weights, with the adapter off"
+        if job.precomputes_reference:
+            lines["Reference"] += "; its scores are precomputed"
+    if teacher := job.frozen_models.get("teacher_model"):
+        bits = (
+            f", in {teacher.spec.quantization_bits} bits" if teacher.spec.quantization_bits else ""
+        )
+        lines["Teacher"] = f"{config.teacher_model} ({teacher.spec.model.config.model_type}){bits}"
+    return lines
 
 
 def _warn_of_waste(step: TrainStep) -> None:
@@ -62,6 +94,13 @@ def _warn_of_waste(step: TrainStep) -> None:
             job.data_shards,
             config.gradient_accumulation_steps,
             multiple,
+        )
+    longest_row = round_up(config.sequence_len, 2 * job.mesh.shape["sp"])
+    if config.sample_packing and step.shape.length > longest_row:
+        log.warning(
+            "The longest pair does not fit a row of sequence_len, so rows have %d tokens. Give "
+            "`plan` that as sequence_len.",
+            step.shape.length,
         )
     heads = attention_heads(job.arch)
     if heads % job.mesh.shape["tp"]:

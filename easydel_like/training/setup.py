@@ -21,7 +21,7 @@ from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.outputs.exporting import export_bytes
 from easydel_like.outputs.run_folder import RoomNeeded
 from easydel_like.runtime.hosts import together
-from easydel_like.step.feed import BatchShape
+from easydel_like.step.feed import Feed
 from easydel_like.step.job import Job, make_job
 from easydel_like.step.length import batches_of
 from easydel_like.step.train_step import TrainStep
@@ -47,11 +47,14 @@ class Setup:
         return batches_of(self.job, self.data.train)
 
     @cached_property
-    def step(self) -> TrainStep:
+    def feed(self) -> Feed:
         job = self.job
         steps = Timeline(job.config, self.batches.steps_per_epoch).total_steps
-        shape = BatchShape.of(self.batches, steps, job.mesh, job.rows_per_micro_batch)
-        return TrainStep(job, shape, steps)
+        return Feed.of(job, self.batches, steps, job.rows_per_micro_batch)
+
+    @cached_property
+    def step(self) -> TrainStep:
+        return TrainStep(self.job, self.feed.shape, self.feed.steps)
 
     def with_assembly(self, assembly: Assembly) -> Self:
         job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)
@@ -86,6 +89,8 @@ class Setup:
                 ["the evaluation schedule (there is no val_set_size, test_datasets or eval_tasks)"]
             )
         together(self.assembly.source.base_weights, self.assembly.spec)  # checks names and shapes
+        for model in self.job.frozen_models.values():
+            together(model.source.base_weights, model.spec)
 
 
 def set_up(
@@ -98,15 +103,17 @@ def set_up(
     """Describes the model and prepares the data. Every host must call this together."""
     agreement.require_same_settings(config)
     assembly = together(assemble, config, model, params, tokenizer)
-    job = make_job(assembly.config, assembly.spec, objective)
+    job = together(make_job, assembly.config, assembly.spec, objective)
     setup = together(_with_data, assembly, job, objective)
-    agreement.require_same_inputs(setup.assembly, setup.data)
+    agreement.require_same_inputs(setup.assembly, job, setup.data)
     return setup
 
 
 def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None) -> Setup:
     config = job.config
     tokenizer = assembly.assets.tokenizer
+    for model in job.frozen_models.values():
+        model.check_tokenizer(tokenizer)
     if config.eval_tasks and not config.datasets and not config.test_datasets:
         data = PreparedData(Examples([]), None, Counts(), None, [])
     else:

@@ -63,7 +63,7 @@ def _frozen_and_untrained(assembly: Assembly, examples: Examples) -> Tokens:
     spec = assembly.spec
     adaptation = spec.adaptation
     tokenizer = assembly.assets.tokenizer
-    if adaptation is None or tokenizer is None:
+    if adaptation is None or tokenizer is None or spec.arch.gives_score:
         return {}
     added = tokenizer.get_added_vocab().values()
     # A head needs a token's vector only if the token is ever predicted.

@@ -16,10 +16,10 @@ from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource, read_config
 from easydel_like.console import log, stage
-from easydel_like.data import Batch, Batches, PreparedData
+from easydel_like.data import Batch, Batches, Examples, PreparedData
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.best import Best, followed_metric, follows_best
-from easydel_like.evaluation.evaluator import Hook
+from easydel_like.evaluation.evaluator import Evaluator, Hook
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.io.ledger import Origin
@@ -42,8 +42,9 @@ from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.sampling.decoding import Sampling
 from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, continue_ids
-from easydel_like.step.feed import device_batch
+from easydel_like.step.feed import Feed
 from easydel_like.step.job import Job, check_objective
+from easydel_like.step.other_models import OtherModels
 from easydel_like.step.state import TrainState
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.announcements import announce_start, announce_stop
@@ -67,7 +68,7 @@ class Trainer:
       params: Stand in for `base_model`'s weights. With `model` too, `base_model` may be left out.
       tokenizer: A transformers tokenizer, in place of `base_model`'s.
       callbacks: `Callback` objects that watch the run.
-      objective: What to minimise. By default it is supervised fine-tuning's cross-entropy.
+      objective: What to minimise. By default the configuration chooses a built-in objective.
 
     Attributes:
       callbacks: A list, which may be added to before `train`.
@@ -102,6 +103,7 @@ class Trainer:
 
         self._weights: Weights | None = None  # its trained tensors are always those of `_state`
         self._state: TrainState | None = None
+        self._others = OtherModels(self.job, self._setup.assembly.source)
         self._has_lost_weights = False
         self._progress = Progress()
         self.history: list[Record] = []
@@ -194,7 +196,11 @@ class Trainer:
                 "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
             )
         with advising(self.job):
-            return self._setup.evaluator(self.params)
+            return self._setup.evaluator(self.params, self._others)
+
+    def _evaluate_on(self, examples: Examples | None) -> Record:
+        """Measures the current weights on examples that the run was not set up with."""
+        return Evaluator(self.job, examples)(self.params, self._others)
 
     def generate(
         self,
@@ -254,6 +260,7 @@ class Trainer:
     def _drop_weights(self) -> None:
         self._state = None
         self._weights = None
+        self._others = OtherModels(self.job, self._setup.assembly.source)
 
     # Starting a run.
 
@@ -289,6 +296,7 @@ class Trainer:
         fingerprints = DataFingerprints(self.data.fingerprint, evaluated_on)
         facts = run_facts(folder.config, setup.assembly, setup.step, fingerprints)
         resumed_from = self._start(folder, facts)
+        feed = self._prepared_feed()
         folder.begin(header, setup.assembly.files, self._progress.step, self.history)
 
         run = Run(
@@ -299,7 +307,7 @@ class Trainer:
             step=self._progress.step,
         )
         notify = Callbacks(callbacks, run)
-        loop = Loop(self.job, self._controls(folder, facts), folder, run, notify)
+        loop = Loop(self.job, self._controls(folder, facts, feed), folder, run, notify)
         with interruption:
             notify("on_start")
             try:
@@ -328,7 +336,7 @@ class Trainer:
             resumed = resume.resume(folder.candidates, step.abstract_state, facts)
 
         spec = self.job.spec
-        require_sound_kernels(spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh)
+        require_sound_kernels(spec.arch, self.job.execution, spec.model.dtype, spec.mesh)
         with stage("Compiling the step"):  # before loading, so that a job too large fails early
             step.compile()
         if resumed is None:
@@ -345,6 +353,7 @@ class Trainer:
         assembly = dataclasses.replace(self._setup.assembly, trained_on=trained_on)
         self._weights = assembly.load(trained=resumed.state.trained)
         self._state = resumed.state
+        self._others = OtherModels(self.job, assembly.source, manifest.get("other_checksums"))
 
         best = resume.comparable_best(manifest, facts)
         needs_best = self.config.load_best_model_at_end
@@ -360,13 +369,19 @@ class Trainer:
         log.info("Resuming from %s.", resumed.path)
         return point
 
+    def _prepared_feed(self) -> Feed:
+        """Reads any reference and teacher, and returns the batches to train on."""
+        setup = self._setup
+        self._others.precompute(filter(None, [setup.feed, setup.evaluator.held_out]), self.params)
+        _ = self._others.weights
+        return self._others.scored(setup.feed, self.params)
+
     # What the loop asks for.
 
-    def _controls(self, folder: RunFolder, facts: Manifest) -> Controls:
-        step = self._setup.step
+    def _controls(self, folder: RunFolder, facts: Manifest, feed: Feed) -> Controls:
         return Controls(
             progress=lambda: self._progress,
-            batch=lambda number: device_batch(self.batches, number, step.shape, self.job.mesh),
+            batch=feed.batch,
             update=self._update,
             evaluate=self._evaluate_in_run,
             record=partial(self._record, folder),
@@ -378,7 +393,8 @@ class Trainer:
 
     def _update(self, batch: Batch) -> StepMetrics:
         assert self._state is not None
-        state, metrics = self._setup.step(self._state, self._loaded_weights().frozen, batch)
+        frozen = self._loaded_weights().frozen
+        state, metrics = self._setup.step(self._state, frozen, self._others.weights, batch)
         self._set_state(state)
         self._advance(step=self._progress.step + 1)
         return metrics
@@ -387,7 +403,7 @@ class Trainer:
         self._advance(owes_evaluation=False)
         if not self._setup.evaluator.has_data:
             return None
-        record = self._setup.evaluator(self.params, between_batches)
+        record = self._setup.evaluator(self.params, self._others, between_batches)
         if step := self._progress.step:  # the untrained model has no checkpoint to go back to
             self._advance(best=self._progress.best.after(record | {"step": step}, self.config))
         return record
@@ -401,6 +417,7 @@ class Trainer:
         progress = self._progress
         changing = {
             "base_checksums": self._loaded_weights().base_checksums,
+            "other_checksums": self._others.checksums,
             "best": dataclasses.asdict(progress.best),
             "owes_evaluation": owes_evaluation,
         }

@@ -34,7 +34,7 @@ def train(
     Args:
       config: A YAML file's path, or a dict of its keys.
       callbacks: `Callback` objects that watch the run.
-      objective: What to minimise. By default it is supervised fine-tuning's cross-entropy.
+      objective: What to minimise. By default the configuration chooses a built-in objective.
       **keys: Keys that add to or replace those of `config`. docs/configuration.md lists them.
 
     Returns:
@@ -65,7 +65,7 @@ def evaluate(
 
     Args:
       config: A YAML file's path, or a dict of its keys.
-      objective: What to measure. By default it is supervised fine-tuning's cross-entropy.
+      objective: What to measure. By default the configuration chooses a built-in objective.
       **keys: Keys that add to or replace those of `config`.
 
     Returns:
@@ -91,8 +91,20 @@ def evaluate(
         )
     else:
         _warn_if_untrained(settings)
+    if settings.method in ("dpo", "kto") and not settings.ref_model:
+        settings = _with_base_as_reference(settings)
     hosts.start_runtime()
     return Trainer(without_master_weights(settings), objective=objective).evaluate()
+
+
+def _with_base_as_reference(config: RunConfig) -> RunConfig:
+    """A run's reference is its first weights, which here are the very ones that are measured."""
+    is_plain_base = not (config.revision_of_model or config.overrides_of_model_config)
+    if config.lora_model_dir and is_plain_base:
+        log.info("The reference is %s, without the adapter.", config.base_model)
+        return config.replace(ref_model=config.base_model)
+    log.warning("The model is its own reference, so its rewards are 0. To compare, set ref_model.")
+    return config
 
 
 def _warn_if_untrained(config: RunConfig) -> None:

@@ -9,8 +9,8 @@ import pytest
 
 import easydel_like
 from easydel_like import UserError
-from easydel_like.evaluation import evaluator
 from easydel_like.outputs.opening import open_model
+from easydel_like.step.feed import Feed
 from support import LORA, job_keys, model_config, tensors_in, write_rows
 
 DONE = 259  # the template's end of turn
@@ -69,14 +69,16 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
         auto_resume_from_checkpoints=True,
     )
     easydel_like.train(keys, max_steps=1)
-    device_batch, calls = evaluator.device_batch, []
+    trainer = easydel_like.Trainer(keys | {"max_steps": 3})
+    batch, calls = Feed.batch, []
 
-    def interrupted(*arguments):
-        calls.append(os.kill(os.getpid(), signal.SIGTERM))
-        return device_batch(*arguments)
+    def interrupted(feed, step):
+        if feed.batches.examples is trainer.data.eval:
+            calls.append(os.kill(os.getpid(), signal.SIGTERM))
+        return batch(feed, step)
 
-    monkeypatch.setattr(evaluator, "device_batch", interrupted)
-    result = easydel_like.train(keys, max_steps=3)
+    monkeypatch.setattr(Feed, "batch", interrupted)
+    result = trainer.train()
     assert (result.stopped_by, result.step, len(calls)) == ("sigterm", 2, 1)
     open_model(tmp_path / "out")
     assert "checkpoint-2, which is the newest" in messages.text

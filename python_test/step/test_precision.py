@@ -12,6 +12,7 @@ from easydel_like.assembly.resolving import resolve
 from easydel_like.models.model import LanguageModel
 from easydel_like.planning.plan import step_of
 from easydel_like.step.job import make_job
+from easydel_like.step.other_weights import OtherWeights
 from support import LORA, model_config
 
 HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
@@ -37,7 +38,9 @@ def precisions_of_step(family, **keys):
     step = step_of(job)
     with jax.set_mesh(job.mesh):
         batch = step.shape.abstract(job.mesh)
-        return precisions(step.train_step, step.abstract_state, job.spec.abstract.frozen, batch)
+        return precisions(
+            step.train_step, step.abstract_state, job.spec.abstract.frozen, OtherWeights(), batch
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,81 @@
+"""A second model beside the one that is trained: a teacher, or a reference."""
+
+import dataclasses
+from typing import Self
+
+from easydel_core.errors import UserError
+from easydel_like.assembly import weights
+from easydel_like.assembly.source import ModelSource
+from easydel_like.assembly.spec import ModelSpec
+from easydel_like.assembly.tokenizer import tokenizer_for
+from easydel_like.assembly.weights import Weights
+from easydel_like.config import RunConfig
+from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.hub import peft
+from easydel_like.hub.files import ModelFiles
+from easydel_like.models.adapter import Adaptation
+from easydel_like.models.model import LanguageModel
+
+NOTHING_TRAINED = Adaptation(ranks={}, scales={}, whole=frozenset(), tokens={})
+MOST_RENAMED_TOKENS = 0.01  # as a share; models of one vocabulary often rename reserved tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenModel:
+    """A model of any family that runs as the trained one does, and gets no gradient."""
+
+    key: str  # of the configuration, which names it
+    files: ModelFiles
+    spec: ModelSpec
+
+    @classmethod
+    def beside(cls, trained: ModelSpec, config: RunConfig, key: str, bits: int | None) -> Self:
+        """Reads the config.json of the model that `key` names, and lays it on the same mesh."""
+        files = ModelFiles(getattr(config, key))
+        if files.find(peft.CONFIG):
+            raise UserError(
+                f"{key} is the adapter {files.name}. Merge it with `easydel-like export --merge`, "
+                "and name the result."
+            )
+        model = files.model_config()
+        # Whether tokens go to the experts was chosen for the trained model's own.
+        model.execution = dataclasses.replace(trained.model.config.execution, expert_parallel=False)
+        spec = ModelSpec(
+            LanguageModel(model, trained.model.dtype),
+            trained.mesh,
+            bits,
+            adaptation=NOTHING_TRAINED,
+        )
+        arch = spec.arch
+        if arch.gives_score:
+            raise UserError(f"{key} is a reward model. Name one that predicts tokens.")
+        if arch.vocab_size != trained.arch.vocab_size:
+            raise UserError(
+                f"{key} has a vocabulary of {arch.vocab_size:,}, and the trained model one of "
+                f"{trained.arch.vocab_size:,}. Choose models with the same vocabulary."
+            )
+        if arch.learned_positions and config.sequence_len > arch.learned_positions:
+            raise UserError(
+                f"sequence_len is {config.sequence_len}, but {key} has {arch.learned_positions} "
+                "positions. Lower it."
+            )
+        return cls(key, files, spec)
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.spec.model.config, self.files)
+
+    def load(self) -> Weights:
+        return weights.load(self.spec, self.source)
+
+    def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Refuses a model that reads other words in the run's token ids."""
+        own = tokenizer_for(RunConfig(base_model=self.files.name), self.spec.model.config).tokenizer
+        if own is None or tokenizer is None:
+            return
+        vocabulary = tokenizer.get_vocab().items()
+        if len(vocabulary - own.get_vocab().items()) > MOST_RENAMED_TOKENS * len(vocabulary):
+            raise UserError(
+                f"{self.key} has another tokenizer than the trained model, so the same ids mean "
+                "other tokens to it. Choose models with the same vocabulary."
+            )

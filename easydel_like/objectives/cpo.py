@@ -1,0 +1,51 @@
+"""Contrastive preference optimisation, and SimPO."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.models import Models
+from easydel_like.objectives.pairs import (
+    NLL,
+    chosen_mask,
+    lead_of,
+    logistic_loss,
+    mean_of_groups,
+    mean_of_tokens,
+    pair_metrics,
+    pair_normalizers,
+)
+from easydel_like.objectives.protocol import Mean, TrainingObjective
+
+
+@dataclasses.dataclass(frozen=True)
+class ContrastivePreference(TrainingObjective):
+    """Makes the chosen answer likelier than the rejected one, with no reference.
+
+    With `simpo_gamma` it is SimPO: it compares the means over tokens, and asks for that margin.
+    """
+
+    beta: float
+    nll_weight: float
+    smoothing: float = 0.0
+    simpo_gamma: float | None = None
+
+    def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
+        return pair_normalizers(batch)
+
+    def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
+        token_log_probs, scores = models.policy(batch).log_probs_and_scores()
+        log_probs = batch.sum_per_sequence(token_log_probs)
+        if self.simpo_gamma is not None:
+            log_probs /= jnp.maximum(batch.sum_per_sequence(batch.mask), 1)
+        rewards = self.beta * log_probs
+        lead = lead_of(rewards) - (self.simpo_gamma or 0)
+        metrics = {"loss": mean_of_groups(batch, logistic_loss(lead, self.smoothing))}
+        if self.nll_weight:
+            metrics[NLL] = mean_of_tokens(chosen_mask(batch), -token_log_probs, self.nll_weight)
+        else:  # TRL logs 0 for it
+            metrics[NLL] = Mean(0.0, 1.0)
+        return metrics | pair_metrics(batch, rewards, log_probs, scores)

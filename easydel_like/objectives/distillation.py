@@ -1,0 +1,19 @@
+"""Distillation from a teacher, on the answers that the data holds."""
+
+import dataclasses
+
+from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.models import Models
+from easydel_like.objectives.protocol import Mean, TrainingObjective
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation(TrainingObjective):
+    """The mean generalised Jensen-Shannon divergence from the teacher, on the supervised tokens."""
+
+    beta: float
+
+    def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
+        teacher = models.teacher(batch)
+        total = models.policy(batch).divergence(teacher, self.beta)
+        return {"loss": Mean(total, batch.mask.sum())}

@@ -1,0 +1,56 @@
+"""Odds ratio preference optimisation."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from easydel_like.data.answers import layout
+from easydel_like.objectives.batch import TokenBatch
+from easydel_like.objectives.models import Models
+from easydel_like.objectives.pairs import (
+    NLL,
+    chosen_mask,
+    lead_of,
+    logistic_loss,
+    mean_of_groups,
+    mean_of_tokens,
+    pair_metrics,
+    pair_normalizers,
+)
+from easydel_like.objectives.protocol import Mean, TrainingObjective
+
+
+@dataclasses.dataclass(frozen=True)
+class OddsRatioPreference(TrainingObjective):
+    """Fine-tunes on the prompt and the chosen answer, and raises that answer's odds."""
+
+    beta: float
+
+    def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
+        return pair_normalizers(batch)
+
+    def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
+        token_log_probs, scores = models.policy(batch).log_probs_and_scores()
+        # Here the mask of the chosen sequence covers its prompt too.
+        predicts_prompt = batch.tokens.position + 1 < batch.numbers[layout.PROMPT_LENGTH]
+        answers = dataclasses.replace(batch, mask=batch.mask - chosen_mask(batch) * predicts_prompt)
+        lengths = jnp.maximum(batch.sum_per_sequence(answers.mask), 1)
+        means = batch.sum_per_sequence(token_log_probs * answers.mask) / lengths
+        log_odds_ratio = lead_of(log_odds(means))
+        per_pair = logistic_loss(log_odds_ratio)
+        return {
+            "loss": mean_of_groups(batch, self.beta * per_pair),
+            NLL: mean_of_tokens(chosen_mask(batch), -token_log_probs, coefficient=1.0),
+            **pair_metrics(answers, self.beta * means, means, scores),
+            "log_odds_ratio": mean_of_groups(batch, -per_pair),
+            "log_odds_chosen": mean_of_groups(batch, log_odds_ratio),
+        }
+
+
+def log_odds(log_probs: Array) -> Array:
+    """Returns log(p / (1 - p)). It stays finite for a sure answer, and in unused places."""
+    below_zero = jnp.minimum(log_probs, -jnp.finfo(jnp.float32).eps)
+    return below_zero - jnp.log(-jnp.expm1(below_zero))
