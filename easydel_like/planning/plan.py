@@ -15,6 +15,7 @@ from easydel_like.runtime.failures import bytes_needed, is_out_of_kernel_memory,
 from easydel_like.step.description import kernels_in_use
 from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job
+from easydel_like.step.other_weights import abstract_others
 from easydel_like.step.state import bytes_per_device
 from easydel_like.step.train_step import TrainStep
 
@@ -38,10 +39,7 @@ class _Memory(NamedTuple):
 
 def step_of(job: Job) -> TrainStep:
     """Returns the job's step for full rows. Unpacked data may need fewer or shorter ones."""
-    shape = BatchShape.holding(
-        job.rows_per_update, job.config.sequence_len, job.mesh, job.rows_per_micro_batch
-    )
-    return TrainStep(job, shape, job.config.max_steps or STAND_IN_STEPS)
+    return TrainStep(job, BatchShape.full(job), job.config.max_steps or STAND_IN_STEPS)
 
 
 def memory_limit(job: Job) -> int:
@@ -57,10 +55,13 @@ def memory_limit(job: Job) -> int:
 def resident_bytes(step: TrainStep) -> dict[str, int]:
     """Returns what stays on a chip between steps."""
     state = step.abstract_state
+    others = abstract_others(step.job)
     return {
         "frozen_weights_bytes": bytes_per_device(step.job.spec.abstract.frozen),
         "trained_weights_bytes": bytes_per_device(state.trained),
         "optimizer_bytes": bytes_per_device(state.opt_state),
+        "reference_weights_bytes": bytes_per_device(others.reference),
+        "teacher_weights_bytes": bytes_per_device(others.teacher),
     }
 
 
@@ -102,7 +103,7 @@ def compile_plan(job: Job) -> Plan:
         peak_hbm_bytes=needed.peak,
         hbm_limit_bytes=limit,
         settings={"global_batch_size": job.rows_per_update} | settings,
-        kernels=kernels_in_use(job.spec),
+        kernels=kernels_in_use(job),
         memory=memory,
         estimates=estimates.figures,
         advice=[] if fits else advice_for(job),
