@@ -3,6 +3,7 @@ from .api.generation import generate as generate
 from .api.planning import plan as plan
 from .compat.easydel import AutoEasyDelModelForCausalLM as AutoEasyDelModelForCausalLM
 from .compat.easydel import CausalLanguageModelTrainer as CausalLanguageModelTrainer
+from .compat.easydel import DPOTrainer as DPOTrainer
 from .compat.easydel import EasyDelGradientCheckPointers as EasyDelGradientCheckPointers
 from .compat.easydel import EasyDelOptimizers as EasyDelOptimizers
 from .compat.easydel import EasyDelSchedulers as EasyDelSchedulers

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from easydel_like.compat.trl.sft import SFTTrainer
+from easydel_like.compat.trl.trainer import BaseTrainer
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.reference import docstrings, markdown
 
-MODULES = ("easydel_like", "easydel_like.trl", "easydel_core")
+MODULES = (
+    "easydel_like",
+    "easydel_like.trl",
+    "easydel_like.trl.experimental.orpo",
+    "easydel_like.trl.experimental.cpo",
+    "easydel_like.trl.experimental.gkd",
+    "easydel_core",
+)
 INTRODUCTION = """\
 These are all the public names. A name is imported from `easydel_like` unless its section says
 otherwise. `help()` also shows each argument's type, and more about each method."""
@@ -91,9 +100,13 @@ def public_names() -> list[PublicName]:
 
 
 def members(cls: type) -> dict[str, Any]:
-    """Returns the public methods and properties that a class itself defines, in their order."""
+    """Returns the public methods and properties that a class itself defines, in their order.
+
+    Those of TRL's trainers are listed once, under `SFTTrainer`.
+    """
     found = {}
-    for name, member in vars(cls).items():
+    inherited = vars(BaseTrainer) if cls is SFTTrainer else {}
+    for name, member in {**inherited, **vars(cls)}.items():
         function = getattr(member, "fget", None) or getattr(member, "func", None) or member
         is_ours = getattr(function, "__module__", "").startswith("easydel")
         if is_ours and inspect.isroutine(function) and not name.startswith("_"):

@@ -8,6 +8,7 @@ from easydel_like.compat.easydel.arguments import (
     EasyDeLXRapTureConfig,
     TrainArguments,
 )
+from easydel_like.compat.easydel.dpo import DPOTrainer
 from easydel_like.compat.easydel.model import AutoEasyDelModelForCausalLM
 from easydel_like.compat.easydel.trainers import (
     CausalLanguageModelTrainer,
@@ -19,6 +20,7 @@ from easydel_like.runtime.hosts import join_hosts
 __all__ = [
     "AutoEasyDelModelForCausalLM",
     "CausalLanguageModelTrainer",
+    "DPOTrainer",
     "EasyDeLXRapTureConfig",
     "EasyDelGradientCheckPointers",
     "EasyDelOptimizers",

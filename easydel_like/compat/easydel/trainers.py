@@ -1,4 +1,4 @@
-"""EasyDeL's two trainers. They differ only in how they read a data set."""
+"""EasyDeL's two supervised trainers. They differ only in how they read a data set."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -185,14 +185,11 @@ class CausalLanguageModelTrainer:
         self._refuse_hooks()
         if self._dataset_eval is None:
             raise UserError("There is no evaluation data. Pass some to the trainer.")
-        if isinstance(model_state, EasyDelState):
-            trainer = model_state.trainer
-        else:
-            trainer = self._trainer(model_state.params)
-        record = evaluate_on(trainer, self._entry(self._dataset_eval)).record
+        record = evaluate_on(self._holder_of(model_state), self._entry(self._dataset_eval)).record
         metrics = {name.replace("eval_", "eval/"): value for name, value in record.items()}
         metrics["eval/mean_loss"] = record["eval_loss"]
-        metrics["eval/mean_accuracy"] = record["eval_accuracy"]
+        if "eval_accuracy" in record:
+            metrics["eval/mean_accuracy"] = record["eval_accuracy"]
         yield metrics
 
     def _check_arguments(self, refusals: Refusals) -> None:
@@ -237,6 +234,12 @@ class CausalLanguageModelTrainer:
             tokenizer=self.tokenizer,
             callbacks=self._callbacks,
         )
+
+    def _holder_of(self, model_state: EasyDelState) -> Trainer:
+        """Returns a trainer that holds a state's weights."""
+        if isinstance(model_state, EasyDelState):
+            return model_state.trainer
+        return self._trainer(model_state.params)
 
     def _starting_params(self, given: Tree) -> Tree:
         """Returns the weights to start from, or None for those in `base_model`'s files."""

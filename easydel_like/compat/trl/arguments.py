@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import CheckedKeywords, RunKeys, changed, unused_fields
@@ -66,35 +66,8 @@ _UnusedFields: Any = unused_fields(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD
 
 
 @dataclasses.dataclass
-class SFTConfig(RunKeys, _UnusedFields):
-    """The settings of an `SFTTrainer`, with the fields and defaults of TRL's class.
-
-    The most used fields are below, and docs/trl.md says what differs from TRL. Switches for torch
-    are accepted, and noted as having no effect. Keys of the run configuration that are fields
-    here, such as `sharding_array`, mean what docs/configuration.md says.
-
-    Args:
-      output_dir: Where the run writes. By default it is "trainer_output".
-      model_init_kwargs: May set `dtype`, `revision`, `quantization_config` and fields of the
-        model's config.
-      max_length: The tokens in a row. A longer example is truncated.
-      packing: Whether to fill each row with several examples, which do not see each other.
-      completion_only_loss: Whether to leave prompts out of the loss. By default they are left out
-        of rows that have a `prompt` and a `completion`.
-      assistant_only_loss: Whether to train on only the assistant's turns of a chat.
-      per_device_train_batch_size: The rows of one data-parallel device in a micro-batch.
-      gradient_accumulation_steps: The micro-batches in an update.
-      num_train_epochs: The length of the run.
-      max_steps: If positive, the length of the run in updates.
-      learning_rate: The peak learning rate.
-      warmup_steps: The updates of warm-up, or a share of the run if below 1.
-      eval_strategy: When to evaluate: "no", "steps" or "epoch".
-      save_strategy: When to write a checkpoint, with the same choices.
-      report_to: "tensorboard", "wandb", or a list of those.
-
-    Example:
-      >>> args = SFTConfig("out", learning_rate=2e-4, num_train_epochs=1, packing=True)
-    """
+class BaseConfig(RunKeys, _UnusedFields):
+    """The fields that all of TRL's configs have. Each trainer has a subclass."""
 
     _unsupported = UNSUPPORTED
 
@@ -108,15 +81,10 @@ class SFTConfig(RunKeys, _UnusedFields):
     bf16: bool | None = None
     gradient_checkpointing: bool | str | None = None
 
-    dataset_text_field: str | None = "text"
-    dataset_kwargs: dict[str, Any] | None = None
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
     packing: bool = False
-    packing_strategy: str = "bfd"
     eval_packing: bool | None = None
-    completion_only_loss: bool | None = None
-    assistant_only_loss: bool = False
     train_sampling_strategy: str = "random"
     seed: int = 42
     data_seed: int | None = None
@@ -140,7 +108,6 @@ class SFTConfig(RunKeys, _UnusedFields):
     adam_epsilon: float = 1e-8
     max_grad_norm: float | None = 1.0
     label_smoothing_factor: float = 0.0
-    loss_type: str = "nll"
     router_aux_loss_coef: float | None = None
 
     logging_strategy: str = "steps"
@@ -186,12 +153,56 @@ class SFTConfig(RunKeys, _UnusedFields):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
+@dataclasses.dataclass(kw_only=True)
+class SFTConfig(BaseConfig):
+    """The settings of an `SFTTrainer`, with the fields and defaults of TRL's class.
+
+    The most used fields are below, and docs/trl.md says what differs from TRL. Switches for torch
+    are accepted, and noted as having no effect. Keys of the run configuration that are fields
+    here, such as `sharding_array`, mean what docs/configuration.md says.
+
+    Args:
+      output_dir: Where the run writes. By default it is "trainer_output".
+      model_init_kwargs: May set `dtype`, `revision`, `quantization_config` and fields of the
+        model's config.
+      max_length: The tokens in a row. A longer example is truncated.
+      packing: Whether to fill each row with several examples, which do not see each other.
+      completion_only_loss: Whether to leave prompts out of the loss. By default they are left out
+        of rows that have a `prompt` and a `completion`.
+      assistant_only_loss: Whether to train on only the assistant's turns of a chat.
+      per_device_train_batch_size: The rows of one data-parallel device in a micro-batch.
+      gradient_accumulation_steps: The micro-batches in an update.
+      num_train_epochs: The length of the run.
+      max_steps: If positive, the length of the run in updates.
+      learning_rate: The peak learning rate.
+      warmup_steps: The updates of warm-up, or a share of the run if below 1.
+      eval_strategy: When to evaluate: "no", "steps" or "epoch".
+      save_strategy: When to write a checkpoint, with the same choices.
+      report_to: "tensorboard", "wandb", or a list of those.
+
+    Example:
+      >>> args = SFTConfig("out", learning_rate=2e-4, num_train_epochs=1, packing=True)
+    """
+
+    dataset_text_field: str | None = "text"
+    dataset_kwargs: dict[str, Any] | None = None
+    packing_strategy: str = "bfd"
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    loss_type: str = "nll"
+
+
+Config = TypeVar("Config", bound=BaseConfig)
+
+
 def _conflict(old: str, new: str) -> UserError:
     return UserError(f"{old} and {new} mean the same but differ. Keep one.")
 
 
-def as_sft_config(args: object, overrides: dict[str, Any]) -> tuple[SFTConfig, list[str]]:
-    """Makes a plain `SFTConfig` from a subclass, or from any object with such fields.
+def as_config(
+    kind: type[Config], args: object, overrides: dict[str, Any]
+) -> tuple[Config, list[str]]:
+    """Makes a plain config of this kind from a subclass, or from any object with such fields.
 
     Returns:
       The settings, and the names of the object's other fields that are set.
@@ -202,9 +213,10 @@ def as_sft_config(args: object, overrides: dict[str, Any]) -> tuple[SFTConfig, l
         own_names = list(vars(args))
     else:
         raise UserError(
-            f"args is {args!r:.60}: expected an SFTConfig, or an object with its fields."
+            f"args is {args!r:.60}: expected an instance of {kind.__name__}, or an object with its "
+            "fields."
         )
-    names = [field.name for field in dataclasses.fields(SFTConfig)]
+    names = [field.name for field in dataclasses.fields(kind)]
     values = {name: _plain(getattr(args, name)) for name in names if hasattr(args, name)}
     for old, new in OLD_NAMES.items():
         if old in overrides or new in overrides:  # either spelling replaces both
@@ -217,7 +229,7 @@ def as_sft_config(args: object, overrides: dict[str, Any]) -> tuple[SFTConfig, l
         for name in own_names
         if name not in names and not name.startswith("_") and hasattr(args, name)
     ]
-    return SFTConfig(**values | overrides), changed(args, *others)
+    return kind(**values | overrides), changed(args, *others)
 
 
 def _plain(value: object) -> Any:
@@ -225,13 +237,14 @@ def _plain(value: object) -> Any:
 
 
 class TaskType(enum.StrEnum):
-    """The values of `LoraConfig.task_type`. Only causal language models are trained.
+    """The values of `LoraConfig.task_type`. "SEQ_CLS" is for a `RewardTrainer`.
 
     Example:
       >>> LoraConfig(task_type=TaskType.CAUSAL_LM)
     """
 
     CAUSAL_LM = "CAUSAL_LM"
+    SEQ_CLS = "SEQ_CLS"
 
 
 # `keys_from_peft` refuses those that it does not know to be harmless.
@@ -251,7 +264,7 @@ class LoraConfig(CheckedKeywords, _UnusedLoraFields):
     """The settings of a LoRA adapter, with PEFT's defaults. PEFT's own class works too.
 
     Args:
-      task_type: "CAUSAL_LM", or None.
+      task_type: "CAUSAL_LM", or "SEQ_CLS" for a reward model, or None.
       r: The rank.
       lora_alpha: The update is scaled by `lora_alpha / r`.
       lora_dropout: The dropout rate on the adapter's input.

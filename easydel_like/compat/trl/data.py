@@ -87,7 +87,7 @@ def entry_for(
       masking: What `collator_keys` returned.
       no_effect: Receives the settings that change nothing here.
     """
-    _refuse_several(dataset)
+    refuse_several(dataset)
     entry, row = peek(dataset)
     options = args.dataset_kwargs or {}
     refuse_unknown(options, DATASET_KWARGS, "dataset_kwargs")
@@ -130,7 +130,7 @@ def entry_for(
     return entry | masking
 
 
-def _refuse_several(dataset: Dataset) -> None:
+def refuse_several(dataset: Dataset) -> None:
     """Refuses a dict of data sets. A dict of lists is one data set, by columns."""
     if not isinstance(dataset, Mapping):
         return

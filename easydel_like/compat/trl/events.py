@@ -5,25 +5,20 @@ import json
 import math
 import statistics
 import sys
+from collections.abc import Mapping
 
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.compat.trl.arguments import SFTConfig
+from easydel_like.compat.trl.arguments import BaseConfig
 from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerControl, TrainerState
 from easydel_like.console import log
 from easydel_like.io.ledger import files_in_the_way
 from easydel_like.outputs import run_files
 from easydel_like.outputs.run_files import TRAINER_STATE
 from easydel_like.reporting.callback import Callback, Record, Run
+from easydel_like.reporting.metric_names import TRAINER_METRICS, is_per_tensor
 
-# TRL's name for each of our metrics that it averages between logs.
-AVERAGED = {
-    "loss": "loss",
-    "entropy": "entropy",
-    "accuracy": "mean_token_accuracy",
-    "aux_loss": "aux_loss",
-}
 # These would come between the micro-batches of one compiled update.
 NEVER_FIRED = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step")
 
@@ -45,11 +40,15 @@ class Events(Callback):
     Args:
       settings: The trainer's settings.
       args: The object that the script passed as `args`, which its callbacks are given.
+      renames: TRL's name for each metric that it logs. None logs all the objective's as they are.
     """
 
     on_every_host = True
 
-    def __init__(self, settings: SFTConfig, args: object) -> None:
+    def __init__(
+        self, settings: BaseConfig, args: object, renames: Mapping[str, str] | None
+    ) -> None:
+        self._renames = renames
         self.state = TrainerState()
         self.control = TrainerControl()
         self.callbacks: list[TrainerCallback] = []
@@ -90,7 +89,8 @@ class Events(Callback):
         speed: Record | None = None,
     ) -> Record:
         """Logs an evaluation, and returns its metrics under TRL's names."""
-        renamed = {f"eval_{ours}": f"eval_{theirs}" for ours, theirs in AVERAGED.items()}
+        renames = self._renames or {}
+        renamed = {f"eval_{ours}": f"eval_{theirs}" for ours, theirs in renames.items()}
         figures = {
             renamed.get(name, name): value
             for name, value in record.items()
@@ -165,12 +165,13 @@ class Events(Callback):
         self.state.num_input_tokens_seen += record["tokens"]
         self.state.total_flos += record["flops"]
         self.losses.append(record["loss"])
-        self._unlogged.append({name: record[name] for name in AVERAGED if name in record})
+        self._unlogged.append(self._averaged_part(record))
         if not self._is_logged(record["step"], run):
             return
+        names = dict.fromkeys(name for update in self._unlogged for name in update)
         logs = {
-            AVERAGED[name]: statistics.fmean(update[name] for update in self._unlogged)
-            for name in self._unlogged[0]
+            name: statistics.fmean(update[name] for update in self._unlogged if name in update)
+            for name in names
         }
         logs["grad_norm"] = record["grad_norm"]
         logs["learning_rate"] = record["learning_rate"]
@@ -195,6 +196,15 @@ class Events(Callback):
             self.state.best_model_checkpoint = path
         self.save_state_or_warn()
         self.fire("on_save", run)
+
+    def _averaged_part(self, record: Record) -> Record:
+        """Returns the metrics that TRL averages between logs, under its names."""
+        if self._renames is not None:
+            return {
+                theirs: record[ours] for ours, theirs in self._renames.items() if ours in record
+            }
+        own = (name for name in record if name not in TRAINER_METRICS and not is_per_tensor(name))
+        return {name: record[name] for name in own}
 
     def _move_to(self, step: int, run: Run) -> None:
         self.state.global_step = step

@@ -8,7 +8,9 @@ HOOKS = {
         "trained tokens with a labels column.",
         """
         compute_loss compute_loss_func label_smoother training_step compute_loss_context_manager
-        autocast_smart_context_manager _get_num_items_in_batch
+        autocast_smart_context_manager _get_num_items_in_batch _compute_loss dpo_loss
+        odds_ratio_loss cpo_loss generalized_jsd_loss get_batch_loss_metrics concatenated_forward
+        get_batch_logps compute_ref_log_probs
         """,
     ),
     **hooks_with(
@@ -32,6 +34,7 @@ HOOKS = {
         _get_train_sampler _get_eval_sampler get_batch_samples _prepare_input _prepare_inputs
         _prepare_dataset _prepare_packed_dataloader _prepare_non_packed_dataloader
         _remove_unused_columns _set_signature_columns_if_needed _get_collator_with_removed_columns
+        tokenize_row build_tokenized_answer
         """,
     ),
     **hooks_with(
@@ -59,7 +62,8 @@ HOOKS = {
     ),
     **hooks_with(
         "Pass it when you make the trainer.",
-        "model train_dataset eval_dataset data_collator processing_class tokenizer",
+        "model train_dataset eval_dataset data_collator processing_class tokenizer ref_model "
+        "teacher_model",
     ),
 }
 EVALUATE_REMEDY = "Evaluation during training does not call it. Use a callback's on_evaluate."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown
-from easydel_like.compat.trl.arguments import LoraConfig, SFTConfig
+from easydel_like.compat.trl.arguments import BaseConfig, LoraConfig
 from easydel_like.config.refusals import Refusals
 from easydel_like.hub import peft
 from easydel_like.hub.files import ModelFiles
@@ -32,18 +32,19 @@ COMPUTES_IN_BF16 = {"bfloat16": True, "float32": False, "auto": False, "None": F
 
 
 class ModelArguments(NamedTuple):
-    """The arguments of `SFTTrainer` that describe the model."""
+    """The arguments of a trainer that describe the model."""
 
     model: str | os.PathLike[str]
     peft_config: LoraConfig | None
     quantization_config: object
+    is_reward_model: bool = False
 
 
 def model_keys(
-    args: SFTConfig, given: ModelArguments, no_effect: list[str], refusals: Refusals
+    args: BaseConfig, given: ModelArguments, no_effect: list[str], refusals: Refusals
 ) -> Keys:
     """Returns the keys of the base model, its adapter, and the length of a row."""
-    _require_name(given.model)
+    require_name("model", given.model)
     options = dict(args.model_init_kwargs or {})  # each is removed as it is translated
     files = ModelFiles(given.model, options.pop("revision", None))
     keys: Keys = {}
@@ -64,10 +65,12 @@ def model_keys(
         keys["sequence_len"] = _sequence_length(args, config)
     if given.peft_config is not None:
         with refusals.collecting():
-            keys |= _lora_keys(given.peft_config, config)
+            keys |= _lora_keys(given.peft_config, config, given.is_reward_model)
     keys |= _quantization_keys(given.quantization_config, options, no_effect, refusals)
     keys |= _loading_keys(options, no_effect, refusals)
 
+    if given.is_reward_model:
+        keys["num_labels"] = options.pop("num_labels", 1)
     unknown = [name for name in options if not hasattr(config, name)]
     valid = [*config.fields, *LOADING_NO_EFFECT, "dtype", "revision"]
     refuse_unknown(unknown, valid, "model_init_kwargs")
@@ -75,15 +78,28 @@ def model_keys(
     return keys
 
 
-def _require_name(model: object) -> None:
+def require_name(argument: str, model: object) -> None:
+    """Refuses a model that is given as an object."""
     if isinstance(model, str | os.PathLike):
         return
     name = getattr(model, "name_or_path", None)
     example = f", such as {name!r}" if name else ""
     raise UserError(
-        f"model is a {type(model).__name__}: expected a hub id or a folder{example}. If you "
+        f"{argument} is a {type(model).__name__}: expected a hub id or a folder{example}. If you "
         "changed the model in memory, write it with save_pretrained and pass that folder."
     )
+
+
+def teacher_keys(options: Keys, no_effect: list[str], refusals: Refusals) -> Keys:
+    """Returns the keys that say how a teacher is held, given `teacher_model_init_kwargs`."""
+    options = dict(options)
+    quantization = _quantization_keys(None, options, no_effect, refusals)
+    idle = ("dtype", "torch_dtype", "trust_remote_code", *LOADING_NO_EFFECT)
+    refuse_unknown(options, idle, "teacher_model_init_kwargs")
+    no_effect += [
+        f"teacher_model_init_kwargs.{name} (it runs as the student does)" for name in options
+    ]
+    return {f"teacher_{key}": value for key, value in quantization.items()}
 
 
 def _base_of_adapter(files: ModelFiles) -> ModelFiles:
@@ -95,7 +111,7 @@ def _base_of_adapter(files: ModelFiles) -> ModelFiles:
     return ModelFiles(adapter["base_model_name_or_path"], adapter.get("revision"))
 
 
-def _sequence_length(args: SFTConfig, model: PretrainedConfig) -> int:
+def _sequence_length(args: BaseConfig, model: PretrainedConfig) -> int:
     positions = model.architecture().learned_positions
     if args.max_length is None:
         if args.packing:
@@ -110,13 +126,15 @@ def _fields(config: object) -> Keys:
     return dict(config if isinstance(config, Mapping) else vars(config))
 
 
-def _lora_keys(peft_config: LoraConfig, model: PretrainedConfig) -> Keys:
+def _lora_keys(peft_config: LoraConfig, model: PretrainedConfig, is_reward_model: bool) -> Keys:
     # PEFT holds names in sets, whose order differs between hosts.
     fields = {
         name: sorted(value) if isinstance(value, set) else value
         for name, value in _fields(peft_config).items()
         if not name.startswith("_")
     }
+    if is_reward_model:  # its head is trained and saved whatever the task_type
+        fields.pop("task_type", None)
     refusals = Refusals()
     for name, value in fields.items():  # one at a time, so that every wrong field is named
         with refusals.collecting():

@@ -1,12 +1,13 @@
-"""TRL's `SFTTrainer`."""
+"""The methods that all of TRL's trainers have."""
 
+import abc
 import dataclasses
 import math
 import os
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 import optax
@@ -14,11 +15,10 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, refuse_keywords
-from easydel_like.compat.data import Dataset, FormattingFunction, evaluate_on
+from easydel_like.compat.data import Dataset, evaluate_on
 from easydel_like.compat.hooks import is_overridden, refuse_hooks
-from easydel_like.compat.trl.arguments import LoraConfig, SFTConfig, as_sft_config
+from easydel_like.compat.trl.arguments import BaseConfig, as_config
 from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerState
-from easydel_like.compat.trl.data import collator_keys, entry_for
 from easydel_like.compat.trl.events import Events, events_never_fired
 from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS
 from easydel_like.compat.trl.model_keys import ModelArguments
@@ -37,6 +37,7 @@ from easydel_like.training.trainer import Trainer
 
 Path = str | os.PathLike[str]
 AnyCallback = TrainerCallback | Callback | type[TrainerCallback] | type[Callback]
+Optimizers = tuple[optax.GradientTransformation | None, None]
 UNSUPPORTED = {
     "compute_metrics": (
         "Logits are never held whole. Loss and accuracy are built in, and eval_tasks scores "
@@ -51,7 +52,7 @@ UNSUPPORTED = {
 
 
 class TrainOutput(NamedTuple):
-    """What `SFTTrainer.train` returns."""
+    """What a trainer's `train` returns."""
 
     global_step: int
     training_loss: float
@@ -93,69 +94,47 @@ class TrainedModel:
         print(f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%}).")
 
 
-class SFTTrainer:
-    """Supervised fine-tuning, with the arguments and methods of TRL's class.
+class BaseTrainer(abc.ABC):
+    """What all of TRL's trainers have in common. A subclass reads the data, and sets the loss."""
 
-    Args:
-      model: A hub id or a folder, of a model or of an adapter to go on training.
-      args: An `SFTConfig`, or any object with such fields.
-      data_collator: A `DataCollatorForCompletionOnlyLM`, to train on responses only.
-      train_dataset: A `datasets` object, a list of rows, or a file's path.
-      eval_dataset: The evaluation data, in the same forms.
-      processing_class: A transformers tokenizer, in place of the model's own.
-      tokenizer: The older name of `processing_class`.
-      peft_config: A `LoraConfig`, ours or PEFT's. Without one, every weight is trained.
-      formatting_func: Turns a row into text, or a batch into a list of texts.
-      callbacks: Callbacks, as for `add_callback`.
-      optimizers: `(an optax transform, None)`, in place of `args.optim`.
-      quantization_config: An object or a dict that sets `load_in_4bit` or `load_in_8bit`.
-      **overrides: Fields of `SFTConfig`, which replace those of `args`.
-
-    Attributes:
-      model: Has `config`, `save_pretrained`, `merge_and_unload` and `print_trainable_parameters`.
-      processing_class: The run's tokenizer.
-
-    Example:
-      >>> trainer = SFTTrainer("my-model", SFTConfig("out"), train_dataset="chats.jsonl")
-      >>> trainer.train()
-    """
+    _config_class: ClassVar[type[BaseConfig]]
+    _renames: ClassVar[Mapping[str, str] | None] = None  # see `Events`
 
     def __init__(
         self,
-        model: Path,
-        args: SFTConfig | None = None,
-        data_collator: object = None,
-        train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | None = None,
-        processing_class: Tokenizer | None = None,
+        source: ModelArguments,
+        args: BaseConfig | None,
         *,
-        tokenizer: Tokenizer | None = None,
-        peft_config: LoraConfig | None = None,
-        formatting_func: FormattingFunction | None = None,
-        callbacks: Iterable[AnyCallback] | None = None,
-        optimizers: tuple[optax.GradientTransformation | None, None] = (None, None),
-        quantization_config: object = None,
-        **overrides: Any,
+        data_collator: object,
+        train_dataset: Dataset | None,
+        eval_dataset: Dataset | None,
+        processing_class: Tokenizer | None,
+        callbacks: Iterable[AnyCallback] | None,
+        optimizers: Optimizers,
+        overrides: Mapping[str, Any],
     ) -> None:
+        model = source.model
+        overrides = dict(overrides)
+        tokenizer = overrides.pop("tokenizer", None)
+        method = self._config_class.__name__.removesuffix("Config")
         hosts.start_runtime()
         refusals = Refusals()
-        fields = [field.name for field in dataclasses.fields(SFTConfig)]
+        fields = [field.name for field in dataclasses.fields(self._config_class)]
         with refusals.collecting():
-            refuse_keywords(overrides, [*fields, *UNSUPPORTED], UNSUPPORTED, "SFTTrainer")
+            refuse_keywords(overrides, [*fields, *UNSUPPORTED], UNSUPPORTED, f"{method}Trainer")
         if processing_class is None:
             processing_class = tokenizer
         elif tokenizer is not None and tokenizer is not processing_class:
             refusals.add("tokenizer and processing_class mean the same but differ. Keep one.")
         if args is None:
-            args = SFTConfig(f"{os.path.basename(str(model).rstrip('/'))}-SFT")
+            args = self._config_class(f"{os.path.basename(str(model).rstrip('/'))}-{method}")
         optimizer, scheduler = optimizers
 
         self.args = args
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
-        self._formatting_func = formatting_func
         self._overrides = {name: value for name, value in overrides.items() if name in fields}
-        self._settings, no_effect = as_sft_config(args, self._overrides)
+        self._settings, no_effect = as_config(self._config_class, args, self._overrides)
         self._given = {
             "model": model,
             "train_dataset": train_dataset,
@@ -168,7 +147,6 @@ class SFTTrainer:
         with refusals.collecting():
             self._refuse_hooks()
 
-        source = ModelArguments(model, peft_config, quantization_config)
         keys = translate(self._settings, source, no_effect, refusals)
         if scheduler is not None or hasattr(optimizer, "param_groups"):
             refusals.add(
@@ -176,16 +154,15 @@ class SFTTrainer:
             )
         elif optimizer is not None:
             keys["optimizer"] = optimizer
-        self._masking: Keys = {}
         with refusals.collecting():
-            self._masking = collator_keys(data_collator, no_effect)
+            keys |= self._own_keys(no_effect, refusals)
         keys |= self._data_keys(no_effect, refusals)
         if refusals:
             check_each_key(keys, refusals)
             refusals.raise_all()
         note_no_effect(no_effect)
 
-        self._events = Events(self._settings, args)
+        self._events = Events(self._settings, args, self._renames)
         self._events.state.is_world_process_zero = self.is_world_process_zero()
         self._trainer = Trainer(keys, tokenizer=processing_class, callbacks=[self._events])
         self.model = TrainedModel(self._trainer)
@@ -214,7 +191,7 @@ class SFTTrainer:
           >>> trainer.train(resume_from_checkpoint=True).training_loss
         """
         self._refuse_hooks()
-        if is_overridden(self, "save_model", SFTTrainer):
+        if is_overridden(self, "save_model", BaseTrainer):
             log.warning(
                 "Your save_model runs only when you call it, not at checkpoints. "
                 "For those, use on_save."
@@ -388,8 +365,13 @@ class SFTTrainer:
                 keys[key] = [] if dataset is None else [self._entry(dataset, no_effect)]
         return keys
 
+    @abc.abstractmethod
+    def _own_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
+        """Returns the keys that follow from this trainer's own arguments and fields."""
+
+    @abc.abstractmethod
     def _entry(self, dataset: Dataset, no_effect: list[str]) -> Keys:
-        return entry_for(dataset, self._settings, self._formatting_func, self._masking, no_effect)
+        """Returns the entry of `datasets` that reads one data set."""
 
     def _refuse_hooks(self) -> None:
         """Refuses the overrides and assignments that training would ignore."""
@@ -401,13 +383,13 @@ class SFTTrainer:
                 if getattr(self, name, None) is self._trainer.tokenizer:
                     del remedies[name]
         evaluates = self._settings.eval_strategy != "no" or self._settings.eval_on_start
-        if evaluates and is_overridden(self, "evaluate", SFTTrainer):
+        if evaluates and is_overridden(self, "evaluate", BaseTrainer):
             remedies["evaluate"] = EVALUATE_REMEDY
         refuse_hooks(self, remedies, self._given)
 
     def _refuse_changed_args(self) -> None:
         before = self._settings.to_dict()
-        now, _ = as_sft_config(self.args, self._overrides)
+        now, _ = as_config(self._config_class, self.args, self._overrides)
         names = [
             f"args.{name}"
             for name, value in now.to_dict().items()
@@ -415,7 +397,7 @@ class SFTTrainer:
         ]
         if names:
             raise UserError(
-                f"{', '.join(names)} changed after the trainer was made. Make a new SFTTrainer."
+                f"{', '.join(names)} changed after the trainer was made. Make a new one."
             )
 
     def _earlier_run(self, resume: Path | bool | None) -> epath.Path:
@@ -429,7 +411,7 @@ class SFTTrainer:
         if resume is True and not checkpoint_folders.checkpoint_steps(path):
             raise UserError(
                 f"resume_from_checkpoint is True, but {path} has no checkpoint. To resume only "
-                "when there is one, set auto_resume_from_checkpoints=True in SFTConfig."
+                "when there is one, set auto_resume_from_checkpoints=True in the config."
             )
         is_checkpoint = (path / checkpoint_folders.MANIFEST).exists()
         return path.parent if is_checkpoint else path

@@ -1,4 +1,4 @@
-"""An `SFTConfig` as keys of the run configuration."""
+"""A TRL config as keys of the run configuration."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from easydel_like.compat.arguments import (
     refuse_unsupported,
     run_keys,
 )
-from easydel_like.compat.trl.arguments import NO_EFFECT, UNSUPPORTED, SFTConfig
+from easydel_like.compat.trl.arguments import NO_EFFECT, UNSUPPORTED, BaseConfig
 from easydel_like.compat.trl.model_keys import ModelArguments, model_keys
 from easydel_like.config import load_config
 from easydel_like.config.refusals import Refusals
@@ -36,7 +36,6 @@ TRUNCATION = {"keep_start": "truncate", "keep_end": "truncate_start"}
 SHUFFLED = {"random": True, "group_by_length": True, "sequential": False}
 STRATEGIES = {name: name for name in ("no", "steps", "epoch")}
 CHOICES: dict[str, Mapping[str, object]] = {
-    "loss_type": dict.fromkeys(("nll", "chunked_nll")),
     "truncation_mode": TRUNCATION,
     "train_sampling_strategy": SHUFFLED,
     "eval_strategy": STRATEGIES,
@@ -53,7 +52,7 @@ LOGGERS = {
 
 
 def translate(
-    args: SFTConfig, model: ModelArguments, no_effect: list[str], refusals: Refusals
+    args: BaseConfig, model: ModelArguments, no_effect: list[str], refusals: Refusals
 ) -> Keys:
     """Returns every key of the run but those of the data.
 
@@ -82,7 +81,7 @@ def translate(
     return keys | run_keys(args)
 
 
-def _tokenizer_keys(args: SFTConfig) -> Keys:
+def _tokenizer_keys(args: BaseConfig) -> Keys:
     special = {name: getattr(args, name) for name in changed(args, "eos_token", "pad_token")}
     path = args.chat_template_path
     if not path or os.path.isfile(path):
@@ -101,7 +100,7 @@ def _tokenizer_keys(args: SFTConfig) -> Keys:
     return {"special_tokens": borrowed | special, "chat_template_jinja": source.chat_template}
 
 
-def _batch_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
+def _batch_keys(args: BaseConfig, no_effect: list[str]) -> Keys:
     if args.data_seed not in (None, args.seed):
         no_effect.append("data_seed (seed sets the order)")
     if args.train_sampling_strategy == "group_by_length":
@@ -124,7 +123,7 @@ def _batch_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
     return keys
 
 
-def _optimizer_keys(args: SFTConfig) -> Keys:
+def _optimizer_keys(args: BaseConfig) -> Keys:
     keys: Keys = {
         "optimizer": args.optim,
         "optim_args": _parse_optim_args(args.optim_args or ""),
@@ -144,7 +143,7 @@ def _parse_optim_args(text: str) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def _warmup_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
+def _warmup_keys(args: BaseConfig, no_effect: list[str]) -> Keys:
     if args.lr_scheduler_type == "constant":  # transformers gives it no warm-up
         for name in changed(args, "warmup_steps", "warmup_ratio"):
             no_effect.append(f"{name} (use constant_with_warmup)")
@@ -156,7 +155,7 @@ def _warmup_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
     return {"warmup_steps": args.warmup_steps}
 
 
-def _interval_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
+def _interval_keys(args: BaseConfig, no_effect: list[str]) -> Keys:
     """Returns when to evaluate, save and log."""
     keys: Keys = {"save_total_limit": args.save_total_limit or 0}
     intervals = {"eval": args.eval_steps or args.logging_steps, "save": args.save_steps}
@@ -179,11 +178,11 @@ def _interval_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
         if args.logging_steps >= 1:
             keys["logging_steps"] = args.logging_steps
     if metric := args.metric_for_best_model:
-        keys["metric_for_best_model"] = metric.replace("mean_token_accuracy", "accuracy")
+        keys["metric_for_best_model"] = metric
     return keys
 
 
-def _logger_keys(args: SFTConfig, no_effect: list[str]) -> Keys:
+def _logger_keys(args: BaseConfig, no_effect: list[str]) -> Keys:
     names = [args.report_to] if isinstance(args.report_to, str) else args.report_to or []
     keys: Keys = {}
     for name in names:

@@ -1,0 +1,1 @@
+"""The trainers that TRL keeps under this name: `orpo`, `cpo` and `gkd`."""
