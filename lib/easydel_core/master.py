@@ -6,6 +6,7 @@ the gradient is taken of a *sink* in the narrow dtype, whose values are never re
 """
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, PyTree
 
@@ -33,8 +34,9 @@ def cast_masters(params: PyTree) -> PyTree:
 def _cast(value: jax.Array, sink: jax.Array) -> jax.Array:
     if value.dtype == sink.dtype:
         return value
-    # Without the barrier, XLA moves the cast out of the loop over layers, and casts the stack.
-    return jax.lax.optimization_barrier(value).astype(sink.dtype)
+    # XLA would move a bare cast out of the loop over layers, barrier or not, and cast the stack.
+    precision = jnp.finfo(sink.dtype)
+    return jax.lax.reduce_precision(value, precision.nexp, precision.nmant).astype(sink.dtype)
 
 
 _cast.defjvp(lambda primals, tangents: (_cast(*primals), tangents[1]))
