@@ -61,6 +61,9 @@ def evaluate_on(trainer: Trainer, entry: Keys) -> Evaluation:
     config = trainer.config.replace(
         datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)]
     )
-    examples = prepare(config, trainer.tokenizer, trainer.job.arch.vocab_size).eval
+    job = trainer.job
+    examples = prepare(
+        config, trainer.tokenizer, job.arch.vocab_size, is_multimodal=job.model.config.is_multimodal
+    ).eval
     record = trainer._evaluate_on(examples)
     return Evaluation(record, len(examples or ()))
