@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from easydel_like.models.architecture import attentions_of, mixers_of, mixing_flops
+from easydel_like.models.architecture import Architecture, attentions_of, mixers_of, mixing_flops
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.network import network_bandwidth
 from easydel_like.runtime.chips import chip_of
@@ -83,13 +83,19 @@ def _context(job: Job) -> jnp.ndarray:
 def _attention_flops(step: TrainStep) -> float:
     """Returns one device's FLOPs in attention kernels, which the compiler's cycles leave out."""
     job = step.job
-    layers = mixers_of(job.arch)
-    per_token = sum(
-        layers[x] * float(x.flops(_context(job)).mean()) for x in attentions_of(job.arch)
-    )
-    forward_passes = 2 if job.config.gradient_checkpointing is True else 1
+
+    def forward(arch: Architecture) -> float:
+        layers = mixers_of(arch)
+        return sum(layers[x] * float(x.flops(_context(job)).mean()) for x in attentions_of(arch))
+
+    passes = BACKWARD_PASSES + (2 if job.config.gradient_checkpointing is True else 1)
+    if job.uses_reference and not job.precomputes_reference:
+        passes += 1
+    per_token = passes * forward(job.arch)
+    if teacher := job.frozen_models.get("teacher_model"):
+        per_token += forward(teacher.spec.arch)
     tokens = step.shape.micro_batches * step.shape.rows * step.shape.length
-    return tokens * per_token * (forward_passes + BACKWARD_PASSES) / job.mesh.size
+    return tokens * per_token / job.mesh.size
 
 
 def _unknown_loops_in_words(job: Job, count: int) -> str:

@@ -15,6 +15,7 @@ from easydel_like.planning.network import network_bandwidth
 from easydel_like.planning.plan import step_of
 from easydel_like.runtime.chips import chip_of
 from easydel_like.step.job import Job
+from easydel_like.step.other_weights import abstract_others
 
 MATMUL_EFFICIENCY = 0.75  # about what the compiler's estimates give a layer's matmuls
 FLOPS_PER_BYTE_OFF_TPU = 1500
@@ -63,13 +64,14 @@ class Predictor:
     """Predicts a job's step under other settings. Figures are for one device."""
 
     def __init__(self, job: Job) -> None:
-        state = step_of(job).abstract_state
-        arrays = jax.tree.leaves((state, job.spec.abstract.frozen))
+        step = step_of(job)
+        state = step.abstract_state
+        arrays = jax.tree.leaves((state, job.spec.abstract.frozen, abstract_others(job)))
         on_device = [x for x in arrays if x.sharding.memory_kind != "pinned_host"]
         self._resident = sum(x.size * jax.dtypes.itemsize_bits(x.dtype) / 8 for x in on_device)
         self._trained = sum(x.size for x in state.trained.values())
         self._width = job.arch.hidden_size
-        self._length = job.config.sequence_len
+        self._length = step.shape.length
         self._itemsize = job.model.dtype.itemsize
         self._rows = job.rows_per_update
         self._slice_length = job.config.scan_mlp_chunk_size

@@ -5,6 +5,7 @@ import math
 from easydel_core.errors import UserError
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.data import prepare
+from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job
 from easydel_like.step.length import batches_of, total_steps
 
@@ -19,7 +20,7 @@ def steps_of_run(job: Job, total_tokens: float | None) -> int:
     """Counts the updates: from a number of tokens, from `max_steps`, or else from the data."""
     config = job.config
     if total_tokens is not None:
-        return math.ceil(total_tokens / (job.rows_per_update * config.sequence_len))
+        return math.ceil(total_tokens / (job.rows_per_update * BatchShape.full(job).length))
     if config.max_steps:
         return config.max_steps
     if not config.datasets:
