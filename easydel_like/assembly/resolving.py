@@ -243,6 +243,11 @@ def _say_what_is_left_out(
     )
     if experts and seems_to_reach and not any(adaptation.trains(x.path) for x in experts):
         log.info("The routed experts stay frozen. %s", how_to_reach_experts(parameters))
+    if any(parameter.path in adaptation.whole for parameter in experts):
+        log.warning(
+            "lora_modules_to_save covers the routed experts, which PEFT cannot load from our "
+            "adapter. Set merge_lora: true and use the merged model, or use lora_target_parameters."
+        )
     has_limits = config.peft_layers_to_transform is not None or config.lora_exclude_modules
     if adaptation.by_parameter and has_limits:
         log.info(
