@@ -408,6 +408,7 @@ def test_the_stored_formats_stay_as_promised(runs):
         "base_is_given",
         "export_needs_base",
         "carried_from",
+        "other_checksums",
     }
     modules = [
         *(f"self_attn.{x}_proj" for x in "qkvo"),
