@@ -198,6 +198,6 @@ def test_a_lora_config_adds_modules_to_its_parameters_only_where_peft_does(
     family, modules, expected
 ):
     config = LoraConfig(target_modules=modules, target_parameters=FUSED)
-    keys = _lora_keys(config, model_config(family))
+    keys = _lora_keys(config, model_config(family), is_reward_model=False)
     assert keys["lora_target_parameters"] == FUSED
     assert keys["lora_target_modules"] == expected
