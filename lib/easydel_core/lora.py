@@ -1,9 +1,10 @@
 """LoRA as a transform of a parameter tree.
 
-`rapture` wraps leaves in adapters, and `split` parts off what is trained.
+An adapter is a type of leaf, and `split` parts off what is trained.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -14,7 +15,6 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from easydel_core.errors import UserError, did_you_mean
 from easydel_core.quantization import Matrix, QuantizedWeight
 from easydel_core.token_rows import TrainableTokens
 
@@ -106,6 +106,30 @@ class FusedLoraWeight(LoraWeight):
     first: str = struct.field(pytree_node=False, default="")
 
 
+@struct.dataclass
+class GeneralLoraWeight(LoraWeight):
+    """A kernel that may have several input or output axes, as attention and convolutions do.
+
+    `w` keeps its shape. The factors are those of the matrix with each group of axes flattened.
+
+    Args:
+        axes: How many of the last axes of `w` are inputs, and how many then are outputs.
+    """
+
+    axes: tuple[int, int] = struct.field(pytree_node=False, default=(1, 1))
+
+    def as_matrix(self) -> LoraWeight:
+        """Returns the same adapter on the flattened kernel."""
+        w = as_matrix(self.w, self.axes)
+        return LoraWeight(
+            w, self.a, self.b, self.scale, self.magnitude, self.keep_zeros, self.dropout
+        )
+
+    def materialize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Returns the merged kernel, in its own shape."""
+        return self.as_matrix().materialize(dtype).reshape(self.shape)
+
+
 Adapter = LoraWeight | TrainableTokens
 Weight = jax.Array | QuantizedWeight | Adapter
 
@@ -121,6 +145,13 @@ def as_array(weight: Weight, dtype: DTypeLike) -> jax.Array:
         if isinstance(weight, Adapter | QuantizedWeight)
         else weight.astype(dtype)
     )
+
+
+def as_matrix(kernel: jax.Array | QuantizedWeight, axes: tuple[int, int]) -> Matrix:
+    """Flattens a kernel's input axes and its output axes. `axes` says how many there are."""
+    shape = kernel.shape
+    array = kernel.materialize() if isinstance(kernel, QuantizedWeight) else kernel
+    return array.reshape(*shape[: -sum(axes)], -1, math.prod(shape[-axes[1] :]))
 
 
 def adapt(
@@ -169,14 +200,15 @@ def path_name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _is_weight(node: Any) -> bool:
+def is_special(node: Any) -> bool:
+    """Returns whether a node is an adapted or quantised weight, and so stands for one array."""
     return isinstance(node, Adapter | QuantizedWeight)
 
 
 def named_weights(tree: Tree) -> dict[str, Any]:
     """Returns each weight by its path, such as `layers/mlp/up_proj/kernel`, adapter and all."""
     return {
-        path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)
+        path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_special)
     }
 
 
@@ -194,55 +226,8 @@ def with_shared_factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 def map_weights(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
     return jax.tree.map_with_path(
-        lambda path, leaf: function(path_name(path), leaf), tree, is_leaf=_is_weight
+        lambda path, leaf: function(path_name(path), leaf), tree, is_leaf=is_special
     )
-
-
-def rapture(
-    params: Tree,
-    targets: Collection[str],
-    key: jax.Array,
-    *,
-    rank: int,
-    alpha: float,
-    **options: Any,
-) -> Tree:
-    """Puts a fresh adapter on each matrix that has one of `targets` in its path.
-
-    Args:
-        params: Any parameter tree. Leaves named `bias` or `scale` are no matrices.
-        targets: Module names, such as `q_proj`.
-        key: Decides the adapters' random factors.
-        rank: Their rank.
-        alpha: The update is scaled by `alpha / rank`.
-        **options: `gaussian`, `dora`, `dropout` and `dtype`.
-
-    Returns:
-        The tree, with a `LoraWeight` in each target's place.
-
-    Example:
-        >>> params = {"q_proj": {"kernel": jnp.eye(8)}}
-        >>> adapted = rapture(params, ["q_proj"], jax.random.key(0), rank=2, alpha=4)
-    """
-    matrices = [
-        name
-        for name, weight in named_weights(params).items()
-        if len(weight.shape) >= 2 and name.rpartition("/")[2] not in ("bias", "scale")
-    ]
-    components = {part for name in matrices for part in name.split("/")}
-    if unknown := sorted(set(targets) - components):
-        hint = did_you_mean(unknown[0], components)
-        raise UserError(f"The LoRA target {unknown[0]!r} matches no matrix.{hint}")
-
-    def wrap(name: str, weight: Any) -> Any:
-        if name not in matrices or set(targets).isdisjoint(name.split("/")):
-            return weight
-        own_key = jax.random.fold_in(key, matrices.index(name))
-        return adapt(
-            weight, own_key, rank, alpha / rank, embedding=name.endswith("embedding"), **options
-        )
-
-    return map_weights(wrap, params)
 
 
 def split(params: Tree, whole: Collection[str] = ()) -> tuple[Tensors, Tree]:
