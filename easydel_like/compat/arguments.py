@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.compat.flags import flag, unused_field
 from easydel_like.config import TaskSpec
 from easydel_like.config.refusals import Refusals
 
@@ -37,34 +38,34 @@ class RunKeys(CheckedKeywords):
     They overrule what a front end derives from its own fields.
     """
 
-    sharding_array: tuple[int, ...] | str | None = None
+    sharding_array: tuple[int, ...] | str | None = flag()
     global_batch_size: int | None = None
-    shuffle: bool | None = None
+    shuffle: bool | None = flag()
     attn_mechanism: str | None = None
     kernels: str | None = None
     block_q: int | None = None
     block_k: int | None = None
     block_k_major: int | None = None
-    use_scan_mlp: bool | None = None
+    use_scan_mlp: bool | None = flag()
     scan_mlp_chunk_size: int | None = None
-    fsdp_offload_params: bool | None = None
-    activation_offloading: bool | None = None
-    expert_parallel: bool | str | None = None
-    int8_matmul: bool | None = None
+    fsdp_offload_params: bool | None = flag()
+    activation_offloading: bool | None = flag()
+    expert_parallel: bool | str | None = flag()
+    int8_matmul: bool | None = flag()
     z_loss: float | None = None
-    ignore_token_zero: bool | None = None
-    record_update_metrics: bool | None = None
-    selective_updates: bool | None = None
+    ignore_token_zero: bool | None = flag()
+    record_update_metrics: bool | None = flag()
+    selective_updates: bool | None = flag()
     recipe: str | None = None
-    eval_tasks: list[TaskSpec | Keys] | None = None
+    eval_tasks: list[TaskSpec | Keys] | None = flag()
     sample_prompts: list[str] | None = None
-    merge_lora: bool | None = None
+    merge_lora: bool | None = flag()
     export_dtype: str | None = None
-    overwrite_output_dir: bool | None = None
+    overwrite_output_dir: bool | None = flag()
     resume_from_checkpoint: str | None = None
-    auto_resume_from_checkpoints: bool | None = None
-    save_interval: float | str | None = None
-    training_time: float | str | None = None
+    auto_resume_from_checkpoints: bool | None = flag()
+    save_interval: float | str | None = flag()
+    training_time: float | str | None = flag()
 
 
 def run_keys(arguments: RunKeys) -> Keys:
@@ -78,10 +79,7 @@ def unused_fields(defaults: Mapping[str, object]) -> type:
 
     The fields are marked as unused, so that the API reference can leave them out.
     """
-    fields = [
-        (name, object, dataclasses.field(default=default, repr=False, metadata={"unused": True}))
-        for name, default in defaults.items()
-    ]
+    fields = [(name, *unused_field(default)) for name, default in defaults.items()]
     return dataclasses.make_dataclass("UnusedFields", fields, kw_only=True)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from easydel_like.compat.flags import is_unused
 from easydel_like.reference import markdown
 
 WIDTH = 100
@@ -89,7 +90,7 @@ def _unused_fields(value: object) -> list[str]:
     """Returns the fields that a front end takes only to note or to refuse them."""
     if not dataclasses.is_dataclass(value):
         return []
-    return [field.name for field in dataclasses.fields(value) if field.metadata.get("unused")]
+    return [field.name for field in dataclasses.fields(value) if is_unused(field)]
 
 
 def _parameter(parameter: inspect.Parameter) -> str:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import CheckedKeywords, RunKeys, changed, unused_fields
+from easydel_like.compat.flags import flag
+from easydel_like.compat.trl.missing import ExplainsMissing
 
 OLD_NAMES = {
     "max_seq_length": "max_length",
@@ -66,25 +68,26 @@ _UnusedFields: Any = unused_fields(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD
 
 
 @dataclasses.dataclass
-class BaseConfig(RunKeys, _UnusedFields):
+class BaseConfig(RunKeys, _UnusedFields, ExplainsMissing):
     """The fields that all of TRL's configs have. Each trainer has a subclass."""
 
     _unsupported = UNSUPPORTED
+    _remedy = "A config holds only settings. For the hosts, use trainer.accelerator."
 
     output_dir: str | None = None
     _: dataclasses.KW_ONLY
-    model_init_kwargs: dict[str, Any] | None = None
+    model_init_kwargs: dict[str, Any] | None = flag()
     trust_remote_code: bool = False
     chat_template_path: str | None = None
     eos_token: str | None = None
     pad_token: str | None = None
-    bf16: bool | None = None
-    gradient_checkpointing: bool | str | None = None
+    bf16: bool | None = flag()
+    gradient_checkpointing: bool | str | None = flag()
 
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
     packing: bool = False
-    eval_packing: bool | None = None
+    eval_packing: bool | None = flag()
     train_sampling_strategy: str = "random"
     seed: int = 42
     data_seed: int | None = None
@@ -99,7 +102,7 @@ class BaseConfig(RunKeys, _UnusedFields):
     optim_args: str | None = None
     learning_rate: float = 2e-5
     lr_scheduler_type: str = "linear"
-    lr_scheduler_kwargs: dict[str, Any] | None = None
+    lr_scheduler_kwargs: dict[str, Any] | None = flag()
     warmup_steps: float = 0
     warmup_ratio: float | None = None
     weight_decay: float = 0.0
@@ -113,7 +116,7 @@ class BaseConfig(RunKeys, _UnusedFields):
     logging_strategy: str = "steps"
     logging_steps: float = 10
     logging_first_step: bool = False
-    report_to: str | list[str] | None = "none"
+    report_to: list[str] | str | None = flag("none")
     run_name: str | None = None
     project: str = "huggingface"
     eval_strategy: str = "no"
@@ -124,13 +127,15 @@ class BaseConfig(RunKeys, _UnusedFields):
     save_total_limit: int | None = None
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
-    greater_is_better: bool | None = None
+    greater_is_better: bool | None = flag()
 
     @classmethod
     def _check_keywords(cls, keywords: Mapping[str, object]) -> None:
-        # Only here can a value that was passed be told from the default.
+        # Only here can a value that was passed be told from the default. A parser passes them all.
+        is_from_parser = OLD_NAMES.keys() <= keywords.keys()
         for old, new in OLD_NAMES.items():
-            if keywords.get(old) is not None and keywords.get(new) not in (None, keywords[old]):
+            differs = keywords.get(new) not in (None, keywords.get(old))
+            if keywords.get(old) is not None and differs and not is_from_parser:
                 raise _conflict(old, new)
         super()._check_keywords(keywords)
 
@@ -185,9 +190,9 @@ class SFTConfig(BaseConfig):
     """
 
     dataset_text_field: str | None = "text"
-    dataset_kwargs: dict[str, Any] | None = None
+    dataset_kwargs: dict[str, Any] | None = flag()
     packing_strategy: str = "bfd"
-    completion_only_loss: bool | None = None
+    completion_only_loss: bool | None = flag()
     assistant_only_loss: bool = False
     loss_type: str = "nll"
 

@@ -66,4 +66,11 @@ HOOKS = {
         "teacher_model",
     ),
 }
+# Methods that a script may call in TRL.
+MISSING = {
+    "predict": "Call evaluate(dataset) for metrics, or generate(prompts) for answers.",
+    "create_model_card": "train() and save_model() write the card, as README.md.",
+    "hyperparameter_search": "Train once for each setting, and compare with easydel_like.report.",
+    **hooks_with("Pass only the callbacks that you want.", "remove_callback pop_callback"),
+}
 EVALUATE_REMEDY = "Evaluation during training does not call it. Use a callback's on_evaluate."

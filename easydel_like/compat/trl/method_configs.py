@@ -8,6 +8,7 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unsupported, unused_fields
+from easydel_like.compat.flags import flag
 from easydel_like.compat.trl.arguments import BaseConfig
 
 # The defaults of TRL's fields that have no effect here, and of those that are refused if changed.
@@ -67,7 +68,7 @@ class DPOConfig(MethodConfig):
     """
 
     beta: float = 0.1
-    loss_type: str | list[str] = "sigmoid"
+    loss_type: str | list[str] = flag("sigmoid")
     loss_weights: list[float] | None = None
     label_smoothing: float = 0.0
     precompute_ref_log_probs: bool = False
@@ -221,7 +222,7 @@ class GKDConfig(MethodConfig):
     temperature: float = 0.9
     max_new_tokens: int = 128
     teacher_model_name_or_path: str | None = None
-    teacher_model_init_kwargs: dict[str, Any] | None = None
+    teacher_model_init_kwargs: dict[str, Any] | None = flag()
 
     def _keys(self, no_effect: list[str]) -> Keys:
         if self.lmbda:

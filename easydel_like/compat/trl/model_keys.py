@@ -82,6 +82,17 @@ def require_name(argument: str, model: object) -> None:
     """Refuses a model that is given as an object."""
     if isinstance(model, str | os.PathLike):
         return
+    if model is None:
+        raise UserError(
+            f"{argument} is None: expected a hub id or a folder. A script takes it from "
+            "--model_name_or_path."
+        )
+    if getattr(model, "peft_config", None):  # its `name_or_path` is the base, without the adapter
+        raise UserError(
+            f"{argument} is a {type(model).__name__} with an adapter: expected the adapter's "
+            "folder. Pass the one that you loaded it from, or write it with "
+            "save_pretrained('adapter') and pass 'adapter'."
+        )
     name = getattr(model, "name_or_path", None)
     example = f", such as {name!r}" if name else ""
     raise UserError(

@@ -34,6 +34,8 @@ class SFTTrainer(BaseTrainer):
     Attributes:
       model: Has `config`, `save_pretrained`, `merge_and_unload` and `print_trainable_parameters`.
       processing_class: The run's tokenizer.
+      accelerator: Has `print`, `is_main_process`, `process_index`, `num_processes`,
+        `wait_for_everyone` and `main_process_first`.
 
     Example:
       >>> trainer = SFTTrainer("my-model", SFTConfig("out"), train_dataset="chats.jsonl")

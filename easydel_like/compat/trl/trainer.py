@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
-import jax
 import optax
 from etils import epath
 
@@ -17,10 +16,12 @@ from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, refuse_keywords
 from easydel_like.compat.data import Dataset, evaluate_on
 from easydel_like.compat.hooks import is_overridden, refuse_hooks
+from easydel_like.compat.trl.accelerator import Accelerator
 from easydel_like.compat.trl.arguments import BaseConfig, as_config
 from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerState
 from easydel_like.compat.trl.events import Events, events_never_fired
-from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS
+from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS, MISSING
+from easydel_like.compat.trl.missing import ExplainsMissing
 from easydel_like.compat.trl.model_keys import ModelArguments
 from easydel_like.compat.trl.translation import translate
 from easydel_like.config.axolotl import note_no_effect
@@ -60,8 +61,13 @@ class TrainOutput(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainedModel:
+class TrainedModel(ExplainsMissing):
     """`trainer.model`, with those methods of a PEFT model that need no torch."""
+
+    _remedy = (
+        "It is no torch module. Call trainer.generate, or write it with save_pretrained and load "
+        "that folder in transformers."
+    )
 
     trainer: Trainer
     merged: bool = False
@@ -94,11 +100,13 @@ class TrainedModel:
         print(f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%}).")
 
 
-class BaseTrainer(abc.ABC):
+class BaseTrainer(ExplainsMissing, abc.ABC):
     """What all of TRL's trainers have in common. A subclass reads the data, and sets the loss."""
 
     _config_class: ClassVar[type[BaseConfig]]
     _renames: ClassVar[Mapping[str, str] | None] = None  # see `Events`
+    _remedy = "docs/api.md lists its methods, under SFTTrainer."
+    _remedies = HOOKS | MISSING
 
     def __init__(
         self,
@@ -131,6 +139,7 @@ class BaseTrainer(abc.ABC):
         optimizer, scheduler = optimizers
 
         self.args = args
+        self.accelerator = Accelerator()
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
         self._overrides = {name: value for name, value in overrides.items() if name in fields}
@@ -345,7 +354,11 @@ class BaseTrainer(abc.ABC):
 
     def is_world_process_zero(self) -> bool:
         """Returns whether this is the first host."""
-        return jax.process_index() == 0
+        return self.accelerator.is_main_process
+
+    def end(self) -> None:
+        """Waits for the other hosts. The loggers were closed when `train` returned."""
+        self.accelerator.wait_for_everyone()
 
     def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
         """Raises a `UserError` that gives the `hf upload` command to run instead."""
