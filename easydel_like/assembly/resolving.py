@@ -33,6 +33,7 @@ from easydel_like.models.adapter import (
 from easydel_like.models.architecture import kernels_of
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Role
+from easydel_like.models.freezing import limit_adapter, unfreeze
 from easydel_like.models.model import LanguageModel
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
 from easydel_like.models.peft_names import is_forbidden
@@ -73,7 +74,7 @@ def resolve(
     gives_score = config.reward_model or base.is_reward_model
     if config.lora_model_dir:
         start = StoredAdapter(ModelFiles(config.lora_model_dir))
-        config = config.replace(**start.keys_for(base))
+        config = config.replace(**start.keys_for(base), unfrozen_parameters=[])
         model_rows.append(start.vocab_size(base))
         if gives_score and not start.is_for_reward_model:
             raise UserError(
@@ -90,10 +91,15 @@ def resolve(
         model = model.replace(vocab_size=max(model_rows))
 
     adaptation = None
+    unfrozen = None
     if config.adapter:
         if grown_vocabulary:
             config = _training_new_tokens(config, model)
         model, adaptation = _adapted(config, model)
+    elif config.unfrozen_parameters:
+        model, unfrozen = unfreeze(config.unfrozen_parameters, model)
+        if grown_vocabulary and EMBEDDINGS not in unfrozen:
+            log.warning("The run adds tokens, but unfrozen_parameters leaves the embeddings frozen.")
 
     sparse = sparse_layers(recipe, parameters_of(model)) if recipe else {}
     spec = ModelSpec(
@@ -105,6 +111,7 @@ def resolve(
         config.seed,
         sparse,
         config.int8_matmul,
+        unfrozen,
     )
     _check(config, spec)
     return Resolution(ResolvedConfig.of(config), spec)
@@ -213,6 +220,8 @@ def _training_new_tokens(config: RunConfig, model: PretrainedConfig) -> RunConfi
 def _adapted(config: RunConfig, model: PretrainedConfig) -> tuple[PretrainedConfig, Adaptation]:
     """Chooses the adapter's modules. As in PEFT, one that changes a tied table unties the model."""
     adaptation = choose_modules(config, model, strict=not config.lora_model_dir)
+    if config.unfrozen_parameters:
+        adaptation = limit_adapter(config.unfrozen_parameters, model, adaptation)
     _say_what_is_left_out(config, model, adaptation)
     if not model.tie_word_embeddings or not any(map(adaptation.trains, TABLES)):
         return model, adaptation

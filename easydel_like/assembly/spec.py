@@ -43,11 +43,13 @@ class ModelSpec:
     mesh: Mesh
     quantization_bits: int | None = None  # of the frozen projections
     adapter_keys: AdapterKeys = dataclasses.field(default_factory=AdapterKeys)
-    adaptation: Adaptation | None = None  # None means that every weight is trained
+    adaptation: Adaptation | None = None  # None means that the weights themselves are trained
     adapter_seed: int = 0
     # For each weight that keeps its zeros, by path, which of its layers do.
     sparse: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     int8_matmul: bool = False  # of the frozen projections, but for the routed experts
+    # With no adapter, the trained weights by path, with masks of their trained rows. None is all.
+    unfrozen: Mapping[str, np.ndarray] | None = None
 
     @cached_property
     def arch(self) -> Architecture:
@@ -63,11 +65,18 @@ class ModelSpec:
         return {path: self._format_of(p).of(p) for path, p in self.parameters.items()}
 
     def _format_of(self, parameter: Parameter) -> Form:
+        if self.unfrozen is not None and parameter.path not in self.unfrozen:
+            return Form(self.model.dtype)
         if self.adaptation is None or parameter.path in self.adaptation.whole:
             return Form(self.model.param_dtype, trained=True)
         if self.int8_matmul and parameter.is_projection and not parameter.experts:
             return Form(self.model.dtype, int8_matmul=True)
         return Form(self.model.dtype, self.quantization_bits if parameter.is_projection else None)
+
+    @property
+    def row_masks(self) -> dict[str, np.ndarray]:
+        """The masks of the weights that are trained only in part, by path."""
+        return {path: mask for path, mask in (self.unfrozen or {}).items() if not mask.all()}
 
     @property
     def frozen_paths(self) -> list[str]:
@@ -171,6 +180,8 @@ class ModelSpec:
     def parameter_counts(self) -> ParameterCounts:
         total = sum(parameter.size for parameter in self.parameters.values())
         frozen = sum(self.parameters[path].size for path in self.frozen_paths)
+        for path, mask in self.row_masks.items():
+            frozen += self.parameters[path].size // mask.size * int(np.count_nonzero(~mask))
         adapters = sum(map(self.adapter_size, self.parameters))
         return ParameterCounts(trained=total - frozen + adapters, frozen=frozen)
 

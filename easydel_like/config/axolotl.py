@@ -248,7 +248,7 @@ def _overruled(keys: Keys) -> list[str]:
     if "adapter" not in keys:
         overrule(LORA_KEYS, "there is no adapter")
     if "lora_model_dir" in keys:
-        overrule(LORA_KEYS, "lora_model_dir sets it")
+        overrule([*LORA_KEYS, "unfrozen_parameters"], "lora_model_dir sets it")
     if "max_steps" in keys:
         overrule(["num_epochs"], "max_steps is set")
     if optimizer != "adamw":
@@ -361,6 +361,7 @@ CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "training_time": _convert_time,
     "sharding_array": _convert_axes,
     "sample_prompts": _convert_list,
+    "unfrozen_parameters": _convert_list,
     "dpo_loss_type": _convert_list,
     "dpo_loss_weights": _convert_list,
     "attn_mechanism": partial(_convert_spelling, known.ATTENTION_MECHANISMS),

@@ -144,7 +144,6 @@ UNSUPPORTED = dict.fromkeys(
     "streaming": "Set it in the entry of datasets.",
     "float32": "Set bf16: false.",
     "pretraining_dataset": "List it under datasets, with type: completion.",
-    "unfrozen_parameters": "Use an adapter with lora_modules_to_save.",
     "rope_scaling": "Put it under overrides_of_model_config.",
 }
 

@@ -125,6 +125,9 @@ class AdapterKeys(Section):
     adapter: Fixed[Literal["lora", "qlora"] | None] = None
     """The kind of adapter. Unset, every weight is trained. `qlora` is `lora` with
     `load_in_4bit`."""
+    unfrozen_parameters: Fixed[list[str]] = []
+    """Train only the tensors whose names start with one of these patterns, and of a pattern that
+    ends in `[a:b]` only those rows. With an adapter, only these modules get one."""
     lora_model_dir: str | None = None
     """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
     lora_r: Fixed[Count | None] = None

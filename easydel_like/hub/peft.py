@@ -21,7 +21,7 @@ from easydel_like.models.adapter import Adaptation, reaches_experts, targets_all
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
-from easydel_like.models.peft_names import ExpertTensor, expert_tensor, in_peft
+from easydel_like.models.peft_names import ExpertTensor, expert_tensor, in_peft, parameter_targets
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -107,10 +107,19 @@ def peft_config(
         listed = keys.lora_target_modules if isinstance(keys.lora_target_modules, list) else []
         fields["target_modules"] = sorted({*endings, *listed})
     has_towers = model.decoder_module != "model"  # whose modules have the same names
-    if has_towers or _could_widen(fields["target_modules"], parameters):
+    if has_towers or keys.unfrozen_parameters or _could_widen(fields["target_modules"], parameters):
         fields["target_modules"] = [in_peft(module, model) for module in adapted]
         fields["exclude_modules"] = None
         fields["layers_to_transform"] = None
+    if keys.unfrozen_parameters:
+        targets = parameter_targets(parameters, model)
+        chosen = {
+            name
+            for path in adaptation.by_parameter
+            for layer, name in targets[path].items()
+            if adaptation.rank(parameters[path], layer)
+        }
+        fields["target_parameters"] = sorted(chosen)
     if model.is_reward_model:
         fields["task_type"] = SCORING_TASK
     fields["inference_mode"] = True

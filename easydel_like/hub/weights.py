@@ -5,7 +5,7 @@ Each source hands them out a piece at a time. A piece is one layer's part of a w
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import jax
@@ -182,7 +182,7 @@ class AdjustedWeights:
 
     Attributes:
         source: The base model's weights.
-        parameters: The run's, which may have a separate head or a larger vocabulary.
+        parameters: The run's, which may have a separate head, a larger vocabulary or other stacks.
         replaced: An adapter's whole tensors, by name, which take the place of the base's.
         seed: Draws a reward model's head, where the base has none.
     """
@@ -192,8 +192,16 @@ class AdjustedWeights:
     replaced: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     seed: int = 0
 
+    @cached_property
+    def _source_paths(self) -> dict[str, str]:
+        """The source's path for each piece, by the piece's name."""
+        parameters = self.source.parameters.values()
+        return {x.name(layer): x.path for x in parameters for layer in x.layers}
+
     def dtype(self, path: str) -> np.dtype:
-        return self.source.dtype(path if path in self.source.parameters else EMBEDDINGS)
+        parameter = self.parameters[path]
+        name = parameter.name(parameter.layers[0])
+        return self.source.dtype(self._source_paths.get(name, EMBEDDINGS))
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
         parameter = self.parameters[path]
@@ -205,8 +213,8 @@ class AdjustedWeights:
                 shape = tensor.shape[::-1] if parameter.transposed else tensor.shape
                 as_stored = dataclasses.replace(parameter, shape=shape)
             piece = read_piece(as_stored, tensor, mesh)
-        elif path in self.source.parameters:
-            piece = self.source.piece(path, layer, mesh)
+        elif own_path := self._source_paths.get(parameter.name(layer)):
+            piece = self.source.piece(own_path, layer, mesh)
         elif path == SCORE:
             drawn = np.asarray(parameter.init(jax.random.key(self.seed), parameter.shape))
             sharding = parameter.piece_sharding(mesh)

@@ -69,6 +69,8 @@ class Architecture:
         final_norm: The norm before the head, if it differs from the others.
         logit_scale: A factor on the logits, before any cap.
         gives_score: Whether the head gives each position one score, as a reward model's does.
+        layer_groups: A number for each layer; only layers with the same one share a stack. A run
+            sets it, to part frozen layers from trained ones.
 
     Example:
         >>> llama = LlamaConfig(num_hidden_layers=4).architecture()
@@ -124,6 +126,7 @@ class Architecture:
     final_norm: Norm | None = None
     logit_scale: float = 1.0
     gives_score: bool = False
+    layer_groups: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -195,7 +198,7 @@ class Architecture:
 
     @cached_property
     def _stacks(self) -> tuple[Stack, ...]:
-        return group_into_stacks(self.blocks)
+        return group_into_stacks(self.blocks, self.layer_groups)
 
     @property
     def windowed_layers(self) -> int:

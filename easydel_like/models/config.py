@@ -105,6 +105,7 @@ class PretrainedConfig:
         decoder_module: Where PEFT finds the decoder.
         is_multimodal: Whether its checkpoints also have a tower for images or sound.
         origin: The folder or hub id, and the revision, that a user loaded it from.
+        layer_groups: As in `Architecture`. A run sets it, and no export holds it.
 
     Example:
         >>> config = LlamaConfig(hidden_size=64, use_scan_mlp=True)
@@ -123,6 +124,7 @@ class PretrainedConfig:
     fields: dict[str, Any]
     execution: execution.Execution
     origin: tuple[str, str | None] | None = None
+    layer_groups: tuple[int, ...] = ()
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
@@ -151,7 +153,7 @@ class PretrainedConfig:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in execution.FIELDS:
             self.__dict__["execution"] = dataclasses.replace(self.execution, **{name: value})
-        elif name in ("fields", "execution", "origin"):
+        elif name in ("fields", "execution", "origin", "layer_groups"):
             self.__dict__[name] = value
         elif name != "model_type":
             self.fields[name] = value

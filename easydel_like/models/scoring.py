@@ -9,8 +9,10 @@ from easydel_like.models.config import SCORING_CLASS, PretrainedConfig
 
 
 def architecture_of(config: PretrainedConfig) -> Architecture:
-    """Returns the family's architecture, with the head that the config asks for."""
+    """Returns the family's architecture, with the head and the stacks that the run asks for."""
     arch = config.architecture()
+    if config.layer_groups:
+        arch = dataclasses.replace(arch, layer_groups=config.layer_groups)
     if not config.is_reward_model:
         return arch
     return dataclasses.replace(

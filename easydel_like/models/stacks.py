@@ -41,11 +41,13 @@ class Repeat(NamedTuple):
 Schedule = tuple[str | Repeat, ...]
 
 
-def group_into_stacks(blocks: Sequence[Block]) -> tuple[Stack, ...]:
-    """Puts each layer into the first stack that can take it."""
+def group_into_stacks(blocks: Sequence[Block], groups: Sequence[int] = ()) -> tuple[Stack, ...]:
+    """Puts each layer into the first stack that can take it, and that is of its group, if any."""
     stacks: list[Stack] = []
     for number, block in enumerate(blocks):
         for index, stack in enumerate(stacks):
+            if groups and groups[number] != groups[stack.layer_numbers[0]]:
+                continue
             if (merged := stack.block.stacked_with(block)) is not None:
                 numbers = (*stack.layer_numbers, number)
                 stacks[index] = Stack(stack.name, merged, numbers, (*stack.own_blocks, block))

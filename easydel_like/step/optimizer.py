@@ -16,6 +16,7 @@ from easydel_core.sparsity import keep_zeros
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config import RunConfig
 from easydel_like.models.parameters import owner
+from easydel_like.step.frozen_rows import without_frozen_rows
 from easydel_like.step.job import Job
 
 LORAPLUS_EMBEDDING_RATE = 1e-6  # PEFT's default
@@ -50,7 +51,7 @@ def schedule_for(config: RunConfig, steps: int) -> optax.Schedule:
 
 
 def optimizer_for(job: Job, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
-    """Returns clipping, the optimiser and the recipe's mask, behind a guard against NaN."""
+    """Returns clipping, the optimiser and any masks, behind a guard against NaN."""
     config = job.config
     parts = []
     if config.max_grad_norm:
@@ -59,6 +60,8 @@ def optimizer_for(job: Job, schedule: optax.Schedule) -> optax.GradientTransform
         parts.append(_built_in(job, schedule))
     else:
         parts.append(_users_own(job, schedule))
+    if job.spec.row_masks:  # weight decay would move them, though their gradient is 0
+        parts.append(optax.stateless(lambda updates, _: without_frozen_rows(job.spec, updates)))  # type: ignore[arg-type]
     if job.spec.sparse.keys() & job.spec.stacked.keys():
         parts.append(
             keep_zeros({name: _sparse_layers(job.spec, name) for name in job.spec.stacked})

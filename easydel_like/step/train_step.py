@@ -34,6 +34,7 @@ from easydel_like.step.forward import (
     token_batch,
     with_mismatch_means,
 )
+from easydel_like.step.frozen_rows import without_frozen_rows
 from easydel_like.step.job import Job
 from easydel_like.step.offload import streamed_update, tensor_in
 from easydel_like.step.optimizer import optimizer_for, schedule_for
@@ -113,7 +114,7 @@ class TrainStep:
                 job, shared.params(cast), others, micro_batches, batch.mismatched
             )
             grads, totals = self._gradients(shared, micro_batches)
-        grads = optax.tree.cast_like(grads, state.trained)
+        grads = without_frozen_rows(job.spec, optax.tree.cast_like(grads, state.trained))
         norms = tensor_norms(grads, job.spec.stacked)
         grad_norm = global_norm(norms)
 

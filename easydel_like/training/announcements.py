@@ -17,12 +17,16 @@ from easydel_like.step.job import Job
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training.decisions import Progress
 from easydel_like.training.setup import Setup
+from easydel_like.training.trained_tensors import trained_tensors
 
 
 def announce_start(setup: Setup) -> dict[str, str]:
     """Prints the run's header and any warnings of waste, and returns the header by title."""
     header = _header(setup)
     log.info("\n".join(f"{title + ':':<12}{line}" for title, line in header.items()))
+    if setup.job.config.unfrozen_parameters:
+        names = trained_tensors(setup.job.spec)
+        log.info("\n  ".join(["unfrozen_parameters leaves these to be trained:", *names]))
     _warn_of_waste(setup.step)
     return header
 
