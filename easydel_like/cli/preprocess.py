@@ -57,7 +57,8 @@ def _as_json(examples: Examples, index: int) -> dict[str, object]:
         for ids, supervised in examples.sequences(index)
     ]
     tokens = sequences[0] if len(sequences) == 1 else dict(zip(SIDES, sequences, strict=True))
-    return {**tokens, **examples.numbers(index)}
+    weights = {"weights": examples.weights(index).tolist()} if examples.has_weights else {}
+    return {**tokens, **weights, **examples.numbers(index)}
 
 
 def _titled(examples: Examples, index: int) -> list[tuple[str, Example]]:

@@ -118,6 +118,9 @@ class DatasetSpec(BaseModel):
     instruction_template: Marker | None = None
     """With it, each `response_template` starts a supervised stretch, and this ends it."""
 
+    field_weight: str | None = None
+    """The column with a number that multiplies the loss of the row's tokens."""
+
     field: str | None = None
     """The column with plain text. Unset, `text`."""
     append_eos: bool = True
@@ -145,8 +148,8 @@ class DatasetSpec(BaseModel):
     message_field_content: str | None = None
     """The older spelling of `message_property_mappings.content`."""
     message_field_training: str | None = None
-    """A message's key that says whether to supervise it, over `roles_to_train`. Unset, `weight` or
-    `loss`."""
+    """A message's key that says whether to supervise it, over `roles_to_train`, or with what
+    weight. Unset, `weight` or `loss`."""
     roles: dict[str, list[str]] = {}
     """The data's names for each role, such as `{user: [customer]}`, beside the usual ones."""
     roles_to_train: list[str] = ["assistant"]

@@ -14,6 +14,7 @@ from easydel_like.data.examples import Example, Examples
 from easydel_like.data.packing import most_rows, pack
 
 IGNORED = -100
+TARGET_WEIGHT = "target_weight"  # among a batch's numbers, if the data has weights
 LENGTH_MULTIPLE = 64
 SAMPLED_UPDATES = 256  # on which the length of a row of pairs is chosen
 
@@ -33,6 +34,7 @@ class Batch(NamedTuple):
       segment_ids: int32, and 0 on padding. Sequence s of a row's g-th group has the id
         1 + g * group_size + s.
       numbers: float32, by name. A group's number stands at each of its positions, and 0 on padding.
+        `TARGET_WEIGHT` is instead the weight of the token that each position predicts.
       shared_lengths: int32, if prompts are shared. A group's later sequence then leaves out so many
         of its first tokens, and sees those of the group's first sequence in their place.
       mismatched: For an objective that asks for them, the same prompts with each other's answers.
@@ -75,7 +77,8 @@ class Updates(abc.ABC):
     @property
     def number_names(self) -> tuple[str, ...]:
         """The keys of each batch's `numbers`, sorted."""
-        return tuple(sorted([*self.examples.number_names, *self._added_numbers]))
+        weights = [TARGET_WEIGHT] if self.examples.has_weights else []
+        return tuple(sorted([*self.examples.number_names, *self._added_numbers, *weights]))
 
     @property
     def shares_prompts(self) -> bool:
@@ -129,6 +132,9 @@ class Updates(abc.ABC):
                 added = {name: values[index] for name, values in self._added_numbers.items()}
                 for name, value in (self.examples.numbers(index) | added).items():
                     batch.numbers[name][row, group_start:position] = value
+            if self.examples.has_weights:
+                of_targets = self.examples.weights(index)[1:]
+                batch.numbers[TARGET_WEIGHT][row, group_start : position - 1] = of_targets
 
     def _sequences(self, index: int) -> list[Example]:
         return self.examples.sequences(index)

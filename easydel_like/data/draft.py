@@ -21,6 +21,7 @@ class Piece(NamedTuple):
 
     text: str
     spans: list[Span]
+    weights: tuple[tuple[Span, float], ...] = ()  # of the spans whose loss is not weighted by 1
 
     @classmethod
     def whole(cls, text: str, supervised: bool) -> "Piece":
@@ -37,6 +38,7 @@ class Draft(NamedTuple):
     splittable: bool = False  # may be cut into several examples if it is too long
     tokens: Example | None = None  # in place of pieces
     is_extra: bool = False  # a further example of a chat that has given one
+    weight: float = 1.0  # on the loss of all its tokens
 
     @property
     def size(self) -> int:

@@ -16,6 +16,7 @@ from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from easydel_like.data.tokenizer import Framing, framing
 from easydel_like.data.vocabulary import Vocabulary
+from easydel_like.data.weights import with_weights
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -49,11 +50,23 @@ class Encoder:
         for draft in drafts:
             pieces = [next(encoded) for _ in draft.pieces]
             if not self._markers:
-                yield self._example(draft, pieces)
+                example: Example | None = self._example(draft, pieces)
             elif self._markers_are_text and len(pieces) == 1:
-                yield self._responses_by_text(draft, pieces[0])
+                example = self._responses_by_text(draft, pieces[0])
             else:
-                yield self._responses_by_ids(self._example(draft, pieces))
+                example = self._responses_by_ids(self._example(draft, pieces))
+            yield example and self._weighted(example, draft, pieces)
+
+    def _weighted(self, example: Example, draft: Draft, pieces: list[_EncodedPiece]) -> Example:
+        """Gives an example the weights of its row and its messages, if it has any."""
+        of_messages = pieces[0].piece.weights if pieces else ()  # a chat is one unframed piece
+        if draft.weight == 1 and not of_messages:
+            return example
+        weights = np.full(len(example.input_ids), draft.weight, np.float32)
+        for span, weight in of_messages:
+            first, last = self._tokens_in(span, pieces[0])
+            weights[first:last] = draft.weight * weight
+        return with_weights(Example(example.input_ids, example.supervised & (weights > 0)), weights)
 
     def _tokenize(self, drafts: Sequence[Draft]) -> Iterator[_EncodedPiece]:
         for draft in drafts:
@@ -91,7 +104,7 @@ class Encoder:
         for first, last in token_spans:
             after_opening[first:last] = True
         if closing:  # supervised if the text is, up to its end
-            text, spans = pieces[-1].piece
+            text, spans, _ = pieces[-1].piece
             after_opening[len(ids) :] = any(span.end == len(text) for span in spans)
         return Example(np.array(opening + ids + closing, np.int64), supervised)
 

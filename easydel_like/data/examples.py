@@ -96,6 +96,7 @@ class Part:
     summary: TokenSummary
     ignore_token_zero: bool = False  # for files read in place, whose masks cannot be rewritten
     groups: GroupTable | None = None  # None if each example is one sequence without numbers
+    weights: np.ndarray | None = None  # [tokens], on the loss; None if all are 1
 
     @property
     def used_lengths(self) -> np.ndarray:
@@ -133,6 +134,7 @@ class Examples:
       group_size: The sequences in each example.
       number_names: The names of each example's numbers, sorted.
       prompt_lengths: Where each example is a prompt with answers, the tokens of that prompt.
+      has_weights: Whether the loss of some tokens has a weight other than 1.
     """
 
     def __init__(self, parts: Sequence[Part], selection: np.ndarray | None = None) -> None:
@@ -143,6 +145,7 @@ class Examples:
         groups = parts[0].groups if parts else None
         self.group_size: int = groups.sequence_lengths.shape[1] if groups else 1
         self.number_names: tuple[str, ...] = groups.number_names if groups else ()
+        self.has_weights = any(part.weights is not None for part in parts)
         self.prompt_lengths: np.ndarray | None = None
         prompts = [part.groups.prompt_lengths if part.groups else None for part in parts]
         if known := [lengths for lengths in prompts if lengths is not None]:
@@ -204,6 +207,14 @@ class Examples:
             return {}
         values = part.groups.numbers[index_in_part].tolist()
         return dict(zip(self.number_names, values, strict=True))
+
+    def weights(self, index: int) -> np.ndarray:
+        """Returns the weight of each of an example's tokens as a target."""
+        part, index_in_part = self._locate(index)
+        if part.weights is None:
+            return np.ones(self.lengths[index], np.float32)
+        start = int(part.starts[index_in_part])
+        return np.array(part.weights[start : start + int(self.lengths[index])])
 
     def select(self, indices: np.ndarray) -> "Examples":
         """Returns the examples at these indices, without copying their tokens."""

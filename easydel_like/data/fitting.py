@@ -14,7 +14,7 @@ from easydel_like.data.examples import Example
 REMEDIES = {
     reasons.TOO_LONG: "Raise sequence_len, or set excess_length_strategy: truncate.",
     reasons.CUT_OFF: "Raise sequence_len, or set excess_length_strategy: truncate_start.",
-    reasons.UNSUPERVISED: "Check roles_to_train, the labels, and that chats have an answer.",
+    reasons.UNSUPERVISED: "Check roles_to_train, labels, weights, and that chats have an answer.",
     reasons.NO_RESPONSE: (
         "Check its spelling and spaces; as text it is found more surely than as ids."
     ),

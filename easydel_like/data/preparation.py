@@ -45,6 +45,7 @@ TOKENISING_KEYS = {
 ROW_KEYS = (
     *CHAT_KEYS,
     "field",
+    "field_weight",
     "formatting_func",
     "response_template",
     "split_long_text",

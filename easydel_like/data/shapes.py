@@ -21,6 +21,7 @@ from easydel_like.data.reading.columns import (
 from easydel_like.data.reading.row import Fields, Row, folded
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.vocabulary import Vocabulary
+from easydel_like.data.weights import checked_weight
 
 # The Stanford Alpaca prompts, which models tuned on them expect byte for byte.
 ALPACA = {
@@ -38,6 +39,7 @@ ALPACA = {
 COLUMN_HINTS = {
     "label": " (rows are trained as good examples, whatever their label; see rl: kto)",
     "rejected": " (to train on pairs, set rl: dpo)",
+    "weight": " (to weight the loss by it, set field_weight: weight)",
     "images": " (only text is trained)",
 }
 PAIRS_NEED_A_METHOD = (
@@ -92,12 +94,18 @@ class Drafter:
         """Yields the drafts of a row, which is the sequence at `place` in its group."""
         for row in self._formatted(given):
             read = self._read(row, place)
+            weight = self._weight(given)
             self.report_columns(row.fields.unused(), row.where)
             self.check_special_tokens(read, row)
             if isinstance(read, Chat):
-                yield from self._chat_drafter.drafts(read, row)
+                drafts = self._chat_drafter.drafts(read, row)
+                yield from (draft._replace(weight=weight) for draft in drafts)
             else:
-                yield read
+                yield read._replace(weight=weight)
+
+    def _weight(self, row: Row) -> float:
+        column = self._spec.field_weight
+        return 1.0 if column is None else checked_weight(row.required(column), column, row)
 
     def _read(self, row: Row, place: int) -> Draft | Chat:
         try:

@@ -19,10 +19,13 @@ from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.draft import Notes
 from easydel_like.data.examples import Example, GroupTable, Part, TokenSummarizer, starts_of
+from easydel_like.data.weights import joined_weights
 
 # The files of a folder, and their dtypes. `targets` counts each example's supervised tokens.
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4"}
 GROUPS = "groups"  # the arrays of a `GroupTable`, as an .npz file, or else empty
+WEIGHTS = "weights"  # a float32 for each token, or else empty
+FILES = (*ARRAYS, GROUPS, WEIGHTS)
 MANIFEST = "manifest.json"
 CODE = Path(__file__).parent
 READ_BYTES = 1 << 22
@@ -82,6 +85,7 @@ def load(folder: Path) -> Stored | None:
         if not counts.kept:  # an empty file cannot be mapped
             return Stored([], report)
         arrays = {name: np.memmap(folder / name, dtype, "r") for name, dtype in ARRAYS.items()}
+        has_weights = (folder / WEIGHTS).stat().st_size > 0
         part = Part(
             tokens=arrays["tokens"],
             mask=arrays["mask"],
@@ -90,6 +94,7 @@ def load(folder: Path) -> Stored | None:
             supervised_counts=arrays["targets"],
             summary=manifest["tally"],
             groups=_read_groups((folder / GROUPS).read_bytes()),
+            weights=np.memmap(folder / WEIGHTS, "<f4", "r") if has_weights else None,
         )
         return Stored([part], report)
     except (OSError, ValueError, KeyError, TypeError):
@@ -128,6 +133,8 @@ class _Writer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder = folder
         self._summarizer = TokenSummarizer(vocab_size)
+        self._tokens = 0
+        self._weighted_tokens = 0
 
     def write(self, examples: Sequence[Example]) -> None:
         if not examples:
@@ -139,12 +146,27 @@ class _Writer:
         arrays = {"tokens": tokens, "mask": mask, "lengths": lengths, "targets": targets}
         for name, dtype in ARRAYS.items():
             self._append(name, arrays[name].astype(dtype).tobytes())
+        if (weights := joined_weights(examples)) is not None:
+            self._fill_weights()
+            self._append(WEIGHTS, weights.astype("<f4").tobytes())
+            self._weighted_tokens += len(tokens)
+        self._tokens += len(tokens)
+
+    def _fill_weights(self) -> None:
+        """Writes a weight of 1 for each token so far that has none."""
+        while missing := min(self._tokens - self._weighted_tokens, READ_BYTES):
+            self._append(WEIGHTS, np.ones(missing, "<f4").tobytes())
+            self._weighted_tokens += missing
 
     def finish(self, report: Report, groups: GroupTable | None, sync: bool) -> None:
-        for name in ARRAYS:
+        summary = self._summarizer.summary()
+        if self._weighted_tokens:
+            self._fill_weights()
+            summary["digest"] += _file_checksum(self._folder / WEIGHTS)
+        for name in (*ARRAYS, WEIGHTS):
             self._append(name, b"", sync)
         self._append(GROUPS, _groups_as_bytes(groups), sync)
-        manifest: dict[str, Any] = {"report": asdict(report), "tally": self._summarizer.summary()}
+        manifest: dict[str, Any] = {"report": asdict(report), "tally": summary}
         manifest["checksum"] = _checksum(self._folder, manifest)
         self._append(MANIFEST, json.dumps(manifest).encode(), sync)
 
@@ -191,7 +213,7 @@ def _repaired(folder: Path, target: Path) -> Stored | None:
     """Replaces our own files in a damaged folder, and leaves any others as they are."""
     stored = load(folder)
     try:
-        for name in (*ARRAYS, GROUPS, MANIFEST):
+        for name in (*FILES, MANIFEST):
             (folder / name).replace(target / name)
     except OSError as error:
         log.warning("The cache %s cannot be repaired: %s. Move it away.", target, error.strerror)
@@ -200,7 +222,7 @@ def _repaired(folder: Path, target: Path) -> Stored | None:
 
 def _checksum(folder: Path, manifest: dict[str, Any]) -> str:
     """Returns a checksum of the arrays, and of what the manifest says about them."""
-    arrays = [_file_checksum(folder / name) for name in (*ARRAYS, GROUPS)]
+    arrays = [_file_checksum(folder / name) for name in FILES]
     content = json.dumps([arrays, manifest["report"], manifest["tally"]])
     return xxhash.xxh3_128_hexdigest(content.encode())
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log, progress
 from easydel_like.data.counts import Counts
@@ -21,6 +22,7 @@ from easydel_like.data.shapes import Drafter
 from easydel_like.data.store import Report, Write
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.data.vocabulary import Vocabulary
+from easydel_like.data.weights import joined_weights
 
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2_000_000
@@ -142,6 +144,11 @@ class TokenizingPass:
         """Yields what is kept of a group, whose tokens are the next ones in `encoded`."""
         own = list(itertools.islice(encoded, len(group.drafts)))
         for sequences in self._fitter.fit(own, group.drafts):
+            if len(sequences) > 1 and joined_weights(sequences) is not None:
+                raise UserError(
+                    f"{group.drafts[0].where} has a weight, and a group of several sequences takes "
+                    "none. Return it among the Group's numbers, and apply it in the objective."
+                )
             if self._grouper:
                 self._record_group(sequences, group.numbers)
             yield Example.joined(sequences)

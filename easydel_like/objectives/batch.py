@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.data.batches import TARGET_WEIGHT
 from easydel_like.models.tokens import Tokens
 
 SHORTEST_SEQUENCE = 2  # a token, and one to predict
@@ -79,6 +80,13 @@ class TokenBatch:
             values.astype(jnp.float32).reshape(-1, length), self.segment_ids.reshape(-1, length)
         )
         return sums[:, 1:].reshape(*rows, groups, self.group_size)
+
+    @property
+    def weights(self) -> Float[Array, "*rows length"]:
+        """`mask`, times any weight that the data gives the target's row or message."""
+        if TARGET_WEIGHT not in self.numbers:
+            return self.mask
+        return self.mask * self.numbers[TARGET_WEIGHT]
 
     @property
     def place_in_group(self) -> Int[Array, "*rows length"]:

@@ -1,6 +1,9 @@
 """Distillation from a teacher, on the answers that the data holds."""
 
 import dataclasses
+from collections.abc import Mapping
+
+from jax.typing import ArrayLike
 
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import Models
@@ -13,7 +16,10 @@ class Distillation(TrainingObjective):
 
     beta: float
 
+    def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
+        return {"loss": batch.weights.sum()}
+
     def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
         teacher = models.teacher(batch)
         total = models.policy(batch).divergence(teacher, self.beta)
-        return {"loss": Mean(total, batch.mask.sum())}
+        return {"loss": Mean(total, batch.weights.sum())}

@@ -72,7 +72,7 @@ class Prediction:
         )
 
     def divergence(self, teacher: "Prediction", beta: float) -> Float[Array, ""]:
-        """Returns the generalised Jensen-Shannon divergence, summed over the supervised tokens.
+        """Returns the generalised Jensen-Shannon divergence, summed with `batch.weights`.
 
         Args:
           teacher: Another model's prediction for the same batch. It gets no gradient.
@@ -81,7 +81,7 @@ class Prediction:
         return linear_divergence(
             Factors(self.output.hidden, self.output.head),
             Factors(teacher.output.hidden, teacher.output.head),
-            self.batch.mask,
+            self.batch.weights,
             beta,
             student_cap=self.spec.arch.logit_soft_cap,
             teacher_cap=teacher.spec.arch.logit_soft_cap,

@@ -5,7 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Self
 
-from easydel_core.loss import Objective
+from jax.typing import ArrayLike
+
+from easydel_core.loss import Objective, TokenScores
 from easydel_like.config.schema import LossKeys
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import Models
@@ -26,8 +28,15 @@ class SupervisedFineTuning(TrainingObjective):
             return cls(Objective.t5x(keys.label_smoothing_factor, keys.z_loss, vocab_size))
         return cls(Objective(keys.label_smoothing_factor, keys.z_loss))
 
+    def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
+        return {"loss": batch.weights.sum()}
+
     def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
-        total, scores = models.policy(batch).cross_entropy(batch.mask, self.form)
+        total, scores = models.policy(batch).cross_entropy(batch.weights, self.form)
+        return {"loss": Mean(total, batch.weights.sum())} | self.token_metrics(scores, batch)
+
+    def token_metrics(self, scores: TokenScores, batch: TokenBatch) -> dict[str, Mean]:
+        """Returns the figures beside the loss. They weigh every supervised token alike."""
         supervised = batch.mask.sum()
         per_token = {
             "cross_entropy": scores.cross_entropy,
@@ -35,8 +44,7 @@ class SupervisedFineTuning(TrainingObjective):
             "accuracy": scores.correct,
             "entropy": scores.entropy,
         }
-        metrics = {name: Mean((batch.mask * x).sum(), supervised) for name, x in per_token.items()}
-        return {"loss": Mean(total, supervised)} | metrics
+        return {name: Mean((batch.mask * x).sum(), supervised) for name, x in per_token.items()}
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["cross_entropy"], LARGEST_EXPONENT))}

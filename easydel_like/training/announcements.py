@@ -7,6 +7,7 @@ from easydel_like.assembly import first_weights
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
+from easydel_like.objectives.built_in import NAMES
 from easydel_like.outputs.exporting import MASKED_ADAPTER
 from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RunFolder
@@ -27,6 +28,8 @@ def announce_start(setup: Setup) -> dict[str, str]:
     if setup.job.config.unfrozen_parameters:
         names = trained_tensors(setup.job.spec)
         log.info("\n  ".join(["unfrozen_parameters leaves these to be trained:", *names]))
+    if setup.data.train.has_weights and type(setup.job.objective) not in NAMES:
+        log.info("The data has weights. They count only where the objective reads batch.weights.")
     _warn_of_waste(setup.step)
     return header
 

@@ -21,7 +21,7 @@ from easydel_like.data.reading.sources import Source
 from easydel_like.data.tokenizer import Tokenizer, framing, scoring_pad_id
 from easydel_like.data.tokenizing import TokenizingPass
 
-REFUSED_KEYS = ("formatting_func", "response_template")
+REFUSED_KEYS = ("formatting_func", "response_template", "field_weight")
 # Keys that choose what supervised fine-tuning trains, or that only plain text reads.
 UNUSED_KEYS = (
     "train_on_inputs",
@@ -50,8 +50,8 @@ class AnswerPass(TokenizingPass):
     ) -> None:
         if refused := spec.changed(*REFUSED_KEYS):
             raise UserError(
-                f"{refused[0]} does not go with rows of a prompt and its answers. Remove it, and "
-                "give the columns that docs/preferences.md names."
+                f"{refused[0]} does not go with rows of a prompt and its answers. Make the rows "
+                "beforehand, with the columns that docs/preferences.md names."
             )
         super().__init__(
             spec, source, config, tokenizer, vocab_size=vocab_size, rows_needed=rows_needed

@@ -12,7 +12,7 @@ from easydel_like.data.chat.restoring import restorable_tags, with_reasoning
 from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind, Text, Trace, trace
 from easydel_like.data.chat.turns import Turn, find_turns
-from easydel_like.data.draft import Draft, Notes, Piece
+from easydel_like.data.draft import Draft, Notes, Piece, Span
 from easydel_like.data.findings import Findings
 from easydel_like.data.reading.row import Row
 
@@ -141,13 +141,13 @@ class ChatDrafter:
             _check_found(view, turns)
             spans = self._masker.spans(chat, view.text, turns, view.trained, view.is_whole)
         piece = Piece(view.text, spans)
-        if not cut:
-            return piece
-        restored = with_reasoning(self._template, chat, piece, turns)
-        # Reasoning both in the content and in a field leaves one of them out.
-        if restored is None or len(cut) > 1:
-            self._omissions.report(cut[0], chat, where)
-        return restored or piece
+        if cut:
+            restored = with_reasoning(self._template, chat, piece, turns)
+            # Reasoning both in the content and in a field leaves one of them out.
+            if restored is None or len(cut) > 1:
+                self._omissions.report(cut[0], chat, where)
+            piece = restored or piece
+        return _with_message_weights(piece, chat, turns) if chat.weights and self._masked else piece
 
     def _check_template(self, chat: Chat) -> None:
         """Says, once, what the template will do that a user may not expect."""
@@ -176,6 +176,17 @@ class ChatDrafter:
                 "The chat template ends an answer with no token, so the model will not learn to "
                 "stop. Add {{ eos_token }} to it, or name the tokens that end a turn in eot_tokens."
             )
+
+
+def _with_message_weights(piece: Piece, chat: Chat, turns: list[Turn]) -> Piece:
+    """Gives a message's weight to all from the end of the turn before it to the end of its own."""
+    edges = [0, *(turn.end for turn in turns[:-1]), len(piece.text)]
+    weights = tuple(
+        (Span(start, end), chat.weights[turn.message])
+        for turn, start, end in zip(turns, edges, edges[1:], strict=False)
+        if turn.message in chat.weights
+    )
+    return piece._replace(weights=weights)
 
 
 def _check_found(view: _View, turns: list[Turn]) -> None:

@@ -1,6 +1,8 @@
 """The many ways to write a chat, reduced to the one that templates take."""
 
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from easydel_core.errors import some_of
@@ -8,6 +10,7 @@ from easydel_like.config import DatasetSpec
 from easydel_like.data.chat.reasoning import REASONING_KEYS
 from easydel_like.data.findings import holds_something, other_fields
 from easydel_like.data.reading.row import Row, folded
+from easydel_like.data.weights import checked_weight
 
 Message = dict[str, Any]  # with `role` and `content`, as transformers takes it
 Variables = dict[str, Any]  # for the template, `tools` among them
@@ -43,7 +46,8 @@ class Chat(NamedTuple):
     trained: list[bool]
     variables: Variables
     unread: list[str]  # what the messages hold that no template is given
-    has_flags: bool  # some message says that it is not to be trained
+    has_flags: bool  # some message says that it is not to be trained, or has a weight
+    weights: Mapping[int, float] = {}  # by the message's index, where they are not 1
 
 
 class ChatReader:
@@ -67,10 +71,11 @@ class ChatReader:
 
     def read(self, row: Row, context: list[Any], turns: list[Any]) -> Chat:
         """Returns the chat of `context` and then `turns`. The context is never supervised."""
-        messages = []
+        messages: list[Message] = []
         trained = []
         unread: list[str] = []
         has_flags = False
+        weights = {}
         for number, given in enumerate([*context, *turns], start=1):
             message = self._plain_message(given)
             flag = None
@@ -83,14 +88,17 @@ class ChatReader:
             if flag and message["role"] == "tool" and not is_trained:
                 unread.append("the loss flag of a tool's result, which is never trained")
             elif flag is not None:
-                has_flags |= is_trained and not flag
-                is_trained = flag
+                has_flags |= (is_trained and not flag) or flag not in (0, 1)
+                is_trained = flag > 0
+                if flag not in (0, 1):
+                    weights[len(messages)] = flag
             messages.append(message)
             trained.append(is_trained and number > len(context))
         if system := self._system_column(row, messages):
             messages.insert(0, {"role": "system", "content": system})
             trained.insert(0, "system" in self._trained_roles)
-        return Chat(messages, trained, self._variables(row), unread, has_flags)
+            weights = {index + 1: weight for index, weight in weights.items()}
+        return Chat(messages, trained, self._variables(row), unread, has_flags, weights)
 
     def _system_column(self, row: Row, messages: list[Message]) -> str:
         """Returns the row's system prompt, if it has one that is to open the chat."""
@@ -127,8 +135,8 @@ class ChatReader:
             return None
         return given | {"role": self._roles[speaker]}
 
-    def _message(self, given: object, row: Row, unread: list[str]) -> tuple[Message, bool | None]:
-        """Returns any message in the usual form, and its training flag."""
+    def _message(self, given: object, row: Row, unread: list[str]) -> tuple[Message, float | None]:
+        """Returns any message in the usual form, and its training flag or weight."""
         if not isinstance(given, dict):
             raise row.error(f'found {given!r:.60}. Expected {{"role": ..., "content": ...}}.')
         message = self._with_usual_keys(given, unread)
@@ -168,15 +176,14 @@ class ChatReader:
                 message[key] = message.pop(name)
         return message
 
-    def _pop_flag(self, message: Message, row: Row) -> bool | None:
-        """Takes the training flags out of a message. It is trained only if all of them say so."""
+    def _pop_flag(self, message: Message, row: Row) -> float | None:
+        """Takes the training flags and the weight out of a message, and returns their product."""
         named = self._spec.message_field_training
-        value = message.get(named or "weight")
-        if value not in (None, 0, 1):
-            raise row.error(f"its training flag is {value!r:.40}. Expected true, false, 1 or 0.")
         keys = [named] if named else FLAG_KEYS
-        flags = [message.pop(key) for key in keys if message.get(key) in (0, 1)]
-        return all(flags) if flags else None
+        flags = [float(message.pop(key)) for key in keys if message.get(key) in (0, 1)]
+        if (weight := message.pop(keys[0], None)) is not None:
+            flags.append(checked_weight(weight, f"its {keys[0]}", row))
+        return math.prod(flags) if flags else None
 
 
 def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:
