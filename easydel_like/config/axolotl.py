@@ -213,6 +213,8 @@ def _translate_objective(keys: Keys, no_effect: list[str], refusals: Refusals) -
         no_effect += [f"{name} ({given[0]} is set)" for name in given[1:]]
     for name in block:
         refusals.add(f"trl.{name} is not supported. Only trl.beta is.")
+    if keys.pop("use_dynamic_finetuning", False) and keys.setdefault("loss_type", "dft") != "dft":
+        no_effect.append("use_dynamic_finetuning (loss_type is set)")
     if keys.pop("num_labels", 1) != 1:
         refusals.add("num_labels must be 1: a reward model gives a text one score.")
 

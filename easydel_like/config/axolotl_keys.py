@@ -47,7 +47,7 @@ FAMILY_TEMPLATES = (
 # Keys that turn into other keys.
 DERIVED = frozenset(
     {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
-    | {"trl", "orpo_alpha", "num_labels"}
+    | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -114,7 +114,7 @@ UNSUPPORTED = dict.fromkeys(
     pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
     mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config
     optim_target_modules adam_beta3 adam_epsilon2 bench_dataset image_size reinit_weights
-    use_dynamic_finetuning use_trackio hf_mlflow_log_artifacts mlflow_run_name heads_k_stride
+    use_trackio hf_mlflow_log_artifacts mlflow_run_name heads_k_stride
     ring_attn_func spectrum_top_fraction lm_eval_tasks llmcompressor
     """.split(),  # noqa: SIM905
     "",

@@ -37,7 +37,7 @@ _CPO_KEYS = ("rl_beta", "max_prompt_len", "dpo_label_smoothing", "cpo_alpha")
 _KTO_KEYS = ("kto_loss_type", "kto_desirable_weight", "kto_undesirable_weight")
 # The keys that each value of `rl`, and each other method, reads.
 KEYS_READ = {
-    "sft": ("label_smoothing_factor", "z_loss"),
+    "sft": ("loss_type", "label_smoothing_factor", "z_loss"),
     "dpo": (*_DPO_KEYS, "dpo_label_smoothing"),
     "ipo": ("rl_beta", "max_prompt_len", *_REFERENCE_KEYS),
     "orpo": ("rl_beta", "max_prompt_len"),

@@ -37,6 +37,9 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
     yield from _batch_faults(config)
     if config.val_set_size >= 1 and config.val_set_size % 1:
         yield "val_set_size is a share below 1, or a whole number of examples."
+    for key in ("label_smoothing_factor", "z_loss"):
+        if config.loss_type == "dft" and getattr(config, key):
+            yield f"{key} goes with loss_type: nll, and not with dft. Keep one."
     yield from _interval_faults(config)
     yield from _adapter_faults(config)
     yield from objective_faults(config)

@@ -221,6 +221,9 @@ class OptimizerKeys(Section):
 class LossKeys(Section):
     """Loss"""
 
+    loss_type: Fixed[Literal["nll", "dft"]] = "nll"
+    """The loss of supervised fine-tuning. `dft` weights each token's cross-entropy by its
+    probability. Axolotl's `use_dynamic_finetuning: true` chooses it too."""
     label_smoothing_factor: Fixed[Share] = 0
     """The probability moved off the target."""
     label_smoothing_style: Fixed[Literal["pytorch", "t5x"]] = "pytorch"

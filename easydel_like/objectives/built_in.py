@@ -3,6 +3,7 @@
 from easydel_like.config import RunConfig
 from easydel_like.config.objectives import KEYS_READ, SMOOTHED_LOSSES
 from easydel_like.objectives.cpo import ContrastivePreference
+from easydel_like.objectives.dft import DynamicFineTuning
 from easydel_like.objectives.distillation import Distillation
 from easydel_like.objectives.dpo import DirectPreference
 from easydel_like.objectives.kto import KahnemanTversky
@@ -14,6 +15,7 @@ from easydel_like.objectives.sft import SupervisedFineTuning
 # Under these names, checkpoints record the objectives and model cards tag them.
 NAMES: dict[type, str] = {
     SupervisedFineTuning: "sft",
+    DynamicFineTuning: "dft",
     DirectPreference: "dpo",
     OddsRatioPreference: "orpo",
     ContrastivePreference: "cpo",
@@ -27,6 +29,8 @@ def built_in_objective(config: RunConfig, vocab_size: int) -> TrainingObjective:
     beta = config.rl_beta
     smoothing = config.dpo_label_smoothing
     match config.method:
+        case "sft" if config.loss_type == "dft":
+            return DynamicFineTuning.from_keys(config, vocab_size)
         case "sft":
             return SupervisedFineTuning.from_keys(config, vocab_size)
         case "dpo" if config.rl == "ipo":

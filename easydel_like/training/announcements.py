@@ -67,7 +67,7 @@ def _objective_lines(job: Job) -> dict[str, str]:
     """Returns what the header says of a run that is more than supervised fine-tuning."""
     config = job.config
     lines = {}
-    if config.method != "sft":
+    if config.method != "sft" or config.loss_type == "dft":
         lines["Objective"] = objective_name(job.objective)
     if config.rl and config.rl != config.method:
         lines["Objective"] += f" ({config.rl})"
