@@ -10,6 +10,7 @@ RENAMED = {
     "bfloat16": "bf16",
     "tiled_mlp": "use_scan_mlp",
     "dpo_beta": "rl_beta",
+    "noisy_embedding_alpha": "neftune_noise_alpha",
 }
 # Axolotl takes 0 in these, and -1 in max_steps, for unset.
 UNSET_AT_ZERO = (
@@ -99,7 +100,7 @@ FSDP_NO_EFFECT = frozenset(
 # Refused when set to anything true, each with its remedy if it has one.
 UNSUPPORTED = dict.fromkeys(
     """
-    neftune_noise_alpha relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
+    relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
     lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
     dataset_exact_deduplication dataset_shard_num dataset_shard_idx auto_find_batch_size
     embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup lr_div_factor
@@ -109,7 +110,7 @@ UNSUPPORTED = dict.fromkeys(
     peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
     use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
     jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
-    gptq_model_v1 quantization noisy_embedding_alpha max_packed_sequence_len
+    gptq_model_v1 quantization max_packed_sequence_len
     sample_packing_sequentially min_sample_len eval_sequence_len pretrain_multipack_attn
     pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
     mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config

@@ -231,6 +231,8 @@ class LossKeys(Section):
     smoothed target's entropy."""
     z_loss: Fixed[NonNegative] = 0
     """The coefficient of logsumexp²."""
+    neftune_noise_alpha: Fixed[NonNegative] = 0
+    """NEFTune: the strength of the uniform noise that training adds to the embeddings."""
     router_aux_loss_coef: Fixed[NonNegative | None] = None
     """The coefficient of the experts' load-balancing loss. Unset, the model's own if its config has
     `output_router_logits`."""

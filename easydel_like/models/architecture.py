@@ -71,6 +71,7 @@ class Architecture:
         gives_score: Whether the head gives each position one score, as a reward model's does.
         layer_groups: A number for each layer; only layers with the same one share a stack. A run
             sets it, to part frozen layers from trained ones.
+        embedding_noise: NEFTune's alpha. A run sets it.
 
     Example:
         >>> llama = LlamaConfig(num_hidden_layers=4).architecture()
@@ -127,6 +128,7 @@ class Architecture:
     logit_scale: float = 1.0
     gives_score: bool = False
     layer_groups: tuple[int, ...] = ()
+    embedding_noise: float = 0.0
 
     def __post_init__(self) -> None:
         for name in SIZES:

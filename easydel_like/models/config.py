@@ -106,6 +106,7 @@ class PretrainedConfig:
         is_multimodal: Whether its checkpoints also have a tower for images or sound.
         origin: The folder or hub id, and the revision, that a user loaded it from.
         layer_groups: As in `Architecture`. A run sets it, and no export holds it.
+        embedding_noise: Likewise.
 
     Example:
         >>> config = LlamaConfig(hidden_size=64, use_scan_mlp=True)
@@ -125,6 +126,7 @@ class PretrainedConfig:
     execution: execution.Execution
     origin: tuple[str, str | None] | None = None
     layer_groups: tuple[int, ...] = ()
+    embedding_noise: float = 0.0
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
@@ -153,7 +155,7 @@ class PretrainedConfig:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in execution.FIELDS:
             self.__dict__["execution"] = dataclasses.replace(self.execution, **{name: value})
-        elif name in ("fields", "execution", "origin", "layer_groups"):
+        elif name in ("fields", "execution", "origin", "layer_groups", "embedding_noise"):
             self.__dict__[name] = value
         elif name != "model_type":
             self.fields[name] = value

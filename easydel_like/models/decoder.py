@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from easydel_core.experts import RouterLoad
 from easydel_core.kernels.common import capped
 from easydel_core.lora import Weight
+from easydel_core.noise import neftune
 from easydel_core.projection import as_one_matmul, lookup
 from easydel_core.token_rows import TrainableTokens
 from easydel_like.models.architecture import Architecture, stacks_of
@@ -100,6 +101,8 @@ def _decode(arch: Architecture, root: Scope, dtype: DTypeLike, cache: Cache | No
 def _embed(arch: Architecture, model: Scope, table: Weight, dtype: DTypeLike) -> Hidden:
     x = lookup(table, model.tokens.ids, dtype, arch.padding_id)
     x *= jnp.asarray(arch.embedding_scale, dtype)
+    if arch.embedding_noise:
+        x = neftune(x, model.seeds("neftune"), model.tokens.example_length, arch.embedding_noise)
     if arch.learned_positions:
         positions = model.table("embed_positions", arch.learned_positions, arch.hidden_size)
         x += lookup(positions, model.tokens.position, dtype)

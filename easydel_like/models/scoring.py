@@ -9,10 +9,12 @@ from easydel_like.models.config import SCORING_CLASS, PretrainedConfig
 
 
 def architecture_of(config: PretrainedConfig) -> Architecture:
-    """Returns the family's architecture, with the head and the stacks that the run asks for."""
+    """Returns the family's architecture, with the head, stacks and noise that the run asks for."""
     arch = config.architecture()
-    if config.layer_groups:
-        arch = dataclasses.replace(arch, layer_groups=config.layer_groups)
+    if config.layer_groups or config.embedding_noise:
+        arch = dataclasses.replace(
+            arch, layer_groups=config.layer_groups, embedding_noise=config.embedding_noise
+        )
     if not config.is_reward_model:
         return arch
     return dataclasses.replace(

@@ -119,6 +119,8 @@ def _warn_of_waste(step: TrainStep) -> None:
         )
     if config.fsdp_offload_params and not step.offloads:
         note_no_effect(["fsdp_offload_params (optimiser state is offloaded on a TPU only)"])
+    if config.neftune_noise_alpha and not job.has_dropout:
+        note_no_effect(["neftune_noise_alpha (to use it, set disable_dropout: false)"])
     chip = chip_of(job.mesh)
     if config.activation_offloading and chip is None:
         note_no_effect(["activation_offloading (activations are offloaded on a TPU only)"])

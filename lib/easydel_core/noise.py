@@ -1,4 +1,4 @@
-"""Dropout as a hash of each token's own seed.
+"""Dropout and noise as a hash of each token's own seed.
 
 A token's mask then depends on neither the mesh, the micro-batch nor the kernel, and the backward
 pass can make it again with a few integer operations.
@@ -47,3 +47,21 @@ def dropout(
     if seeds is None or not rate:
         return x
     return (x * dropout_factor(seeds[..., None], jnp.arange(x.shape[-1]), rate)).astype(x.dtype)
+
+
+def neftune(
+    x: Float[Array, "*tokens features"],
+    seeds: Int[Array, "*tokens"] | None,
+    lengths: Int[Array, "*tokens"],
+    alpha: float,
+) -> Float[Array, "*tokens features"]:
+    """Adds uniform noise within `±alpha / sqrt(length * features)`. Without seeds it does nothing.
+
+    `lengths` gives each token the length of its own example.
+    """
+    if seeds is None:
+        return x
+    features = x.shape[-1]
+    bound = alpha * lax.rsqrt(jnp.maximum(lengths, 1).astype(jnp.float32) * features)
+    draws = 2 * uniform(seeds[..., None], jnp.arange(features)) - 1
+    return (x + bound[..., None] * draws).astype(x.dtype)
