@@ -103,7 +103,7 @@ UNSUPPORTED = dict.fromkeys(
     relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
     lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
     dataset_exact_deduplication dataset_shard_num dataset_shard_idx auto_find_batch_size
-    embedding_lr embedding_lr_scale lr_groups lr_quadratic_warmup lr_div_factor
+    lr_groups lr_quadratic_warmup lr_div_factor
     cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides
     default_system_message fix_untrained_tokens do_bench_eval do_causal_lm_eval
     eval_causal_lm_metrics processor_type dataloader_drop_last

@@ -15,6 +15,9 @@ MUTUALLY_EXCLUSIVE = (
     ("teacher_load_in_4bit", "teacher_load_in_8bit"),
     ("test_datasets", "val_set_size"),
     ("warmup_steps", "warmup_ratio"),
+    ("embedding_lr", "embedding_lr_scale"),
+    ("embedding_lr", "loraplus_lr_embedding"),
+    ("embedding_lr_scale", "loraplus_lr_embedding"),
     ("eval_steps", "evals_per_epoch"),
     ("save_steps", "saves_per_epoch"),
 )
@@ -40,6 +43,11 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
     for key in ("label_smoothing_factor", "z_loss"):
         if config.loss_type == "dft" and getattr(config, key):
             yield f"{key} goes with loss_type: nll, and not with dft. Keep one."
+    if config.embedding_lr and not config.learning_rate:
+        yield (
+            "embedding_lr follows the schedule of learning_rate, which is 0. To train the "
+            "embeddings alone, name them in unfrozen_parameters."
+        )
     yield from _interval_faults(config)
     yield from _adapter_faults(config)
     yield from objective_faults(config)

@@ -206,6 +206,10 @@ class OptimizerKeys(Section):
     """SGD's momentum."""
     max_grad_norm: Fixed[NonNegative] = 1.0
     """The limit of the gradient's global norm; 0 turns clipping off."""
+    embedding_lr: Fixed[Positive | None] = None
+    """The peak rate of what is trained of the embeddings and the head. They then do not decay."""
+    embedding_lr_scale: Fixed[Positive | None] = None
+    """The same, as a factor on `learning_rate`."""
     loraplus_lr_ratio: Fixed[Positive | None] = None
     """LoRA+: the B factors' rate over the A factors'."""
     loraplus_lr_embedding: Fixed[Positive | None] = None

@@ -15,7 +15,7 @@ from easydel_core.schedules import make_schedule
 from easydel_core.sparsity import keep_zeros
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config import RunConfig
-from easydel_like.models.parameters import owner
+from easydel_like.models.parameters import EMBEDDINGS, HEAD, owner
 from easydel_like.step.frozen_rows import without_frozen_rows
 from easydel_like.step.job import Job
 
@@ -84,14 +84,16 @@ def _built_in(job: Job, schedule: optax.Schedule) -> optax.GradientTransformatio
             "selective_updates needs a moment for each element, and adafactor has none. Use adamw "
             "or lion."
         )
+    of_embeddings = embedding_rates(job)
     return optimizers.decoupled_step(
         _direction(job),
         schedule,
         weight_decay=config.weight_decay,
-        rates=_loraplus_rates(job),
+        rates=_rates(job),
         selective_updates=config.selective_updates,
         record=config.record_update_metrics,
         stacked=job.spec.stacked,
+        decayed={name: name not in of_embeddings for name in job.spec.stacked},
     )
 
 
@@ -122,7 +124,7 @@ def _users_own(job: Job, schedule: optax.Schedule) -> optax.GradientTransformati
             f"optimizer is {given!r}: expected a name, an optax transform, or a function that "
             "returns one."
         )
-    if rates := _loraplus_rates(job):
+    if rates := _rates(job):
         transform = optax.chain(transform, optimizers.scale_each(rates))
     if config.selective_updates:
         transform = optimizers.selective(transform)
@@ -131,12 +133,30 @@ def _users_own(job: Job, schedule: optax.Schedule) -> optax.GradientTransformati
     return transform
 
 
-def _loraplus_rates(job: Job) -> dict[str, float] | None:
-    """Returns each tensor's factor on the learning rate. As in PEFT, vectors go with the Bs."""
+def _rates(job: Job) -> dict[str, float] | None:
+    """Returns each tensor's factor on the learning rate, or None if no key sets any."""
+    rates = _loraplus_rates(job) | embedding_rates(job)
+    return dict.fromkeys(job.spec.stacked, 1.0) | rates if rates else None
+
+
+def embedding_rates(job: Job) -> dict[str, float]:
+    """Returns the factor of each tensor to which `embedding_lr` or its scale applies."""
+    config = job.config
+    factor = config.embedding_lr_scale
+    if config.embedding_lr:
+        factor = config.embedding_lr / config.learning_rate
+    if factor is None:
+        return {}
+    paths = {name: owner(name, job.spec.parameters).parameter.path for name in job.spec.stacked}
+    return {name: factor for name, path in paths.items() if path in (EMBEDDINGS, HEAD)}
+
+
+def _loraplus_rates(job: Job) -> dict[str, float]:
+    """Returns each tensor's factor under LoRA+. As in PEFT, vectors go with the Bs."""
     config = job.config
     ratio = config.loraplus_lr_ratio
     if ratio is None:
-        return None
+        return {}
 
     def rate(name: str) -> float:
         parameter, field = owner(name, job.spec.parameters)

@@ -15,6 +15,7 @@ from easydel_like.runtime.chips import chip_of
 from easydel_like.runtime.interruption import Stop
 from easydel_like.step.description import kernels_in_use
 from easydel_like.step.job import Job
+from easydel_like.step.optimizer import embedding_rates
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training.decisions import Progress
 from easydel_like.training.setup import Setup
@@ -121,6 +122,9 @@ def _warn_of_waste(step: TrainStep) -> None:
         note_no_effect(["fsdp_offload_params (optimiser state is offloaded on a TPU only)"])
     if config.neftune_noise_alpha and not job.has_dropout:
         note_no_effect(["neftune_noise_alpha (to use it, set disable_dropout: false)"])
+    for key in ("embedding_lr", "embedding_lr_scale"):
+        if getattr(config, key) and not embedding_rates(job):
+            note_no_effect([f"{key} (neither the embeddings nor the head is trained)"])
     chip = chip_of(job.mesh)
     if config.activation_offloading and chip is None:
         note_no_effect(["activation_offloading (activations are offloaded on a TPU only)"])

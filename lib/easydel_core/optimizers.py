@@ -320,6 +320,7 @@ def decoupled_step(
     selective_updates: bool = False,
     record: bool = False,
     stacked: PyTree | None = None,
+    decayed: PyTree | None = None,
 ) -> Transform:
     """Makes an optimiser with decoupled weight decay: `-rate * (direction + weight_decay * p)`.
 
@@ -331,6 +332,7 @@ def decoupled_step(
       selective_updates: Whether an element whose gradient is 0 is left alone, as in `selective`.
       record: Whether to `record_steps`. As in OLMo, a step includes the rate but not the decay.
       stacked: A tree of bools that marks the leaves whose first axis numbers layers.
+      decayed: A tree of bools, in which false spares a matrix the decay.
 
     Returns:
       An optimiser whose `update` needs the parameters.
@@ -350,11 +352,12 @@ def decoupled_step(
         own_rates = optax.identity() if rates is None else scale_each(rates)
         return optax.chain(inner, optax.scale_by_learning_rate(schedule), own_rates)
 
-    def decay_of(x: Array, is_stacked: bool) -> Array:
-        return x * (weight_decay if _is_matrix(x, is_stacked) else 0)
+    def decay_of(x: Array, is_stacked: bool, is_decayed: bool = True) -> Array:
+        return x * (weight_decay if is_decayed and _is_matrix(x, is_stacked) else 0)
 
     def decays_of(grads: PyTree, params: PyTree) -> PyTree:
-        return jax.tree.map(decay_of, params, _stacked_flags(stacked, params))
+        flags = [_stacked_flags(stacked, params), *([] if decayed is None else [decayed])]
+        return jax.tree.map(decay_of, params, *flags)
 
     step = at_rate(direction)
     if record:
