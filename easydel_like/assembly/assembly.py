@@ -13,6 +13,7 @@ from easydel_like.assembly.resolving import resolve, with_tokens
 from easydel_like.assembly.source import ModelSource
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.assembly.tokenizer import tokenizer_for, tokenizer_source
+from easydel_like.assembly.untrained_tokens import with_tokens_at_mean
 from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
@@ -39,12 +40,18 @@ class Assembly:
     trained_on: TrainedOn | None = None  # the base of the adapter or checkpoint that it comes from
     has_given_tokenizer: bool = False
     stored_files: Mapping[str, bytes] | None = None  # a checkpoint's copy of `files`
+    # The ids that start at the mean of the other tokens' vectors, by the table's path.
+    reset_tokens: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
 
     def load(self, *, trained: Tensors | None = None, with_frozen: bool = True) -> Weights:
         """Reads the weights, as `weights.load` does, and checks that the base is the right one."""
         loaded = weights.load(self.spec, self.source, trained=trained, with_frozen=with_frozen)
         if self.trained_on:
             self.trained_on.check(loaded.base_checksums, self.config.base_model)
+        if self.reset_tokens and trained is None:
+            base = self.source.base_weights(self.spec)
+            reset = with_tokens_at_mean(loaded.trained, self.reset_tokens, self.spec, base)
+            return dataclasses.replace(loaded, trained=reset)
         return loaded
 
     def with_trainable_tokens(self, indices: list[int] | dict[str, list[int]]) -> Self:

@@ -5,7 +5,7 @@ copies of each other. No adapter on the layers can then make one of them likelie
 If that token ends a turn, the model never stops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax
@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from easydel_core.lora import Tensors
+from easydel_like.assembly.spec import ModelSpec
 from easydel_like.hub.weights import WeightSource
 from easydel_like.models.parameters import HEAD
 from easydel_like.runtime.hosts import to_host
@@ -32,6 +34,38 @@ def untrained_tokens(
     table = base.piece(path, None, mesh)
     is_untrained = to_host(_is_untrained(table, np.array(candidates), is_head=path == HEAD))
     return [token for token, untrained in zip(candidates, is_untrained, strict=True) if untrained]
+
+
+def with_tokens_at_mean(
+    trained: Tensors, tokens: Mapping[str, Sequence[int]], spec: ModelSpec, base: WeightSource
+) -> Tensors:
+    """Returns the trained tensors with some tokens' vectors at the mean of their table's others.
+
+    `tokens` has the ids by the table's path. The table is trained whole, or at least in those rows.
+    """
+    result = dict(trained)
+    for path, ids in tokens.items():
+        axis = int(path == HEAD)
+        is_reset = np.isin(np.arange(spec.arch.vocab_size), ids)
+        mean = _mean_of_others(base.piece(path, None, spec.mesh), is_reset, axis)
+        name = path
+        if spec.adaptation and path in spec.adaptation.tokens:
+            name = f"{path}/rows"
+            is_reset = np.isin(spec.adaptation.tokens[path], ids)
+            axis = 0
+        reset = jax.jit(_reset, static_argnums=3, out_shardings=trained[name].sharding)
+        result[name] = reset(trained[name], mean, is_reset, axis)
+    return result
+
+
+@partial(jax.jit, static_argnums=2)
+def _mean_of_others(table: jax.Array, is_left_out: jax.Array, axis: int) -> jax.Array:
+    return table.astype(jnp.float32).mean(axis, where=~jnp.expand_dims(is_left_out, 1 - axis))
+
+
+def _reset(table: jax.Array, vector: jax.Array, is_reset: jax.Array, axis: int) -> jax.Array:
+    vector = jnp.expand_dims(vector, axis).astype(table.dtype)
+    return jnp.where(jnp.expand_dims(is_reset, 1 - axis), vector, table)
 
 
 @partial(jax.jit, static_argnames="is_head")

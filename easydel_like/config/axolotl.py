@@ -251,6 +251,7 @@ def _overruled(keys: Keys) -> list[str]:
         overrule(LORA_KEYS, "there is no adapter")
     if "lora_model_dir" in keys:
         overrule([*LORA_KEYS, "unfrozen_parameters"], "lora_model_dir sets it")
+        overrule(["fix_untrained_tokens"], "the run goes on from the adapter's tokens")
     if "max_steps" in keys:
         overrule(["num_epochs"], "max_steps is set")
     if optimizer != "adamw":
@@ -352,6 +353,10 @@ def _convert_list(key: str, value: object) -> object:
     return _as_list(value)
 
 
+def _convert_ids(key: str, value: object) -> object:
+    return [value] if type(value) is int else value
+
+
 def _convert_spelling(spellings: Mapping[Any, object], key: str, value: object) -> object:
     return spellings.get(value, value) if isinstance(value, str | bool) else value
 
@@ -364,6 +369,7 @@ CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "sharding_array": _convert_axes,
     "sample_prompts": _convert_list,
     "unfrozen_parameters": _convert_list,
+    "fix_untrained_tokens": _convert_ids,
     "dpo_loss_type": _convert_list,
     "dpo_loss_weights": _convert_list,
     "attn_mechanism": partial(_convert_spelling, known.ATTENTION_MECHANISMS),

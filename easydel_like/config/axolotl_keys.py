@@ -105,7 +105,7 @@ UNSUPPORTED = dict.fromkeys(
     dataset_exact_deduplication dataset_shard_num dataset_shard_idx auto_find_batch_size
     lr_groups lr_quadratic_warmup lr_div_factor
     cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides
-    default_system_message fix_untrained_tokens do_bench_eval do_causal_lm_eval
+    default_system_message do_bench_eval do_causal_lm_eval
     eval_causal_lm_metrics processor_type dataloader_drop_last
     peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
     use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps

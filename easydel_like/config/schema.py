@@ -61,6 +61,9 @@ class TokenizerKeys(Section):
     `additional_special_tokens`. New ones grow the embeddings."""
     tokens: list[str] = []
     """Plain tokens to add."""
+    fix_untrained_tokens: Fixed[bool | list[TokenId]] = False
+    """Start the added tokens that the data uses and the base never learnt at the mean of the other
+    tokens' vectors. A list of ids resets those too."""
     chat_template: str | None = None
     """A named template, or Jinja text. Unset, the tokenizer's own."""
     chat_template_jinja: str | None = None
