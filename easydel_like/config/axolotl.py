@@ -311,6 +311,8 @@ def _translate_entry(key: str, given: Keys, no_effect: list[str], refusals: Refu
     for name in known.ENTRY_NO_EFFECT:
         if entry.pop(name, None) is not None:
             no_effect.append(f"{name} in {key}")
+    if key == "test_datasets" and entry.pop("weight", None) is not None:
+        no_effect.append("weight in test_datasets (each example is measured once)")
     if "type" in entry:
         entry["type"] = _convert_block("type", entry["type"])
     if "chat_template" in entry:

@@ -21,6 +21,7 @@ UNSET_AT_ZERO = (
     "saves_per_epoch",
     "early_stopping_patience",
     "logging_steps",
+    "min_sample_len",
 )
 DEFAULT_SAVE_STEPS = 500  # as in transformers
 
@@ -102,7 +103,7 @@ UNSUPPORTED = dict.fromkeys(
     """
     relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
     lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
-    dataset_exact_deduplication dataset_shard_num dataset_shard_idx auto_find_batch_size
+    dataset_shard_num dataset_shard_idx auto_find_batch_size
     lr_groups lr_quadratic_warmup lr_div_factor
     cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides
     default_system_message do_bench_eval do_causal_lm_eval
@@ -111,7 +112,7 @@ UNSUPPORTED = dict.fromkeys(
     use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
     jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
     gptq_model_v1 quantization max_packed_sequence_len
-    sample_packing_sequentially min_sample_len eval_sequence_len pretrain_multipack_attn
+    sample_packing_sequentially eval_sequence_len pretrain_multipack_attn
     pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
     mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config
     optim_target_modules adam_beta3 adam_epsilon2 bench_dataset image_size reinit_weights

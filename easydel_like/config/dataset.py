@@ -96,6 +96,8 @@ class DatasetSpec(BaseModel):
     """A hub data set's branch, tag or commit."""
     streaming: bool = False
     """Read a hub data set as a stream, only as far as `max_steps` needs."""
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The entry's share of the training examples, relative to the other entries' weights."""
     ds_type: Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     """The files' format. Unset, their extension says."""
     encoding: str | None = None

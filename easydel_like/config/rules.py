@@ -38,6 +38,8 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
         if getattr(config, first) and getattr(config, second):
             yield f"{first} and {second} are both set. Keep one."
     yield from _batch_faults(config)
+    if len({spec.weight is None for spec in config.datasets}) > 1:
+        yield "Only some entries of datasets have a weight. Give each its share of the mix."
     if config.val_set_size >= 1 and config.val_set_size % 1:
         yield "val_set_size is a share below 1, or a whole number of examples."
     for key in ("label_smoothing_factor", "z_loss"):

@@ -76,11 +76,16 @@ class DataKeys(Section):
     """Data"""
 
     datasets: list[DatasetSpec] = []
-    """Training data; entries are concatenated."""
+    """Training data; entries are concatenated, or mixed by their `weight`."""
     test_datasets: list[DatasetSpec] = []
     """Evaluation data."""
     val_set_size: Fixed[NonNegative] = 0
     """A share (below 1) or a count of the training examples to hold out for evaluation."""
+    dataset_exact_deduplication: Fixed[bool] = False
+    """Keep only the first of the examples that have the same tokens and mask, and train on none
+    that `test_datasets` has."""
+    min_sample_len: Fixed[Count | None] = None
+    """Drop the examples that have fewer tokens."""
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
     sequence_len: Fixed[Annotated[int, Field(ge=2)]] = 512

@@ -11,6 +11,9 @@ NO_RESPONSE = "without response_template"
 EMPTY = "empty"
 SAME_ANSWERS = "with the same answer twice"
 LONG_PROMPT = "with a prompt that fills sequence_len"
+TOO_SHORT = "shorter than min_sample_len"
+DUPLICATE = "the same as an earlier one"
+IN_TEST_DATA = "also in test_datasets"
 
 
 @dataclass

@@ -222,6 +222,11 @@ class Examples:
             indices = self._selection[indices]
         return Examples(self._parts, indices)
 
+    @property
+    def part_numbers(self) -> np.ndarray:
+        """The number of each example's part."""
+        return self._selected([np.full(len(x.lengths), n) for n, x in enumerate(self._parts)])
+
     def used(self, candidates: Iterable[int]) -> set[int]:
         """Returns those of the ids that occur in the parts, outside the selection too."""
         used_ids = (part.summary["used_ids"] for part in self._parts)

@@ -26,6 +26,7 @@ from easydel_like.data.reading.sources import (
     open_source,
 )
 from easydel_like.data.reading.token_files import read_token_files
+from easydel_like.data.selection import filtered, mixed, rows_needed_of, shares_of
 from easydel_like.data.shapes import MEDIA_NOTE
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.terminal import printable, printable_errors
@@ -96,16 +97,21 @@ def prepare(
         raise UserError("There is no data. Add datasets: [{path: FILE}].")
     grouper = Grouper(group_of) if group_of else None
     preparer = _Preparer(config, tokenizer, vocab_size, grouper, is_multimodal=is_multimodal)
-    train, counts, terminator_ids = preparer.prepare(config.datasets, TRAINING_SPLITS, rows_needed)
+    train, counts, terminator_ids, entry_of_part = preparer.prepare(
+        config.datasets, TRAINING_SPLITS, rows_needed
+    )
     evaluation = None
     eval_counts = None
     if config.test_datasets:
         test = preparer.prepare(config.test_datasets, EVALUATION_SPLITS, rows_needed=None)
-        evaluation = test.examples
-        eval_counts = _with_totals(test.counts, test.examples)
-    elif config.val_set_size:
+        evaluation = filtered(test.examples, config, test.counts)
+        eval_counts = _with_totals(test.counts, evaluation)
+    train = filtered(train, config, counts, evaluation)
+    if config.val_set_size:
         train, evaluation = _hold_out(train, config)
         counts.held_out = len(evaluation)
+    if shares_of(config.datasets):  # after holding out, so that no repeat is on both sides
+        train = mixed(train, np.array(entry_of_part)[train.part_numbers], config)
     return PreparedData(
         train=train,
         eval=evaluation,
@@ -159,6 +165,7 @@ class _Split(NamedTuple):
     examples: Examples
     counts: Counts
     terminator_ids: set[int]
+    entry_of_part: list[int]
 
 
 class _Preparer:
@@ -193,15 +200,18 @@ class _Preparer:
         sources = [open_source(spec, splits) for spec in specs]
         parts = []
         reports = []
-        for spec, source in zip(specs, sources, strict=True):
-            own_parts, report = self._entry(spec, source, rows_needed)
+        entry_of_part = []
+        needed = rows_needed_of(specs, rows_needed)
+        for number, (spec, source) in enumerate(zip(specs, sources, strict=True)):
+            own_parts, report = self._entry(spec, source, needed[number])
+            entry_of_part += [number] * len(own_parts)
             self._announce(source.name, report)
             parts += own_parts
             reports.append(report)
         terminator_ids = {token for report in reports for token in report.terminator_ids}
         terminator_ids -= {token for report in reports for token in report.inner_ids}
         counts = Counts.total(report.counts for report in reports)
-        return _Split(Examples(parts), counts, terminator_ids)
+        return _Split(Examples(parts), counts, terminator_ids, entry_of_part)
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
         has_answers = reads_answers(spec, self._config.method)
@@ -270,7 +280,7 @@ class _Preparer:
             )
             return None
         settings = [
-            spec.model_dump(),
+            spec.model_dump(exclude={"weight"}),
             self._config.model_dump(include=TOKENISING_KEYS),
             self._config.method,
             self._vocab_size,
