@@ -60,6 +60,40 @@ def _with_system_in_user(*, user: str, answer: str, prompt: str) -> str:
     return "".join(parts)
 
 
+# ChatML with the tags of Hermes and Qwen, which servers' `hermes` parsers read. Without tools and
+# calls it writes what `chatml` does.
+CHATML_WITH_TOOLS = r"""
+{%- set has_system = messages and messages[0].role == 'system' %}
+{%- if tools %}
+    {{- '<|im_start|>system\n' + (messages[0].content + '\n\n' if has_system else '') }}
+    {{- 'These tools are at hand:\n<tools>' }}
+    {%- for tool in tools %}
+        {{- '\n' }}{{ tool | tojson }}
+    {%- endfor %}
+    {{- '\n</tools>\n\nTo call one, write:\n<tool_call>\n' }}
+    {{- '{"name": NAME, "arguments": OBJECT}\n</tool_call><|im_end|>\n' }}
+{%- endif %}
+{%- for message in (messages[1:] if tools and has_system else messages) %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.role == 'tool' %}
+        {{- '<tool_response>\n' + message.content + '\n</tool_response>' }}
+    {%- else %}
+        {{- message.content or '' }}
+    {%- endif %}
+    {%- for call in message.tool_calls or [] %}
+        {%- set function = call.function or call %}
+        {{- '\n' if message.content or not loop.first else '' }}
+        {{- '<tool_call>\n{"name": "' + function.name + '", "arguments": ' }}
+        {{- function.arguments if function.arguments is string else function.arguments | tojson }}
+        {{- '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' }}
+{%- endif %}
+""".strip()
+
 TEMPLATES = {
     "chatml": _with_headers(
         start="",
@@ -67,6 +101,7 @@ TEMPLATES = {
         content="message.content",
         end=r"'<|im_end|>\n'",
     ),
+    "chatml_tools": CHATML_WITH_TOOLS,
     "llama3": _with_headers(
         start=BOS,
         header=r"'<|start_header_id|>' + role + '<|end_header_id|>\n\n'",
