@@ -1,6 +1,7 @@
 from .api.exporting import export as export
 from .api.generation import generate as generate
 from .api.planning import plan as plan
+from .api.uploading import upload as upload
 from .compat.easydel import AutoEasyDelModelForCausalLM as AutoEasyDelModelForCausalLM
 from .compat.easydel import CausalLanguageModelTrainer as CausalLanguageModelTrainer
 from .compat.easydel import DPOTrainer as DPOTrainer

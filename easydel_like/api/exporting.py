@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from easydel_core.errors import UserError
+from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.console import log
 from easydel_like.io.paths import as_path
 from easydel_like.outputs import exporting, storage
@@ -36,7 +37,8 @@ def export(
       merge: Whether to merge the adapter into its base, and write the whole model.
       overwrite_output_dir: Whether to replace an earlier export in `out`.
       allow_other_base: Whether to merge into other weights than the adapter was trained on.
-      **keys: Keys of the run configuration, such as `export_dtype` and `base_model`.
+      **keys: Keys of the run configuration, such as `export_dtype`, `base_model` and
+        `hub_model_id`.
 
     Example:
       >>> easydel_like.export("model-out/checkpoint-400", "my-model", merge=True)
@@ -57,6 +59,7 @@ def export(
         )
         assembly = dataclasses.replace(assembly, trained_on=trained_on)
 
+    check_upload(assembly.config, folder)
     files = hosts.together(lambda: assembly.files)
     with exporting_to(folder, assembly.config, files, None, overwrite=overwrite_output_dir):
         storage.probe(folder)
@@ -65,3 +68,4 @@ def export(
             assembly, weights, folder, merge=merge, step=opened.step, objective=opened.objective
         )
     log.info("Saved the %s to %s.", "adapter" if is_adapter else "model", folder)
+    upload_result(assembly.config, folder)

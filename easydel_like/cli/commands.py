@@ -269,6 +269,20 @@ def check(
 
 
 @app.command()
+def upload(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A run's folder, or an export.")],
+    hub_model_id: Annotated[
+        str, typer.Argument(metavar="HUB_MODEL_ID", help="The repository, as OWNER/NAME.")
+    ],
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public, or allow one that is.")
+    ] = False,
+) -> None:
+    """Upload an export to the Hugging Face hub, without its checkpoints or metrics."""
+    print(easydel_like.upload(folder, hub_model_id, private=not public))
+
+
+@app.command()
 def report(
     output_dirs: Annotated[
         list[str], typer.Argument(metavar="OUTPUT_DIR...", help="The folders of the runs.")

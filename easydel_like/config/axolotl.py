@@ -39,6 +39,8 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _translate_optimizer(result, no_effect, refusals)
     _translate_schedule(result, refusals)
     _translate_objective(result, no_effect, refusals)
+    if result.pop("hub_strategy", "end") != "end":
+        no_effect.append("hub_strategy (only the final export is uploaded)")
     _drop_plugins(result, no_effect, refusals)
     _drop_foreign_keys(result, no_effect, refusals)
     for key in ("datasets", "test_datasets"):
@@ -268,6 +270,8 @@ def _overruled(keys: Keys) -> list[str]:
         overrule(["min_lr_ratio"], "the rate is constant")
     if "loraplus_lr_ratio" not in keys:
         overrule(["loraplus_lr_embedding"], "loraplus_lr_ratio is unset")
+    if keys.get("push_to_hub") is False:
+        overrule(["hub_model_id"], "push_to_hub is off")
     if not keys.get("use_scan_mlp"):
         overrule(["scan_mlp_chunk_size"], "use_scan_mlp is off")
     return found

@@ -49,7 +49,7 @@ FAMILY_TEMPLATES = (
 # Keys that turn into other keys.
 DERIVED = frozenset(
     {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
-    | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning"}
+    | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning", "hub_strategy"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -129,10 +129,7 @@ UNSUPPORTED = dict.fromkeys(
         "Set teacher_model, which distils from the teacher's whole distribution.",
     ),
     **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
-    **dict.fromkeys(
-        ("hub_model_id", "hub_strategy", "push_dataset_to_hub"),
-        "Upload output_dir with `hf upload`.",
-    ),
+    "push_dataset_to_hub": "To reuse the tokens, set dataset_prepared_path.",
     **dict.fromkeys(
         (
             "sequence_parallel_degree",

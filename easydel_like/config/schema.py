@@ -366,6 +366,13 @@ class OutputKeys(Section):
     """Go on from the newest sound checkpoint in `output_dir`, if there is one."""
     training_time: Positive | None = None
     """Save and stop after this long: seconds, or text such as `23h`."""
+    hub_model_id: str | None = None
+    """The repository on the Hugging Face hub to upload the export to, as OWNER/NAME or NAME."""
+    push_to_hub: bool | None = None
+    """Upload the export. Unset, true if `hub_model_id` is set. Without that key, the repository has
+    the name of `output_dir`."""
+    hub_private_repo: bool = True
+    """Make a new repository private, and refuse to upload to a public one."""
     use_tensorboard: bool = False
     """Log to TensorBoard, under `output_dir/runs`."""
     use_wandb: bool | None = None

@@ -120,12 +120,12 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
             f"{unavailable}: it is gated. Accept its licence on the hub, and run `hf auth login`."
         ) from None
     except errors.HFValidationError as error:
-        raise UserError(f"{unavailable}: {_first_line(error)}. Check the name.") from None
+        raise UserError(f"{unavailable}: {first_line(error)}. Check the name.") from None
     except (errors.HTTPError, OSError) as error:  # the first is the HTTP client's own
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if getattr(cause, "errno", None) and not isinstance(cause, ConnectionError | TimeoutError):
             raise  # of the cache's disk
-        detail = _first_line(cause or error)
+        detail = first_line(cause or error)
         status = _status(cause)
         if (
             status
@@ -144,5 +144,5 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
         ) from None
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -11,6 +11,7 @@ import jax
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
+from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.config import RunConfig
@@ -164,6 +165,7 @@ class Trainer:
         path = as_path(config.output_dir)
         for destination in (path, path / storage.MERGED):
             hosts.together(refuse_base_folder, config, destination)
+        check_upload(config, path)
 
         with storage.held(path, self._identity), advising(self.job):
             folder = self._open_folder(config)
@@ -176,6 +178,8 @@ class Trainer:
                 self._drop_weights()
                 self._has_lost_weights = True
                 raise
+            if not (stop.leaves_unfinished and folder.keeps_checkpoints):
+                upload_result(config, path)
         checkpoint = self._progress.checkpoint
         return TrainResult(
             output_dir=str(path),
