@@ -272,6 +272,8 @@ def _overruled(keys: Keys) -> list[str]:
         overrule(["loraplus_lr_embedding"], "loraplus_lr_ratio is unset")
     if keys.get("push_to_hub") is False:
         overrule(["hub_model_id"], "push_to_hub is off")
+    if "profiler_steps" not in keys:
+        overrule(["profiler_steps_start"], "profiler_steps is unset")
     if not keys.get("use_scan_mlp"):
         overrule(["scan_mlp_chunk_size"], "use_scan_mlp is off")
     return found

@@ -22,6 +22,7 @@ UNSET_AT_ZERO = (
     "early_stopping_patience",
     "logging_steps",
     "min_sample_len",
+    "profiler_steps",
 )
 DEFAULT_SAVE_STEPS = 500  # as in transformers
 
@@ -109,7 +110,7 @@ UNSUPPORTED = dict.fromkeys(
     default_system_message do_bench_eval do_causal_lm_eval
     eval_causal_lm_metrics processor_type dataloader_drop_last
     peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
-    use_comet comet_project_name profiler_steps relora relora_prune_ratio relora_anneal_steps
+    use_comet comet_project_name relora relora_prune_ratio relora_anneal_steps
     jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
     gptq_model_v1 quantization max_packed_sequence_len
     sample_packing_sequentially eval_sequence_len pretrain_multipack_attn

@@ -373,6 +373,10 @@ class OutputKeys(Section):
     the name of `output_dir`."""
     hub_private_repo: bool = True
     """Make a new repository private, and refuse to upload to a public one."""
+    profiler_steps: Count | None = None
+    """Write a JAX trace of so many updates to `output_dir/profile`."""
+    profiler_steps_start: Annotated[int, Field(ge=0)] = 0
+    """The updates to make before the trace starts."""
     use_tensorboard: bool = False
     """Log to TensorBoard, under `output_dir/runs`."""
     use_wandb: bool | None = None

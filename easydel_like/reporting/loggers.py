@@ -12,6 +12,7 @@ from easydel_like.console import log
 from easydel_like.io.paths import is_remote
 from easydel_like.reporting.callback import Callback, Record, Run
 from easydel_like.reporting.metric_names import EVALUATION, is_per_tensor
+from easydel_like.reporting.profiler import Profiler
 
 SECONDS_BETWEEN_FLUSHES = 20
 WANDB_PATIENCE_SECONDS = 60
@@ -20,7 +21,7 @@ WANDB_KEYS = ("wandb_project", "wandb_entity", "wandb_name", "wandb_mode")
 
 def configured_loggers(config: RunConfig) -> list[Callback]:
     """Returns the loggers that a configuration asks for. Refuses one that is not installed."""
-    loggers: list[Callback] = []
+    loggers: list[Callback] = [Profiler()] if config.profiler_steps else []
     if config.use_tensorboard:
         _require("tensorboardX", extra="tensorboard")
         loggers.append(TensorBoardLogger())
