@@ -55,10 +55,8 @@ def report(
             f"{path} is not a report, or has been edited since it was made, so it is not replaced. "
             "Move it, or choose another output."
         )
-    chosen, defaults = tables.config_rows(runs)
-    page = _render(
-        "page.jinja", runs, header=tables.header_rows(runs), chosen=chosen, defaults=defaults
-    )
+    config = tables.config_rows(runs)._asdict()
+    page = _render("page.jinja", runs, header=tables.header_rows(runs), **config)
     path.parent.mkdir(parents=True, exist_ok=True)
     content = page.encode(errors="replace")  # JSON may hold half of a surrogate pair
     write_atomically(path, _sealed(content))  # half of a page would not pass for ours next time

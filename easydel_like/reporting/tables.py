@@ -33,8 +33,9 @@ class Row(NamedTuple):
 
 
 class ConfigRows(NamedTuple):
-    """The configuration's keys. Those that differ between runs come first."""
+    """The configuration's keys, each in one of three tables."""
 
+    differences: list[Row]
     chosen: list[Row]
     defaults: list[Row]
 
@@ -62,16 +63,20 @@ def header_rows(runs: Sequence[RunSummary]) -> list[Row]:
 
 
 def config_rows(runs: Sequence[RunSummary]) -> ConfigRows:
-    """Returns the keys that some run set, and those that all left at their defaults."""
+    """Returns the keys that differ, the others that are set, and those left at their defaults."""
     defaults = RunConfig.model_validate({"base_model": ""}).model_dump(mode="json")
-    configs = [
-        {key: _without_default_fields(value) for key, value in run.config.items()} for run in runs
-    ]
+    # A key that only a later release has is at its default in an earlier release's run.
+    known = {key: defaults[key] for run in runs for key in run.config if key in defaults}
+    whole = [known | run.config if run.config else {} for run in runs]
+    configs = [{key: _without_default_fields(x) for key, x in config.items()} for config in whole]
     chosen = {
         key for config in configs for key, value in config.items() if value != defaults.get(key)
     }
-    rows = sorted(_rows(configs), key=lambda row: (not row.differs, row.name))
+    every = sorted(_rows(configs))
+    differences = [row for row in every if row.differs and row.name != "output_dir"]
+    rows = [row for row in every if row not in differences]
     return ConfigRows(
+        differences,
         chosen=[row for row in rows if row.name in chosen],
         defaults=[row for row in rows if row.name not in chosen],
     )
