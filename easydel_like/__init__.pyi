@@ -1,6 +1,8 @@
 from .api.exporting import export as export
 from .api.generation import generate as generate
 from .api.planning import plan as plan
+from .api.scoring import LoadedModel as LoadedModel
+from .api.scoring import load_model as load_model
 from .api.uploading import upload as upload
 from .compat.easydel import AutoEasyDelModelForCausalLM as AutoEasyDelModelForCausalLM
 from .compat.easydel import CausalLanguageModelTrainer as CausalLanguageModelTrainer

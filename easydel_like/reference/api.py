@@ -53,7 +53,7 @@ TOPICS = (
         "Plan, generate and export",
         "",
         ("easydel_like.api", "easydel_like.planning", "easydel_like.runtime"),
-        ("plan", "Plan", "Plans", "generate", "export"),
+        ("plan", "Plan", "Plans", "generate", "load_model", "LoadedModel", "export", "upload"),
     ),
     Topic("Watch a run", "", ("easydel_like.reporting",), ("report",)),
     Topic(

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
+from easydel_like.api.scoring import Ids, LoadedModel
 from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.checking.kernels import require_sound_kernels
@@ -42,7 +44,7 @@ from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.sampling.decoding import Sampling
-from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, continue_ids
+from easydel_like.sampling.text import Prompt, PromptFormat, Prompts, Request, Tools, continue_ids
 from easydel_like.step.feed import Feed
 from easydel_like.step.job import Job, check_objective
 from easydel_like.step.other_models import OtherModels
@@ -70,6 +72,7 @@ class Trainer:
       tokenizer: A transformers tokenizer, in place of `base_model`'s.
       callbacks: `Callback` objects that watch the run.
       objective: What to minimise. By default the configuration chooses a built-in objective.
+      **keys: Keys that add to or replace those of `config`.
 
     Attributes:
       callbacks: A list, which may be added to before `train`.
@@ -83,15 +86,16 @@ class Trainer:
 
     def __init__(
         self,
-        config: ConfigSource,
+        config: ConfigSource | None = None,
         *,
         model: LanguageModel | None = None,
         params: Tree = None,
         tokenizer: Tokenizer | None = None,
         callbacks: Iterable[Callback] = (),
         objective: TrainingObjective | None = None,
+        **keys: Any,
     ) -> None:
-        config = read_config(config, {}, needs_base=model is None or params is None)
+        config = read_config(config, keys, needs_base=model is None or params is None)
         self.callbacks = checked_callbacks(callbacks)
         if objective is not None:
             check_objective(objective)
@@ -118,6 +122,11 @@ class Trainer:
     def job(self) -> Job:
         """What is computed: `job.model`, `job.mesh` and `job.objective`."""
         return self._setup.job
+
+    @property
+    def model(self) -> LanguageModel:
+        """The model, without weights. Call it as `model(ids, params=trainer.params).logits`."""
+        return self.job.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -229,6 +238,19 @@ class Trainer:
         sampling = Sampling(max_new_tokens, temperature, top_k, top_p)
         request = Request.of(assets, prompts, form, sampling, seed)
         return request.answer(self.job.spec, self.params, assets)
+
+    def logits(self, prompt: Prompt | Ids, *, chat: bool | None = None) -> np.ndarray:
+        """Is `LoadedModel.logits`, with the current weights."""
+        return self._as_loaded().logits(prompt, chat=chat)
+
+    def log_probs(
+        self, prompt: Prompt | Ids, completion: str | Ids, *, chat: bool | None = None
+    ) -> np.ndarray:
+        """Is `LoadedModel.log_probs`, with the current weights."""
+        return self._as_loaded().log_probs(prompt, completion, chat=chat)
+
+    def _as_loaded(self) -> LoadedModel:
+        return LoadedModel(self.model, self.params, self._setup.assembly.assets)
 
     def save(self, folder: str | os.PathLike[str] | None = None, *, merge: bool = False) -> None:
         """Exports the current weights: the adapter, or the whole model if there is none.
