@@ -164,14 +164,22 @@ def plan(
 
 
 @command_with_overrides
-def evaluate(context: typer.Context, config: Config, as_json: Json = False) -> None:
+def evaluate(
+    context: typer.Context,
+    config: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG", help="A YAML file, or the folder of an adapter or a model."
+        ),
+    ],
+    as_json: Json = False,
+) -> None:
     """Measure loss, perplexity, accuracy and multiple-choice tasks.
 
-    It measures base_model. To measure a result, add --lora-model-dir OUTPUT_DIR for an adapter,
-    or --base-model OUTPUT_DIR for a whole model.
+    A run's folder is measured on that run's data, or on --test-datasets FILE. A YAML file measures
+    its base_model, with the adapter in --lora-model-dir if you give one.
     """
-    settings = _config(config, context)
-    record = easydel_like.evaluate(settings)
+    record = easydel_like.evaluate(config, **_overrides(context))
     if as_json:
         _print(json.dumps(record))
     else:

@@ -13,6 +13,7 @@ from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.paths import as_path
 from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.outputs.result_keys import with_result_keys
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
@@ -64,7 +65,8 @@ def evaluate(
     It uses the held-out data and the tasks or, if there are none, `datasets`.
 
     Args:
-      config: A YAML file's path, or a dict of its keys.
+      config: A YAML file's path, a dict of its keys, or the folder of an adapter or a model. A
+        run's folder brings that run's data and settings, unless `keys` give others.
       objective: What to measure. By default the configuration chooses a built-in objective.
       **keys: Keys that add to or replace those of `config`.
 
@@ -72,9 +74,9 @@ def evaluate(
       The metrics, under names that start with `eval_`.
 
     Example:
-      >>> easydel_like.evaluate("job.yaml", lora_model_dir="model-out")["eval_loss"]
+      >>> easydel_like.evaluate("model-out", test_datasets="test.jsonl")["eval_loss"]
     """
-    settings = load_config(config, **keys)
+    settings = load_config(with_result_keys(config, keys), **keys)
     if not (settings.test_datasets or settings.val_set_size or settings.eval_tasks):
         log.info(
             "There is no test_datasets, val_set_size or eval_tasks, so the figures are of "
