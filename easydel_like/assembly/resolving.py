@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from easydel_core.errors import UserError
-from easydel_core.mesh import make_mesh
+from easydel_core.mesh import make_mesh, round_up
 from easydel_like.assembly.expert_traffic import expert_traffic
 from easydel_like.assembly.recipe import recipe_text, sparse_layers
 from easydel_like.assembly.spec import ModelSpec
@@ -87,8 +87,14 @@ def resolve(
         if config.adapter and "score" not in config.lora_modules_to_save:
             config = config.replace(lora_modules_to_save=[*config.lora_modules_to_save, "score"])
     config = config.replace(**keys_in_text_names(config, base))
-    if max(model_rows) > model.vocab_size:
-        model = model.replace(vocab_size=max(model_rows))
+    vocab_size = max(model_rows)
+    if config.resize_token_embeddings_to_32x and vocab_size % 32:
+        if config.adapter and (config.lora_model_dir or not grown_vocabulary):
+            note_no_effect(["resize_token_embeddings_to_32x (the adapter adds no tokens)"])
+        else:
+            vocab_size = round_up(vocab_size, 32)
+    if vocab_size > model.vocab_size:
+        model = model.replace(vocab_size=vocab_size)
 
     adaptation = None
     unfrozen = None
@@ -99,7 +105,9 @@ def resolve(
     elif config.unfrozen_parameters:
         model, unfrozen = unfreeze(config.unfrozen_parameters, model)
         if grown_vocabulary and EMBEDDINGS not in unfrozen:
-            log.warning("The run adds tokens, but unfrozen_parameters leaves the embeddings frozen.")
+            log.warning(
+                "The run adds tokens, but unfrozen_parameters leaves the embeddings frozen."
+            )
 
     sparse = sparse_layers(recipe, parameters_of(model)) if recipe else {}
     spec = ModelSpec(

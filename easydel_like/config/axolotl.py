@@ -8,12 +8,12 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.config import axolotl_keys as known
+from easydel_like.config.axolotl_plugins import Keys, translate_parallelism, translate_plugins
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
 from easydel_like.config.schema import AdapterKeys, RunConfig
 from easydel_like.console import log
 
-Keys = dict[str, Any]  # values as the user gave them, not yet checked
 SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
 SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 # The keys that an adapter's own configuration would set.
@@ -41,11 +41,14 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _translate_objective(result, no_effect, refusals)
     if result.pop("hub_strategy", "end") != "end":
         no_effect.append("hub_strategy (only the final export is uploaded)")
-    _drop_plugins(result, no_effect, refusals)
+    _translate_precision(result, overrides, no_effect)
+    translate_plugins(result, no_effect, refusals)
+    translate_parallelism(result, no_effect, refusals)
     _drop_foreign_keys(result, no_effect, refusals)
     for key in ("datasets", "test_datasets"):
         if key in result:
             result[key] = _dataset_entries(key, result[key], no_effect, refusals)
+    _translate_streaming(result)
     for key, convert in CONVERSIONS.items():
         if key in result:
             with refusals.collecting():
@@ -192,14 +195,34 @@ def _translate_schedule(keys: Keys, refusals: Refusals) -> None:
     if isinstance(name, str):
         keys["lr_scheduler"] = known.SCHEDULERS.get(name, name)
     for key, value in _pop_block(keys, "lr_scheduler_kwargs", refusals).items():
-        if key in known.SCHEDULER_ARGUMENTS:
+        if key in ("eta_min", "min_lr"):
+            keys.setdefault("eta_min", value)
+        elif key in known.SCHEDULER_ARGUMENTS:
             keys[known.SCHEDULER_ARGUMENTS[key]] = value
         else:
-            valid = ", ".join(known.SCHEDULER_ARGUMENTS)
+            valid = ", ".join([*known.SCHEDULER_ARGUMENTS, "eta_min", "min_lr"])
             refusals.add(f"lr_scheduler_kwargs.{key} is not supported. Use {valid}.")
+    if "eta_min" in keys:
+        _translate_final_rate(keys, refusals)
     warmup = keys.get("warmup_steps")
     if isinstance(warmup, float) and 0 < warmup < 1 and "warmup_ratio" not in keys:
         keys["warmup_ratio"] = keys.pop("warmup_steps")
+
+
+def _translate_final_rate(keys: Keys, refusals: Refusals) -> None:
+    """Turns `eta_min`, which is a rate, into a share of the peak."""
+    given = keys.pop("eta_min")
+    try:
+        peak = float(keys.get("learning_rate", RunConfig.model_fields["learning_rate"].default))
+        ratio = float(given) / peak
+    except (TypeError, ValueError, ZeroDivisionError):
+        ratio = -1
+    if "min_lr_ratio" in keys:
+        refusals.add("eta_min and min_lr_ratio both set the final rate. Keep one.")
+    elif not 0 <= ratio <= 1:
+        refusals.add(f"eta_min is {given!r}: expected a rate from 0 to learning_rate.")
+    else:
+        keys["min_lr_ratio"] = ratio
 
 
 def _translate_objective(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
@@ -221,18 +244,34 @@ def _translate_objective(keys: Keys, no_effect: list[str], refusals: Refusals) -
         refusals.add("num_labels must be 1: a reward model gives a text one score.")
 
 
-def _drop_plugins(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
-    for plugin in _as_list(keys.pop("plugins", [])):
-        if str(plugin).endswith(known.KERNEL_PLUGINS):
-            no_effect.append(f"{plugin} (the loss is always fused, and XLA fuses the rest)")
-        else:
-            refusals.add(f"The plugin {plugin} is not supported. Remove it.")
+def _translate_precision(keys: Keys, overrides: Mapping[str, Any], no_effect: list[str]) -> None:
+    if keys.pop("float32", False):
+        keys.setdefault("bf16", False)
+        if keys["bf16"] is not False:
+            no_effect.append("float32 (bf16 is set)")
+    if not keys.pop("fp16", False):
+        return
+    if "bf16" in overrides and "fp16" not in overrides:
+        no_effect.append("fp16 (bf16 is set)")
+    else:
+        keys["bf16"] = True
+        log.info("fp16 runs as bf16, which TPUs compute in and which needs no loss scaling.")
+
+
+def _translate_streaming(keys: Keys) -> None:
+    """Hands the run's `streaming` to each entry of `datasets` that does not set its own."""
+    if keys.pop("streaming", False):
+        keys["datasets"] = [
+            {"streaming": True} | entry if isinstance(entry, dict) else entry
+            for entry in keys.get("datasets", [])
+        ]
 
 
 def _drop_foreign_keys(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
     for key in list(keys):
         if key in known.NO_EFFECT:
-            no_effect.append(key)
+            reason = known.REASONS.get(key)
+            no_effect.append(f"{key} ({reason})" if reason else key)
             del keys[key]
         elif key in known.UNSUPPORTED:
             value = keys.pop(key)

@@ -8,6 +8,8 @@ RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "shuffle_merged_datasets": "shuffle",
     "bfloat16": "bf16",
+    "float16": "fp16",
+    "sequence_parallel_degree": "context_parallel_size",
     "tiled_mlp": "use_scan_mlp",
     "dpo_beta": "rl_beta",
     "noisy_embedding_alpha": "neftune_noise_alpha",
@@ -47,10 +49,19 @@ FAMILY_TEMPLATES = (
     "mistral_v3_tekken",
 )
 
+PARALLEL_SIZES = (
+    "dp_replicate_size",
+    "dp_shard_size",
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "expert_parallel_size",
+)
+
 # Keys that turn into other keys.
 DERIVED = frozenset(
     {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
     | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning", "hub_strategy"}
+    | {*PARALLEL_SIZES, "llmcompressor", "eta_min", "streaming", "fp16", "float32"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -82,8 +93,25 @@ NO_EFFECT = frozenset(
     tokenizer_save_jinja_files use_kernels dataloader_persistent_workers
     streaming_multipack_buffer_size merge_lora_method dpo_padding_free dpo_use_logits_to_keep
     dpo_use_liger_kernel rl_adapter_ref_model
+    fused_attn_kernel gemma4_hybrid_attn_impl lora_embedding_kernel liger_rms_norm_gated
+    use_scattermoe use_sonicmoe expert_backend
+    experts_implementation moe_grouped_backend moe_dequant_chunk_size moe_bnb_fast
+    autotune_cache_path autotune_profiles quack_autotune sonicmoe_lora_split heads_k_stride
+    ring_attn_func tiled_mlp_use_original_mlp flex_attn_compile_kwargs expert_parallel_backend
+    expert_parallel_num_nvl_bytes expert_parallel_num_rdma_bytes expert_parallel_save_dispatch
+    expert_parallel_fallback_on_unsupported expert_parallel_dispatch_chunks
+    expert_parallel_token_capacity tokenizer_use_mistral_common quantize_moe_experts
+    mean_resizing_embeddings shuffle_before_merging_datasets
     """.split()  # noqa: SIM905
 )
+# Why some of them have none.
+REASONS = {
+    "tokenizer_use_mistral_common": "the checkpoint's own tokenizer and chat template are used",
+    "quantize_moe_experts": "load_in_4bit and load_in_8bit always cover the experts",
+    "expert_parallel_token_capacity": "no token is ever dropped",
+    "mean_resizing_embeddings": "new tokens always start at the mean",
+    "shuffle_before_merging_datasets": "shuffle decides the order",
+}
 
 # Keys of `fsdp_config`, without their `fsdp_` prefix.
 FSDP_SWITCHES = {
@@ -106,7 +134,7 @@ UNSUPPORTED = dict.fromkeys(
     lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
     dataset_shard_num dataset_shard_idx auto_find_batch_size
     lr_groups lr_quadratic_warmup lr_div_factor
-    cosine_constant_lr_ratio resize_token_embeddings_to_32x added_tokens_overrides
+    cosine_constant_lr_ratio added_tokens_overrides
     default_system_message do_bench_eval do_causal_lm_eval
     eval_causal_lm_metrics processor_type dataloader_drop_last
     peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
@@ -114,11 +142,11 @@ UNSUPPORTED = dict.fromkeys(
     jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
     gptq_model_v1 quantization max_packed_sequence_len
     sample_packing_sequentially eval_sequence_len pretrain_multipack_attn
-    pretrain_multipack_buffer_size shuffle_before_merging_datasets shrink_embeddings
-    mean_resizing_embeddings tokenizer_use_mistral_common model_quantization_config
+    pretrain_multipack_buffer_size shrink_embeddings
+    model_quantization_config
     optim_target_modules adam_beta3 adam_epsilon2 bench_dataset image_size reinit_weights
-    use_trackio hf_mlflow_log_artifacts mlflow_run_name heads_k_stride
-    ring_attn_func spectrum_top_fraction lm_eval_tasks llmcompressor
+    use_trackio hf_mlflow_log_artifacts mlflow_run_name
+    spectrum_top_fraction lm_eval_tasks
     """.split(),  # noqa: SIM905
     "",
 ) | {
@@ -129,25 +157,19 @@ UNSUPPORTED = dict.fromkeys(
         ("kd_trainer", "kd_alpha", "kd_ce_alpha", "kd_temperature", "kd_normalize_topk"),
         "Set teacher_model, which distils from the teacher's whole distribution.",
     ),
-    **dict.fromkeys(("fp16", "float16"), "TPUs compute in bfloat16: set bf16: true."),
     "push_dataset_to_hub": "To reuse the tokens, set dataset_prepared_path.",
-    **dict.fromkeys(
-        (
-            "sequence_parallel_degree",
-            "context_parallel_size",
-            "tensor_parallel_size",
-            "dp_shard_size",
-        ),
-        "Set sharding_array: [dp, fsdp, tp, sp].",
-    ),
-    "dp_replicate_size": "Set sharding_array: [dp, fsdp, tp, sp].",
-    "streaming": "Set it in the entry of datasets.",
-    "float32": "Set bf16: false.",
     "pretraining_dataset": "List it under datasets, with type: completion.",
     "rope_scaling": "Put it under overrides_of_model_config.",
 }
 
-KERNEL_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
+# Plugins, by their class.
+KERNEL_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin")
+HONOURED_PLUGINS = {  # with the key that each acts through
+    "ExpertParallelPlugin": "expert_parallel_size",
+    "LLMCompressorPlugin": "llmcompressor",
+}
+PLUGIN_REMEDIES: dict[str, str] = {}
+ANY_PLUGIN_REMEDY = "Remove it."
 
 OPTIMIZERS = {
     **dict.fromkeys(

@@ -61,6 +61,8 @@ class TokenizerKeys(Section):
     `additional_special_tokens`. New ones grow the embeddings."""
     tokens: list[str] = []
     """Plain tokens to add."""
+    resize_token_embeddings_to_32x: Fixed[bool] = False
+    """Grow the embeddings and the head to a multiple of 32 rows."""
     fix_untrained_tokens: Fixed[bool | list[TokenId]] = False
     """Start the added tokens that the data uses and the base never learnt at the mean of the other
     tokens' vectors. A list of ids resets those too."""
