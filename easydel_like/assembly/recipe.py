@@ -83,7 +83,8 @@ def _targets(name: str, arguments: object) -> list[str]:
     for key, value in arguments.items():
         if key in WHOLE_RUN and value not in WHOLE_RUN[key]:
             raise UserError(
-                f"The recipe's {key} is {value}, but zeros are kept for the whole run. Remove it."
+                f"The recipe's {key} is {value}, but zeros are kept for the whole run. Leave it "
+                "out, or make two runs and give only one of them the recipe."
             )
         if key != "targets" and key not in WHOLE_RUN:
             note_no_effect([f"the recipe's {key}"])

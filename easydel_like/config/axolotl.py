@@ -130,7 +130,7 @@ def _translate_batch_size(keys: Keys, refusals: Refusals) -> None:
     if not divides or (size and accumulation and size * accumulation != rows):
         refusals.add(
             f"batch_size is {rows!r}, but it is micro_batch_size × gradient_accumulation_steps. "
-            "Remove it."
+            "Set only those two, or global_batch_size for the rows of a whole update."
         )
     elif accumulation and not size:
         keys["micro_batch_size"] = rows // divisor
@@ -157,8 +157,7 @@ def _translate_fsdp(keys: Keys, no_effect: list[str], refusals: Refusals) -> Non
             no_effect.append(f"fsdp_config.{spelled}")
         else:
             refusals.add(
-                f"fsdp_config.{spelled} is not supported. "
-                "Remove it; sharding_array sets the sharding."
+                f"fsdp_config.{spelled} is not supported. Set the sharding with sharding_array."
             )
 
 
@@ -276,7 +275,7 @@ def _drop_foreign_keys(keys: Keys, no_effect: list[str], refusals: Refusals) -> 
         elif key in known.UNSUPPORTED:
             value = keys.pop(key)
             if value:
-                refusals.add(f"{key} is not supported. {known.UNSUPPORTED[key] or 'Remove it.'}")
+                refusals.add(f"{key} is not supported. {known.UNSUPPORTED[key]}")
 
 
 def _overruled(keys: Keys) -> list[str]:
@@ -352,7 +351,7 @@ def _translate_entry(key: str, given: Keys, no_effect: list[str], refusals: Refu
     entry = _without_empty(_renamed(given, known.ENTRY_RENAMED, refusals))
     for name, remedy in known.ENTRY_UNSUPPORTED.items():
         if entry.pop(name, None):
-            refusals.add(f"{name} in {key} is not supported. {remedy or 'Remove it.'}")
+            refusals.add(f"{name} in {key} is not supported. {remedy}")
     for name in known.ENTRY_NO_EFFECT:
         if entry.pop(name, None) is not None:
             no_effect.append(f"{name} in {key}")

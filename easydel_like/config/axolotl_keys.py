@@ -34,9 +34,10 @@ ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict")
 ENTRY_UNSUPPORTED = {
     **dict.fromkeys(("shards", "shards_idx"), "Take a part with split, such as 'train[:10%]'."),
     **dict.fromkeys(("field_human", "field_model"), "Name the speakers under roles."),
-    **dict.fromkeys(
-        ("message_field_training_detail", "split_thinking", "input_transform", "skip"), ""
-    ),
+    "message_field_training_detail": "To train on parts of a text, use type: input_output.",
+    "split_thinking": "Reasoning between the template's tags is found without it, so leave it out.",
+    "input_transform": "From Python, give the entry a formatting_func.",
+    "skip": "Leave the first rows out with split, such as 'train[1000:]'.",
 }
 # Axolotl's copies of templates that these families' tokenizers carry.
 FAMILY_TEMPLATES = (
@@ -127,38 +128,88 @@ FSDP_NO_EFFECT = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Refused when set to anything true, each with its remedy if it has one.
-UNSUPPORTED = dict.fromkeys(
-    """
-    relora_steps relora_warmup_steps relora_cpu_offload lisa_n_layers
-    lisa_step_interval gptq qat fp8 s2_attention peft loftq_config curriculum_sampling
-    dataset_shard_num dataset_shard_idx auto_find_batch_size
-    lr_groups lr_quadratic_warmup lr_div_factor
-    cosine_constant_lr_ratio added_tokens_overrides
-    default_system_message do_bench_eval do_causal_lm_eval
-    eval_causal_lm_metrics processor_type dataloader_drop_last
-    peft_layer_replication use_ray use_mlflow mlflow_tracking_uri mlflow_experiment_name
-    use_comet comet_project_name relora relora_prune_ratio relora_anneal_steps
-    jagged_restart_steps jagged_restart_warmup_steps lisa_layers_attribute gptq_groupsize
-    gptq_model_v1 quantization max_packed_sequence_len
-    sample_packing_sequentially eval_sequence_len pretrain_multipack_attn
-    pretrain_multipack_buffer_size shrink_embeddings
-    model_quantization_config
-    optim_target_modules adam_beta3 adam_epsilon2 bench_dataset image_size reinit_weights
-    use_trackio hf_mlflow_log_artifacts mlflow_run_name
-    spectrum_top_fraction lm_eval_tasks
-    """.split(),  # noqa: SIM905
-    "",
-) | {
-    **dict.fromkeys(("process_reward_model", "vllm", "dpo_use_weighting", "dpo_norm_loss"), ""),
-    "sync_ref_model": "The reference stays the run's first weights. Remove it.",
-    "rpo_alpha": "Set dpo_loss_type: [sigmoid, sft], with it as the second of dpo_loss_weights.",
-    **dict.fromkeys(
-        ("kd_trainer", "kd_alpha", "kd_ce_alpha", "kd_temperature", "kd_normalize_topk"),
-        "Set teacher_model, which distils from the teacher's whole distribution.",
+
+def _each(names: str, remedy: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), remedy)
+
+
+NO_OTHER_WAY = "Nothing here does the same, so remove it."
+BY_A_CALLBACK = "Set use_tensorboard or wandb_project, or log from an easydel_like.Callback."
+BY_A_TEACHER = "Set teacher_model, which distils from the teacher's whole distribution."
+BY_UNFREEZING = "To train only some layers or modules, list them in unfrozen_parameters."
+BY_THE_HARNESS = "Set eval_tasks, or run lm-evaluation-harness on the export."
+BY_A_SLICE = "Take a part of a data set with its split, such as 'train[:10%]'."
+# Refused when set to anything true, each with its remedy.
+UNSUPPORTED = {
+    **_each(
+        """relora relora_steps relora_warmup_steps relora_cpu_offload relora_prune_ratio
+        relora_anneal_steps jagged_restart_steps jagged_restart_warmup_steps""",
+        "To restart an adapter, set merge_lora: true and train a new one on the merged model.",
     ),
+    **_each(
+        "lisa_n_layers lisa_step_interval lisa_layers_attribute spectrum_top_fraction",
+        BY_UNFREEZING,
+    ),
+    **_each(
+        "gptq gptq_groupsize gptq_model_v1 peft loftq_config",
+        "For an adapter on a quantised base, set adapter: qlora with the unquantised model.",
+    ),
+    **_each(
+        "qat quantization",
+        "Train with adapter: qlora or in full precision, and quantise the export afterwards.",
+    ),
+    **_each("use_mlflow mlflow_tracking_uri mlflow_experiment_name mlflow_run_name", BY_A_CALLBACK),
+    **_each("hf_mlflow_log_artifacts use_comet comet_project_name use_trackio", BY_A_CALLBACK),
+    **_each("kd_trainer kd_alpha kd_ce_alpha kd_temperature kd_normalize_topk", BY_A_TEACHER),
+    **_each("do_bench_eval bench_dataset lm_eval_tasks", BY_THE_HARNESS),
+    **_each(
+        "do_causal_lm_eval eval_causal_lm_metrics",
+        "Set eval_table_size to see answers, or eval_tasks to score choices.",
+    ),
+    **_each("dataset_shard_num dataset_shard_idx", BY_A_SLICE),
+    **_each(
+        "curriculum_sampling sample_packing_sequentially",
+        "To train in file order, set shuffle: false and sample_packing: false.",
+    ),
+    **_each(
+        "lr_groups optim_target_modules",
+        "Set embedding_lr or loraplus_lr_ratio, or from Python pass optax.multi_transform as "
+        "optimizer.",
+    ),
+    **_each(
+        "lr_quadratic_warmup lr_div_factor adam_beta3 adam_epsilon2",
+        "From Python, pass an optax transform with its own schedule as optimizer.",
+    ),
+    **_each(
+        "processor_type image_size",
+        "Only text is trained. Without this key, a multimodal checkpoint's text model is.",
+    ),
+    **_each(
+        "pretrain_multipack_attn pretrain_multipack_buffer_size max_packed_sequence_len",
+        "Set sample_packing: true, which fills rows of sequence_len and keeps examples apart.",
+    ),
+    **_each(
+        "process_reward_model dpo_use_weighting",
+        "Write it as an objective of your own; docs/objectives.md shows how.",
+    ),
+    **_each("peft_layer_replication shrink_embeddings vllm", NO_OTHER_WAY),
+    "fp8": "For faster matmuls under an adapter, set int8_matmul: true.",
+    "s2_attention": "For long rows, set context_parallel_size, which keeps attention exact.",
+    "auto_find_batch_size": "Set global_batch_size, and micro_batch_size: auto.",
+    "cosine_constant_lr_ratio": "Set min_lr_ratio, or lr_scheduler: warmup_stable_decay.",
+    "added_tokens_overrides": "Rename them in a copy of the tokenizer, and set tokenizer_config.",
+    "default_system_message": "Give the rows a system column, or put it in chat_template_jinja.",
+    "dataloader_drop_last": "A short last batch is filled with weightless rows, so leave it out.",
+    "use_ray": "Run the same command on every host; docs/pods.md shows how.",
+    "eval_sequence_len": "Run `easydel-like evaluate` afterwards, with its own --sequence-len.",
+    "model_quantization_config": "A quantised release is read without it. To hold the base in 4 "
+    "bits, set adapter: qlora.",
+    "reinit_weights": "From Python, give Trainer a model and params=model.init_params().",
+    "dpo_norm_loss": "Set dpo_loss_type: sigmoid_norm.",
+    "sync_ref_model": "To renew the reference, start a new run from the export.",
+    "rpo_alpha": "Set dpo_loss_type: [sigmoid, sft], with it as the second of dpo_loss_weights.",
     "push_dataset_to_hub": "To reuse the tokens, set dataset_prepared_path.",
-    "pretraining_dataset": "List it under datasets, with type: completion.",
+    "pretraining_dataset": "List it under datasets, with type: completion and streaming: true.",
     "rope_scaling": "Put it under overrides_of_model_config.",
 }
 
@@ -168,8 +219,13 @@ HONOURED_PLUGINS = {  # with the key that each acts through
     "ExpertParallelPlugin": "expert_parallel_size",
     "LLMCompressorPlugin": "llmcompressor",
 }
-PLUGIN_REMEDIES: dict[str, str] = {}
-ANY_PLUGIN_REMEDY = "Remove it."
+PLUGIN_REMEDIES = {
+    "KDPlugin": BY_A_TEACHER,
+    "SpectrumPlugin": BY_UNFREEZING,
+    "LMEvalPlugin": BY_THE_HARNESS,
+    "SwanLabPlugin": BY_A_CALLBACK,
+}
+ANY_PLUGIN_REMEDY = "From Python, a run takes callbacks, an objective and an optax optimiser."
 
 OPTIMIZERS = {
     **dict.fromkeys(

@@ -55,7 +55,10 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
     yield from objective_faults(config)
     for key in NEED_GENERATION:
         if config.reward_model and getattr(config, key):
-            yield f"{key} needs a model that predicts tokens, and reward_model is set. Remove it."
+            yield (
+                f"{key} needs a model that predicts tokens, and reward_model is set. To measure "
+                "it, hold pairs out with val_set_size or test_datasets."
+            )
 
 
 def _batch_faults(config: "RunConfig") -> Iterator[str]:

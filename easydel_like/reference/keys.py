@@ -15,7 +15,7 @@ FIXED = "†"
 INTRODUCTION = f"""\
 These keys make up a YAML file, a dict for `easydel_like.train`, or flags such as
 `--learning-rate 1e-4`. Relative paths start at the working directory. A key with an empty value is
-unset, and an unknown one is refused with the nearest valid name. [axolotl.md](axolotl.md) says what
+unset, and an unknown one is refused by name. [axolotl.md](axolotl.md) says what
 happens to axolotl's other keys.
 
 A key marked {FIXED} must keep its value when a run is resumed. [checkpoints.md](checkpoints.md)
