@@ -4,8 +4,10 @@ import pytest
 import yaml
 
 from easydel_like import RunConfig, UserError, load_config
+from easydel_like.assembly.resolving import resolve
 from easydel_like.config import axolotl_keys
 from easydel_like.step.optimizer import warmup_steps
+from support import LORA, model_config
 
 QLORA = """
 base_model: org/model
@@ -97,6 +99,23 @@ def test_each_key_of_a_usual_config_is_honoured_or_noted_once(tmp_path, messages
         ("{optimizer: sgd, optim_args: {momentum: 0.9}}", {"momentum": 0.9}),
         ("{training_time: 50min}", {"training_time": 3000}),
         ("{sharding_array: '1,1,4,4'}", {"sharding_array": (1, 1, 4, 4)}),
+        (
+            "{dp_replicate_size: 2, dp_shard_size: 4, tensor_parallel_size: 8}",
+            {"sharding_array": (2, 4, 8, 1)},
+        ),
+        ("{context_parallel_size: 2}", {"sharding_array": (1, -1, 1, 2)}),
+        ("{dp_shard_size: 8, sharding_array: auto}", {"sharding_array": "auto"}),
+        (
+            "{plugins: [a.ExpertParallelPlugin], expert_parallel_size: 2, dp_shard_size: 2}",
+            {"sharding_array": (1, 4, 1, 1), "expert_parallel": True},
+        ),
+        (
+            "{plugins: [a.LLMCompressorPlugin], llmcompressor: {recipe: {a_stage: {b: 1}}}}",
+            {"recipe": "a_stage:\n  b: 1\n"},
+        ),
+        ("{learning_rate: 0.5, lr_scheduler_kwargs: {eta_min: 0.125}}", {"min_lr_ratio": 0.25}),
+        ("{fp16: true, bf16: false}", {"bf16": True}),
+        ("{use_dynamic_finetuning: true}", {"loss_type": "dft"}),
         ("{attn_mechanism: normal}", {"attn_mechanism": "vanilla"}),
         ("{chat_template: qwen3}", {"chat_template": "tokenizer_default"}),
     ],
@@ -121,6 +140,8 @@ def test_warm_up_is_axolotls_and_survives_an_override(keys, steps):
 @pytest.mark.parametrize(
     ("keys", "note"),
     [
+        ({"tokenizer_use_mistral_common": True}, "the checkpoint's own tokenizer"),
+        ({"fp16": True}, "fp16 runs as bf16"),
         ({"lora_r": 8}, "lora_r (there is no adapter)"),
         ({"max_steps": 5, "num_epochs": 2}, "num_epochs (max_steps is set)"),
         (
@@ -150,7 +171,12 @@ def test_a_key_that_another_overrules_is_noted(keys, note, messages):
         ({"micro_batch_size": 2, "global_batch_size": 8}, "both set"),
         ({"batch_size": 7, "micro_batch_size": 2}, "batch_size is 7"),
         ({"rl": "ppo"}, "rl is 'ppo': expected 'dpo'"),
-        ({"fp16": True}, "bf16: true"),
+        ({"lisa_n_layers": 4}, "list them in unfrozen_parameters"),
+        ({"loss_fn": "x"}, "Unknown key 'loss_fn'. docs"),
+        ({"sweep": "x"}, "Unknown key 'sweep'. docs"),
+        ({"tensor_parallel_size": "two"}, "expected a count of devices"),
+        ({"lr_scheduler_kwargs": {"eta_min": 1}}, "from 0 to learning_rate"),
+        ({"loss_type": "dft", "z_loss": 0.1}, "z_loss goes with loss_type: nll"),
         (
             {"plugins": ["axolotl.integrations.spectrum.SpectrumPlugin"]},
             "SpectrumPlugin is not supported",
@@ -188,6 +214,17 @@ def test_a_mistake_in_a_file_names_the_file(tmp_path):
     (tmp_path / "job.yaml").write_text("base_model: org/model\nsequence_len: 1\n")
     with pytest.raises(UserError, match=r"job\.yaml: sequence_len is 1"):
         load_config(tmp_path / "job.yaml")
+
+
+def test_streaming_reaches_each_entry_that_does_not_choose():
+    config = load(streaming=True, datasets=["org/a", {"path": "org/b", "streaming": False}])
+    assert [entry.streaming for entry in config.datasets] == [True, False]
+
+
+@pytest.mark.parametrize(("keys", "rows"), [({}, 288), (LORA, 264)])
+def test_embeddings_grow_to_a_multiple_of_32_where_they_are_saved(keys, rows):
+    config = load(resize_token_embeddings_to_32x=True, **keys)
+    assert resolve(config, model_config()).spec.arch.vocab_size == rows
 
 
 def test_no_key_has_two_fates():

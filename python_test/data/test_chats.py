@@ -269,3 +269,23 @@ def test_a_chat_prompt_is_never_supervised_and_a_merge_at_its_end_is():
 def test_a_broken_message_is_named(turn, cause):
     with pytest.raises(UserError, match=f"row 1, message 1: .*{cause}"):
         run([{"messages": [turn]}])
+
+
+def test_chatml_tools_trains_calls_and_is_chatml_without_them():
+    tokenizer = make_tokenizer(markers=["<|im_start|>", "<|im_end|>"])
+    row = tool_chat('{"n": 2}', tools=[{"name": "add"}], system="Be brief.")
+    [text] = learnt([row], tokenizer, chat_template="chatml_tools")
+    system, _, turns = text.partition("<|im_end|>\n")
+    assert system.startswith("<|im_start|>system\nBe brief.\n\n")
+    assert '<tools>\n{"name": "add"}\n</tools>' in system
+    assert turns == (
+        "<|im_start|>user\nsum<|im_end|>\n<|im_start|>assistant\n"
+        '⟦<tool_call>\n{"name": "add", "arguments": {"n": 2}}\n</tool_call><|im_end|>⟧\n'
+        "<|im_start|>tool\n<tool_response>\n4\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n⟦four<|im_end|>⟧\n"
+    )
+    plain = [dialogue("a", "b") | {"system": "c"}]
+    with_tools, without = (
+        learnt(plain, tokenizer, chat_template=x) for x in ("chatml_tools", "chatml")
+    )
+    assert with_tools == without

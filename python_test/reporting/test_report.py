@@ -198,6 +198,7 @@ def test_only_differences_are_marked(tmp_path):
     ]
     page = page_of(*runs, write_run(tmp_path / "bare", losses(1)))
     assert re.findall(r'class="differs">\s*<th>(\w+)', page.html) == ["learning_rate"]
+    assert page.html.index("<th>learning_rate<") < page.html.index('class="card run"')
     shown, folded = page.html.split("<details>")
     assert "<th>seed<" in shown
     assert "<th>shuffle<" in folded
