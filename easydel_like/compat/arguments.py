@@ -12,6 +12,14 @@ from easydel_like.config.refusals import Refusals
 
 Keys = dict[str, Any]  # values as the script gave them, not yet checked
 Meaning = TypeVar("Meaning")
+MOST_CHOICES_LISTED = 12
+OWN_LOSS = (
+    "For a loss of your own, give easydel_like.Trainer a TrainingObjective, as docs/objectives.md "
+    "shows."
+)
+NO_ENCODERS = "Only decoders are trained. Choose a model from docs/models.md."
+# Keywords that no front end has, for things that can be done.
+OTHER_WAYS = dict.fromkeys(("loss_fn", "loss_func", "loss_function", "objective"), OWN_LOSS)
 
 
 class CheckedKeywords:
@@ -98,12 +106,16 @@ def changed(arguments: object, *names: str) -> list[str]:
 
 
 def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> None:
-    """Refuses every name that is not valid, each with the nearest that is."""
-    known = set(valid)
+    """Refuses every name that is not valid, with the one that it misspells or with the choices."""
+    known = set(valid) - {"self"}
+    if len(known) <= MOST_CHOICES_LISTED:
+        choices = f" It has {', '.join(sorted(known))}."
+    else:
+        choices = " docs/api.md lists the settings."
     refusals = Refusals()
     for name in sorted(set(given) - known):
-        hint = did_you_mean(name, known) or " Remove it."
-        refusals.add(f"{owner} has no setting {name!r}.{hint}")
+        hint = f" {OTHER_WAYS[name]}" if name in OTHER_WAYS else did_you_mean(name, known)
+        refusals.add(f"{owner} has no setting {name!r}.{hint or choices}")
     refusals.raise_all()
 
 
@@ -112,7 +124,7 @@ def refuse_unsupported(values: Mapping[str, object], remedies: Mapping[str, str]
     refusals = Refusals()
     for name, remedy in remedies.items():
         if values.get(name):
-            refusals.add(f"{name} is not supported. {remedy or 'Remove it.'}")
+            refusals.add(f"{name} is not supported. {remedy}")
     refusals.raise_all()
 
 

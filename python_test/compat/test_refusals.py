@@ -4,7 +4,8 @@ import pytest
 
 from easydel_like import CausalLanguageModelTrainer, TrainArguments, UserError, load_config
 from easydel_like import SFTTrainer as EasyDelSFTTrainer
-from easydel_like.trl import LoraConfig, SFTConfig, SFTTrainer
+from easydel_like.compat.trl import method_configs
+from easydel_like.trl import DatasetConfig, DPOTrainer, LoraConfig, SFTConfig, SFTTrainer
 from support import token_rows, write_model
 
 ROWS = token_rows()
@@ -116,6 +117,26 @@ def test_a_misspelt_field_does_not_hide_the_others(make):
     with pytest.raises(UserError) as caught:
         make(learnig_rate=1, sead=2, neftune_noise_alpha=5)
     assert_one_line_each(caught, "learnig_rate", "sead", "neftune_noise_alpha")
+
+
+@pytest.mark.parametrize(
+    ("make", "remedy"),
+    [
+        (lambda: SFTConfig(loss_fn=len), "TrainingObjective"),
+        (lambda: SFTConfig(sweep=True), "docs/api.md lists"),
+        (lambda: DatasetConfig("a", weight=2), "It has columns, .*fraction"),
+    ],
+)
+def test_a_name_that_is_no_typing_slip_gets_a_remedy_and_no_near_name(make, remedy):
+    with pytest.raises(UserError, match=remedy) as caught:
+        make()
+    assert "Did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", method_configs.REFUSED)
+def test_each_refused_field_of_a_method_has_a_remedy(base, name):
+    with pytest.raises(UserError, match=rf"{name} is not supported\. (?!Remove)\w+"):
+        DPOTrainer(base, train_dataset=ROWS, **{name: 1})
 
 
 def test_trl_overrides_are_refused_even_from_a_mixin(base):

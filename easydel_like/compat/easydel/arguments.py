@@ -37,7 +37,7 @@ NO_EFFECT = {
     "do_test": False,
     "extra_configs": None,
 }
-# Refused when set, each with its remedy if it has one.
+# Refused when set, each with its remedy.
 UNSUPPORTED = {
     "neftune_noise_alpha": "EasyDeL 0.0.61 never applied it. Remove it.",
     "step_start_point": (
@@ -46,7 +46,9 @@ UNSUPPORTED = {
     "jax_distributed_config": (
         "A pod's hosts find each other. Elsewhere, set JAX_COORDINATOR_ADDRESS."
     ),
-    "state_apply_fn_kwarguments_to_model": "",
+    "state_apply_fn_kwarguments_to_model": (
+        "Set how the model runs in its config, with add_basic_configurations."
+    ),
 }
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
-from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown, refuse_unsupported
+from easydel_like.compat.arguments import (
+    NO_ENCODERS,
+    Keys,
+    changed,
+    one_of,
+    refuse_unknown,
+    refuse_unsupported,
+)
 from easydel_like.compat.data import Dataset, peek
 from easydel_like.compat.easydel.arguments import TrainArguments
 from easydel_like.compat.easydel.output import CausalLMTrainerOutput, EasyDelState
@@ -32,8 +39,8 @@ NO_EFFECT = (
 UNSUPPORTED = {
     "data_collator": "Give rows of prompt, chosen and rejected.",
     "model_init_kwargs": "Describe the model in TrainArguments.",
-    "ref_model_init_kwargs": "The reference runs as the trained model does. Remove it.",
-    "is_encoder_decoder": "",
+    "ref_model_init_kwargs": "The reference runs as the model does. Set that in TrainArguments.",
+    "is_encoder_decoder": NO_ENCODERS,
 }
 
 
@@ -147,7 +154,7 @@ class DPOTrainer(CausalLanguageModelTrainer):
                 "use model_state as it starts."
             )
         if self._is_reference_free and self._loss_type != "sigmoid":
-            refusals.add("reference_free is supported only with loss_type='sigmoid'.")
+            refusals.add("reference_free is supported only with loss_type='sigmoid'. Choose that.")
 
     def _data_keys(self) -> Keys:
         self._no_effect += self._idle

@@ -1,12 +1,13 @@
 """The methods and attributes through which EasyDeL lets a script change training."""
 
+from easydel_like.compat.arguments import OWN_LOSS
 from easydel_like.compat.hooks import hooks_with
 
 OPTIMIZER_REMEDY = "Set optimizer and scheduler, or pass an optax transform as optimizer."
 TRAINER_HOOKS = {
     **hooks_with(
         "The step is built in. Set label_smoothing_factor or z_loss, or choose the trained tokens "
-        "with a labels column.",
+        f"with a labels column. {OWN_LOSS}",
         """
         compute_loss configure_functions sharded_train_step_function sharded_eval_step_function
         initialize_trainer_utils

@@ -134,7 +134,7 @@ class AutoEasyDelModelForCausalLM:
         if tuple(sharding_axis_names) != MESH_AXES:
             raise UserError(
                 f"sharding_axis_names is {sharding_axis_names}, but the axes are {MESH_AXES}. "
-                "Remove it."
+                "Remove it, and give their sizes in that order as sharding_axis_dims."
             )
         _note_ignored(ignored, "from_pretrained")
         files = ModelFiles(pretrained_model_name_or_path, revision)

@@ -53,15 +53,26 @@ NO_EFFECT = dict.fromkeys(
     "pad_to_multiple_of": "auto",
     "half_precision_backend": "auto",
 }
-# Refused when set, each with its remedy if it has one.
+# Refused when set, each with its remedy.
 UNSUPPORTED = {
     "fp16": "TPUs compute in bfloat16: set bf16=True.",
     "push_to_hub": "Upload output_dir with `hf upload`.",
     "auto_find_batch_size": "`easydel-like plan --auto` finds a batch that fits.",
-    "dataloader_drop_last": "A short last batch is filled with weightless rows. Remove it.",
-    "ignore_data_skip": "A resumed run finds its place in the data at no cost. Remove it.",
+    "dataloader_drop_last": (
+        "A short last batch is filled with weightless rows, so every batch has one shape. To leave "
+        "its examples out, cut the data to a multiple of the batch."
+    ),
+    "ignore_data_skip": (
+        "A resumed run finds its place in the data at no cost. To start the data again, export "
+        "the checkpoint and pass that folder as model."
+    ),
     "recipe_args": "Write the values into the recipe.",
-    **dict.fromkeys(("neftune_noise_alpha", "optim_target_modules", "eval_delay"), ""),
+    "neftune_noise_alpha": "Remove it.",
+    "optim_target_modules": (
+        "It is for GaLore and APOLLO. To save the optimiser's memory, use optim='adafactor' or a "
+        "peft_config."
+    ),
+    "eval_delay": "Set control.should_evaluate in a TrainerCallback, at the steps that you want.",
 }
 
 _UnusedFields: Any = unused_fields(NO_EFFECT | dict.fromkeys([*UNSUPPORTED, *OLD_NAMES]))

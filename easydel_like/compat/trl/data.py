@@ -110,7 +110,8 @@ def entry_for(
     else:
         if args.assistant_only_loss:
             raise UserError(
-                "assistant_only_loss needs chats in a messages column, and no formatting_func."
+                "assistant_only_loss needs chats in a messages column, and no formatting_func. "
+                "For text, give rows of prompt and completion instead."
             )
         if args.completion_only_loss and not masking:
             no_effect.append("completion_only_loss (plain text has no prompt)")

@@ -1,11 +1,12 @@
 """The methods and attributes through which TRL and transformers let a script change training."""
 
+from easydel_like.compat.arguments import OWN_LOSS
 from easydel_like.compat.hooks import hooks_with
 
 HOOKS = {
     **hooks_with(
         "The loss is compiled into the step. Set label_smoothing_factor or z_loss, or choose the "
-        "trained tokens with a labels column.",
+        f"trained tokens with a labels column. {OWN_LOSS}",
         """
         compute_loss compute_loss_func label_smoother training_step compute_loss_context_manager
         autocast_smart_context_manager _get_num_items_in_batch _compute_loss dpo_loss

@@ -7,7 +7,15 @@ import dataclasses
 from typing import Any
 
 from easydel_core.errors import UserError
-from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unsupported, unused_fields
+from easydel_like.compat.arguments import (
+    NO_ENCODERS,
+    OWN_LOSS,
+    Keys,
+    changed,
+    one_of,
+    refuse_unsupported,
+    unused_fields,
+)
 from easydel_like.compat.flags import flag
 from easydel_like.compat.trl.arguments import BaseConfig
 
@@ -28,6 +36,16 @@ REFUSED = {
     "is_encoder_decoder": None,
     "seq_kd": False,
 }
+REMEDIES = {
+    "sync_ref_model": "Train in stages. Each stage's reference is the model that it starts from.",
+    "ld_alpha": "To keep length from deciding, use loss_type='sigmoid_norm'.",
+    "use_weighting": OWN_LOSS,
+    "f_divergence_type": OWN_LOSS,
+    "alpha": f"At 0, AlphaPO is loss_type='simpo'. {OWN_LOSS}",
+    "generate_during_eval": "Set sample_prompts, or call trainer.generate in on_evaluate.",
+    "is_encoder_decoder": NO_ENCODERS,
+    "seq_kd": "Train on the teacher's answers, which `easydel-like generate --prompts` writes.",
+}
 DPO_LOSSES = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero", "apo_down", "sft")
 
 _UnusedFields: Any = unused_fields(IDLE | REFUSED)
@@ -45,7 +63,7 @@ class MethodConfig(BaseConfig, _UnusedFields):
         refused = changed(self, *REFUSED)
         if self.ld_alpha is not None:  # 0 is a setting too
             refused.append("ld_alpha")
-        refuse_unsupported(dict.fromkeys(refused, True), dict.fromkeys(refused, ""))
+        refuse_unsupported(dict.fromkeys(refused, True), REMEDIES)
         return {"disable_dropout": self.disable_dropout}
 
 

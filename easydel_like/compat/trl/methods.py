@@ -58,7 +58,10 @@ class _MethodTrainer(BaseTrainer):
 
     def _own_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
         if self._given["data_collator"] is not None:
-            refusals.add("data_collator is not supported by this trainer. Remove it.")
+            refusals.add(
+                "data_collator is not supported by this trainer, which pads and masks by itself. "
+                "Make any other change to the rows before you pass them."
+            )
         return self._settings._keys(no_effect)
 
     def _entry(self, dataset: Dataset, no_effect: list[str]) -> Keys:

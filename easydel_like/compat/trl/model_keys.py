@@ -51,7 +51,8 @@ def model_keys(
     if files.find(peft.CONFIG):
         if given.peft_config is not None:
             refusals.add(
-                f"{files.name} is an adapter already. Remove peft_config to go on training it."
+                f"{files.name} is an adapter already. Remove peft_config to go on training it. "
+                "For a new adapter on top, merge it with `easydel-like export --merge` first."
             )
         keys["adapter"] = "lora"
         keys["lora_model_dir"] = files.name
@@ -176,7 +177,7 @@ def _quantization_keys(
     if fields and not any(keys.values()):
         refusals.add(
             "quantization_config is supported only with load_in_4bit or load_in_8bit. "
-            "Set one, or remove it."
+            "Set one of them, and pass the model's unquantised release."
         )
     if len(fields) > 1:
         no_effect.append(

@@ -13,7 +13,7 @@ import optax
 from etils import epath
 
 from easydel_core.errors import UserError
-from easydel_like.compat.arguments import Keys, refuse_keywords
+from easydel_like.compat.arguments import OWN_LOSS, Keys, refuse_keywords
 from easydel_like.compat.data import Dataset, evaluate_on
 from easydel_like.compat.hooks import is_overridden, refuse_hooks
 from easydel_like.compat.trl.accelerator import Accelerator
@@ -44,8 +44,11 @@ UNSUPPORTED = {
         "Logits are never held whole. Loss and accuracy are built in, and eval_tasks scores "
         "choices."
     ),
-    "preprocess_logits_for_metrics": "Logits are never held whole. Remove it.",
-    "compute_loss_func": "label_smoothing_factor and z_loss are built in.",
+    "preprocess_logits_for_metrics": (
+        "Logits are never held whole. Accuracy is built in, and a callback's on_evaluate can add "
+        "more metrics."
+    ),
+    "compute_loss_func": f"label_smoothing_factor and z_loss are built in. {OWN_LOSS}",
     "optimizer_cls_and_kwargs": "Set optim, or pass optimizers=(an optax transform, None).",
     "model_init": "Pass a hub id or a folder as model.",
     "data_args": "Pass train_dataset and max_seq_length.",
