@@ -18,8 +18,11 @@ OWN_LOSS = (
     "shows."
 )
 NO_ENCODERS = "Only decoders are trained. Choose a model from docs/models.md."
-# Keywords that no front end has, for things that can be done.
-OTHER_WAYS = dict.fromkeys(("loss_fn", "loss_func", "loss_function", "objective"), OWN_LOSS)
+# Keywords that a front end may lack, for things that can be done.
+OTHER_WAYS = {
+    **dict.fromkeys(("loss_fn", "loss_func", "loss_function", "objective"), OWN_LOSS),
+    **dict.fromkeys(("push_to_hub", "hub_model_id"), "Call easydel_like.upload on the result."),
+}
 
 
 class CheckedKeywords:
@@ -61,6 +64,15 @@ class RunKeys(CheckedKeywords):
     expert_parallel: bool | str | None = flag()
     int8_matmul: bool | None = flag()
     z_loss: float | None = None
+    neftune_noise_alpha: float | None = None
+    unfrozen_parameters: list[str] | None = None
+    fix_untrained_tokens: bool | None = flag()
+    embedding_lr: float | None = None
+    embedding_lr_scale: float | None = None
+    dataset_exact_deduplication: bool | None = flag()
+    min_sample_len: int | None = None
+    profiler_steps: int | None = None
+    profiler_steps_start: int | None = None
     ignore_token_zero: bool | None = flag()
     record_update_metrics: bool | None = flag()
     selective_updates: bool | None = flag()

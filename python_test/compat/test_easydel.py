@@ -273,7 +273,7 @@ def test_settings_without_effect_are_noted(loaded, messages):
         ({"learnig_rate": 1}, "Did you mean 'learning_rate'"),
         ({"scheduler": "cosin"}, "Did you mean 'cosine'"),
         ({"backend": "tpu"}, "JAX runs on 'cpu'"),
-        ({"dtype": jnp.float16}, "dtype is 'float16'"),
+        ({"dtype": jnp.int8}, "dtype is 'int8'"),
         ({"step_start_point": 5}, "auto_resume_from_checkpoints"),
         ({"total_batch_size": 0}, "total_batch_size is 0"),
         ({"do_eval": True}, "no evaluation data"),

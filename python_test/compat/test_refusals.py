@@ -1,5 +1,7 @@
 """Each front end names all of a script's mistakes at once, and ignores none of its overrides."""
 
+from functools import partial
+
 import pytest
 
 from easydel_like import CausalLanguageModelTrainer, TrainArguments, UserError, load_config
@@ -54,9 +56,9 @@ def test_yaml_keys_are_all_refused_at_once():
 
 def test_trl_settings_are_all_refused_at_once(base):
     args = SFTConfig(
-        fp16=True,
-        push_to_hub=True,
-        loss_type="dft",
+        eval_delay=3,
+        ignore_data_skip=True,
+        loss_type="focal",
         eval_strategy="no",
         save_strategy="best",
         optim="galore",
@@ -72,9 +74,9 @@ def test_trl_settings_are_all_refused_at_once(base):
     assert_one_line_each(
         caught,
         *(
-            "fp16",
-            "push_to_hub",
-            "dft",
+            "eval_delay",
+            "ignore_data_skip",
+            "focal",
             "best",
             "galore",
             "mlflow",
@@ -90,7 +92,7 @@ def test_easydel_settings_are_all_refused_at_once(base):
     settings = arguments(
         base,
         step_start_point=3,
-        neftune_noise_alpha=5,
+        neftune_noise_alpha=-5,
         scheduler="steps",
         truncation_mode="middle",
         extra_optimizer_kwargs={"b3": 1},
@@ -112,11 +114,14 @@ def test_easydel_settings_are_all_refused_at_once(base):
     )
 
 
-@pytest.mark.parametrize("make", [SFTConfig, lambda **fields: TrainArguments("run", 1, **fields)])
-def test_a_misspelt_field_does_not_hide_the_others(make):
+@pytest.mark.parametrize(
+    ("make", "refused"),
+    [(SFTConfig, "eval_delay"), (partial(TrainArguments, "run", 1), "step_start_point")],
+)
+def test_a_misspelt_field_does_not_hide_the_others(make, refused):
     with pytest.raises(UserError) as caught:
-        make(learnig_rate=1, sead=2, neftune_noise_alpha=5)
-    assert_one_line_each(caught, "learnig_rate", "sead", "neftune_noise_alpha")
+        make(learnig_rate=1, sead=2, **{refused: 5})
+    assert_one_line_each(caught, "learnig_rate", "sead", refused)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +184,15 @@ def test_a_subclass_that_only_adds_to_the_trainer_is_accepted(base):
     trainer = Mine(base, train_dataset=ROWS)
     with pytest.raises(UserError, match="has no checkpoint"):  # the next check after the overrides
         trainer.train(resume_from_checkpoint=True)
+
+
+def test_easydel_takes_float16_and_neftune(base, messages):
+    settings = arguments(base, dtype="float16", neftune_noise_alpha=5)
+    config = EasyDelSFTTrainer(settings, None, ROWS).config
+    assert (config.bf16, config.export_dtype, config.neftune_noise_alpha) == (True, "float16", 5)
+    assert "fp16 runs as bf16" in messages.text
+    trainer = EasyDelSFTTrainer(settings, None, ROWS, neftune_noise_alpha=2)
+    assert trainer.config.neftune_noise_alpha == 2
 
 
 def test_easydel_overrides_are_refused(base):

@@ -307,13 +307,20 @@ def test_a_qlora_scripts_settings_reach_the_run(base):
     assert trainer.model.config.attention_dropout == 0.1
 
 
+@pytest.mark.parametrize("half", [{"fp16": True}, {"model_init_kwargs": {"dtype": "float16"}}])
+def test_fp16_dft_and_neftune_reach_the_run(base, half, messages):
+    args = SFTConfig(bf16=False, loss_type="dft", neftune_noise_alpha=5, **half)
+    config = SFTTrainer(base, args, train_dataset=TEXTS)._trainer.config
+    assert (config.bf16, config.loss_type, config.neftune_noise_alpha) == (True, "dft", 5)
+    assert "fp16 runs as bf16" in messages.text
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"learnig_rate": 1}, "Did you mean 'learning_rate'"),
         ({"max_seq_length": 2048, "max_length": 1024}, "mean the same"),
-        ({"fp16": True}, "bf16=True"),
-        ({"loss_type": "dft"}, "loss_type is 'dft'"),
+        ({"loss_type": "focal"}, "loss_type is 'focal'"),
         ({"report_to": "mlflow"}, "report_to is 'mlflow'"),
         ({"eval_strategy": "epoch"}, "no eval_dataset"),
         ({"assistant_only_loss": True}, "needs chats"),

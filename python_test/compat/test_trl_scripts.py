@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.trl import (
     DatasetMixtureConfig,
     DPOConfig,
+    LoraConfig,
     ModelConfig,
     ScriptArguments,
     SFTConfig,
@@ -27,6 +29,8 @@ from easydel_like.trl import (
     get_quantization_config,
 )
 from easydel_like.trl.experimental import cpo, gkd, orpo
+from hub.test_uploads import hub  # noqa: F401
+from hub.test_uploads import pytestmark as needs_httpx
 from support import figures, token_rows, write_model, write_rows
 
 CONFIGS = [
@@ -197,12 +201,41 @@ def test_the_accelerator_prints_on_the_first_host_and_what_is_missing_has_a_reme
     assert capsys.readouterr().out == "first True 1\n"
     for owner, name, remedy in [
         (trainer, "predict", "evaluate"),
-        (trainer.model, "named_parameters", "save_pretrained"),
+        (trainer.model, "named_parameters", "unfrozen_parameters"),
         (trainer.args, "world_size", "trainer.accelerator"),
         (accelerator, "gather", "multihost_utils"),
     ]:
         with pytest.raises(UserError, match=remedy):
             getattr(owner, name)
+
+
+@needs_httpx
+@pytest.mark.slow
+def test_train_checks_the_hub_token_first_and_uploads_privately(base, hub, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("HF_TOKEN", "stale")
+    args = SFTConfig("out", max_steps=1, max_length=32, save_strategy="no", push_to_hub=True)
+    make = partial(SFTTrainer, base, args, train_dataset=token_rows(), peft_config=LoraConfig())
+    with pytest.raises(UserError, match="does not accept the token"):
+        make().train()
+    with pytest.raises(UserError, match="main branch"):
+        make(hub_revision="dev").train()
+    assert not Path("out").exists()
+
+    args.hub_token = "good"
+    trainer = make()
+    trainer.train()
+    assert (hub.name, hub.private) == ("ada/out", True)
+    assert "adapter_model.safetensors" in hub.files
+    assert os.environ["HF_TOKEN"] == "stale"
+    assert "good" not in f"{args} {args.to_dict()} {Path('out/run.json').read_text()}"
+
+    hub.private = False
+    hub.files.clear()
+    with pytest.raises(UserError, match="is public"):
+        trainer.push_to_hub()
+    assert trainer.push_to_hub(private=False).endswith("/ada/out")
+    assert trainer.hub_model_id == "ada/out"
+    assert "adapter_model.safetensors" in hub.files
 
 
 def test_advice_for_a_peft_model_does_not_name_its_base():
@@ -239,22 +272,24 @@ def run_trls_script(name, monkeypatch, words):
 SHORT = "--output_dir out --max_steps 3 --logging_steps 1 --per_device_train_batch_size 1"
 
 
+@needs_httpx
 @pytest.mark.reference
-def test_trls_sft_script_runs(base, monkeypatch, capsys):
+def test_trls_sft_script_runs(base, hub, monkeypatch, capsys):  # noqa: F811
     Path("data").mkdir()
     for split in ("train", "test"):
         write_rows(f"data/{split}.jsonl", [{"text": f"{n} + {n} = {2 * n}"} for n in range(8)])
     words = f"""
         {SHORT} --model_name_or_path {base} --dataset_name data --learning_rate 1e-2
         --max_length 32 --warmup_steps 0 --eval_strategy steps --eval_steps 3 --save_strategy no
-        --use_peft --lora_r 2 --lora_target_modules all-linear
+        --use_peft --lora_r 2 --lora_target_modules all-linear --push_to_hub --hub_model_id tuned
     """
     run_trls_script("sft.py", monkeypatch, words)
     history = read_metrics(Path("out"))
     assert figures(history)[-1] < figures(history)[0]
     assert "eval_loss" in history[-1]
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
-    assert "out" in capsys.readouterr().out  # through trainer.accelerator
+    assert hub.files["adapter_config.json"] == Path("out/adapter_config.json").read_bytes()
+    assert "/ada/tuned" in capsys.readouterr().out  # from trainer.hub_model_id
 
 
 @pytest.mark.reference

@@ -39,7 +39,6 @@ NO_EFFECT = {
 }
 # Refused when set, each with its remedy.
 UNSUPPORTED = {
-    "neftune_noise_alpha": "EasyDeL 0.0.61 never applied it. Remove it.",
     "step_start_point": (
         "Set auto_resume_from_checkpoints=True, which also restores the position in the data."
     ),

@@ -53,6 +53,7 @@ SFT_HONOURED = (
     "formatting_func",
     "packing",
     "eval_packing",
+    "neftune_noise_alpha",
     "train_dataset",
     "eval_dataset",
 )
@@ -280,6 +281,7 @@ class SFTTrainer(CausalLanguageModelTrainer):
       formatting_func: Turns a row into text, or into a list of texts.
       dataset_kwargs: With `{"append_concat_token": False}`, packed texts get no EOS.
       eval_packing: Whether to pack the evaluation data. By default it follows `packing`.
+      neftune_noise_alpha: NEFTune's strength, in place of the one in `arguments`.
       checkpoint_path: A Hugging Face model's folder to start from, or a checkpoint to resume.
       callbacks: `Callback` objects that watch the run.
       **ignored: EasyDeL's other keywords, which are noted as having no effect.
@@ -300,6 +302,7 @@ class SFTTrainer(CausalLanguageModelTrainer):
         *,
         dataset_kwargs: Mapping[str, Any] | None = None,
         eval_packing: bool | None = None,
+        neftune_noise_alpha: float | None = None,
         checkpoint_path: Path | None = None,
         callbacks: Iterable[Callback] = (),
         **ignored: object,
@@ -311,6 +314,9 @@ class SFTTrainer(CausalLanguageModelTrainer):
         self._formatting_func = formatting_func
         self._packing = bool(packing)
         self._eval_packing = eval_packing
+        self._noise = (
+            {} if neftune_noise_alpha is None else {"neftune_noise_alpha": neftune_noise_alpha}
+        )
         self._dataset_kwargs = dict(dataset_kwargs or {})
         self._ignored = list(ignored)
         super().__init__(
@@ -336,7 +342,7 @@ class SFTTrainer(CausalLanguageModelTrainer):
         # It is only checked: EasyDeL's tokenizer call cuts the text before truncation_mode can.
         one_of("truncation_mode", self.arguments.truncation_mode, TRUNCATION)
         cuts_start = getattr(self.tokenizer, "truncation_side", "right") == "left"
-        return {
+        return self._noise | {
             "excess_length_strategy": "truncate_start" if cuts_start else "truncate",
             "sample_packing": self._packing,
             "eval_sample_packing": self._eval_packing,

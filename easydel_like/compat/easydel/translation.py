@@ -55,7 +55,7 @@ SAME_NAME = (
     "use_tensorboard",
     "gradient_accumulation_steps",
 )
-DTYPES = {"float32": "float32", "bfloat16": "bfloat16"}
+DTYPES = {name: name for name in ("float32", "bfloat16", "float16")}
 
 TIED_MODULES = ("embed_tokens", "wte", "lm_head")
 
@@ -171,7 +171,8 @@ def _dtype_keys(arguments: TrainArguments) -> Keys:
     trained = _first_dtype(
         "param_dtype", of_adapter, arguments.param_dtype, model.get("param_dtype"), "float32"
     )
-    if trained == "bfloat16":
+    if trained != "float32":
+        trained = "bfloat16"
         log.warning(
             "Trained weights are bfloat16, which loses small updates. To keep them, make %s "
             "float32.",
@@ -179,7 +180,12 @@ def _dtype_keys(arguments: TrainArguments) -> Keys:
         )
     computed = _first_dtype("dtype", model.get("dtype"), arguments.dtype, "bfloat16")
     exported = _first_dtype("dtype", arguments.dtype, model.get("dtype"), "bfloat16")
-    return {"bf16": computed == "bfloat16", "export_dtype": exported, "param_dtype": trained}
+    return {
+        "bf16": computed == "bfloat16",
+        "fp16": computed == "float16",
+        "export_dtype": exported,
+        "param_dtype": trained,
+    }
 
 
 def _first_dtype(setting: str, *choices: DTypeLike | None) -> str:

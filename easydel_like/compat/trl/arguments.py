@@ -29,9 +29,8 @@ NO_EFFECT = dict.fromkeys(
     debug disable_tqdm logging_dir label_names full_determinism do_train do_eval do_predict
     prediction_loss_only eval_accumulation_steps eval_use_gather_object batch_eval_metrics
     include_for_metrics include_tokens_per_second save_only_model save_on_each_node
-    enable_jit_checkpoint restore_callback_states_from_checkpoint hub_token hub_model_id
-    hub_private_repo hub_always_push hub_revision trackio_space_id trackio_bucket_id
-    trackio_static_space_id save_compressed
+    enable_jit_checkpoint restore_callback_states_from_checkpoint hub_always_push
+    trackio_space_id trackio_bucket_id trackio_static_space_id save_compressed
     """.split()  # noqa: SIM905
 ) | {
     "remove_unused_columns": True,
@@ -55,8 +54,6 @@ NO_EFFECT = dict.fromkeys(
 }
 # Refused when set, each with its remedy.
 UNSUPPORTED = {
-    "fp16": "TPUs compute in bfloat16: set bf16=True.",
-    "push_to_hub": "Upload output_dir with `hf upload`.",
     "auto_find_batch_size": "`easydel-like plan --auto` finds a batch that fits.",
     "dataloader_drop_last": (
         "A short last batch is filled with weightless rows, so every batch has one shape. To leave "
@@ -67,7 +64,6 @@ UNSUPPORTED = {
         "the checkpoint and pass that folder as model."
     ),
     "recipe_args": "Write the values into the recipe.",
-    "neftune_noise_alpha": "Remove it.",
     "optim_target_modules": (
         "It is for GaLore and APOLLO. To save the optimiser's memory, use optim='adafactor' or a "
         "peft_config."
@@ -93,6 +89,7 @@ class BaseConfig(RunKeys, _UnusedFields, ExplainsMissing):
     eos_token: str | None = None
     pad_token: str | None = None
     bf16: bool | None = flag()
+    fp16: bool | None = flag()
     gradient_checkpointing: bool | str | None = flag()
 
     max_length: int | None = 1024
@@ -140,6 +137,12 @@ class BaseConfig(RunKeys, _UnusedFields, ExplainsMissing):
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = flag()
 
+    push_to_hub: bool | None = flag()
+    hub_model_id: str | None = None
+    hub_private_repo: bool | None = flag()
+    hub_revision: str | None = None
+    hub_token: str | None = dataclasses.field(default=None, repr=False)
+
     @classmethod
     def _check_keywords(cls, keywords: Mapping[str, object]) -> None:
         # Only here can a value that was passed be told from the default. A parser passes them all.
@@ -165,8 +168,9 @@ class BaseConfig(RunKeys, _UnusedFields, ExplainsMissing):
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns every field's value, by its name."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """Returns every field's value, by its name. The token is hidden, since these get logged."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return values | {"hub_token": self.hub_token and "<HUB_TOKEN>"}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -186,6 +190,8 @@ class SFTConfig(BaseConfig):
       completion_only_loss: Whether to leave prompts out of the loss. By default they are left out
         of rows that have a `prompt` and a `completion`.
       assistant_only_loss: Whether to train on only the assistant's turns of a chat.
+      loss_type: "nll", or "dft" to weigh each token's loss by its probability.
+      neftune_noise_alpha: The strength of the noise that training adds to the embeddings.
       per_device_train_batch_size: The rows of one data-parallel device in a micro-batch.
       gradient_accumulation_steps: The micro-batches in an update.
       num_train_epochs: The length of the run.
@@ -195,6 +201,8 @@ class SFTConfig(BaseConfig):
       eval_strategy: When to evaluate: "no", "steps" or "epoch".
       save_strategy: When to write a checkpoint, with the same choices.
       report_to: "tensorboard", "wandb", or a list of those.
+      push_to_hub: Whether `train` uploads its result to `hub_model_id`.
+      hub_private_repo: It must be False to upload to a public repository.
 
     Example:
       >>> args = SFTConfig("out", learning_rate=2e-4, num_train_epochs=1, packing=True)
@@ -238,7 +246,9 @@ def as_config(
         if old in overrides or new in overrides:  # either spelling replaces both
             values.pop(old, None)
             values.pop(new, None)
-        elif values.get(old) is not None and new in values and not changed(args, new):
+        elif values.get(old) is None:
+            values.pop(old, None)
+        elif new in values and not changed(args, new):
             del values[new]
     others = [
         name

@@ -28,7 +28,8 @@ LOADING_NO_EFFECT = (
     "low_cpu_mem_usage",
     "use_safetensors",
 )
-COMPUTES_IN_BF16 = {"bfloat16": True, "float32": False, "auto": False, "None": False}
+# The key that each dtype turns on.
+PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": None, "auto": None, "None": None}
 
 
 class ModelArguments(NamedTuple):
@@ -193,8 +194,8 @@ def _loading_keys(options: Keys, no_effect: list[str], refusals: Refusals) -> Ke
             continue
         dtype = str(options.pop(name)).removeprefix("torch.")
         with refusals.collecting():
-            if one_of(f"model_init_kwargs.{name}", dtype, COMPUTES_IN_BF16):
-                keys["bf16"] = True
+            if key := one_of(f"model_init_kwargs.{name}", dtype, PRECISIONS):
+                keys[key] = True
     if options.pop("trust_remote_code", False):
         keys["trust_remote_code"] = True
     for name in LOADING_NO_EFFECT:

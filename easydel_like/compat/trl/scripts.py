@@ -49,7 +49,7 @@ class ModelConfig(CheckedKeywords):
     Args:
       model_name_or_path: A hub id or a folder.
       model_revision: The hub branch, tag or commit.
-      dtype: "bfloat16" computes in bfloat16. Otherwise the trainer's `bf16` decides.
+      dtype: "bfloat16" and "float16" compute in bfloat16. Otherwise the trainer's `bf16` decides.
       attn_implementation: It has no effect. The trainer's `attn_mechanism` chooses the kernel.
       use_peft: Whether to train an adapter, and not every weight.
       load_in_8bit: Whether to hold the frozen weights in 8 bits.

@@ -12,6 +12,8 @@ from easydel_like.compat.trl.trainer import AnyCallback, BaseTrainer, Optimizers
 from easydel_like.config.refusals import Refusals
 from easydel_like.data.tokenizer import Tokenizer
 
+LOSSES = {"nll": "nll", "chunked_nll": "nll", "dft": "dft"}  # logits are never held whole anyway
+
 
 class SFTTrainer(BaseTrainer):
     """Supervised fine-tuning, with the arguments and methods of TRL's class.
@@ -34,6 +36,7 @@ class SFTTrainer(BaseTrainer):
     Attributes:
       model: Has `config`, `save_pretrained`, `merge_and_unload` and `print_trainable_parameters`.
       processing_class: The run's tokenizer.
+      hub_model_id: The repository that `push_to_hub` uploads to.
       accelerator: Has `print`, `is_main_process`, `process_index`, `num_processes`,
         `wait_for_everyone` and `main_process_first`.
 
@@ -83,12 +86,13 @@ class SFTTrainer(BaseTrainer):
         )
 
     def _own_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
+        keys: Keys = {}
         with refusals.collecting():
-            one_of("loss_type", self._settings.loss_type, dict.fromkeys(("nll", "chunked_nll")))
+            keys["loss_type"] = one_of("loss_type", self._settings.loss_type, LOSSES)
         self._masking = collator_keys(self._given["data_collator"], no_effect)
         if metric := self._settings.metric_for_best_model:
-            return {"metric_for_best_model": metric.replace("mean_token_accuracy", "accuracy")}
-        return {}
+            keys["metric_for_best_model"] = metric.replace("mean_token_accuracy", "accuracy")
+        return keys
 
     def _entry(self, dataset: Dataset, no_effect: list[str]) -> Keys:
         return entry_for(dataset, self._settings, self._formatting_func, self._masking, no_effect)

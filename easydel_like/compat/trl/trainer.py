@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
 import optax
 from etils import epath
@@ -15,7 +15,7 @@ from etils import epath
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import OWN_LOSS, Keys, refuse_keywords
 from easydel_like.compat.data import Dataset, evaluate_on
-from easydel_like.compat.hooks import is_overridden, refuse_hooks
+from easydel_like.compat.hooks import hooks_with, is_overridden, refuse_hooks
 from easydel_like.compat.trl.accelerator import Accelerator
 from easydel_like.compat.trl.arguments import BaseConfig, as_config
 from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerState
@@ -24,6 +24,7 @@ from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS, MISSING
 from easydel_like.compat.trl.missing import ExplainsMissing
 from easydel_like.compat.trl.model_keys import ModelArguments
 from easydel_like.compat.trl.translation import translate
+from easydel_like.compat.trl.uploading import Upload
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.loading import check_each_key
 from easydel_like.config.refusals import Refusals
@@ -33,6 +34,7 @@ from easydel_like.models.config import PretrainedConfig
 from easydel_like.outputs import checkpoint_folders
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
+from easydel_like.runtime.interruption import Stop
 from easydel_like.sampling.text import Prompts, Tools
 from easydel_like.training.trainer import Trainer
 
@@ -68,9 +70,17 @@ class TrainedModel(ExplainsMissing):
     """`trainer.model`, with those methods of a PEFT model that need no torch."""
 
     _remedy = (
-        "It is no torch module. Call trainer.generate, or write it with save_pretrained and load "
-        "that folder in transformers."
+        "It is no torch module. Call trainer.generate, or write it with save_pretrained and open "
+        "that folder with easydel_like.load_model or transformers."
     )
+
+    _remedies = {  # noqa: RUF012
+        "push_to_hub": "Call trainer.push_to_hub(), or save_pretrained and easydel_like.upload.",
+        **hooks_with(
+            "To choose what is trained, set unfrozen_parameters in the config.",
+            "parameters named_parameters requires_grad_",
+        ),
+    }
 
     trainer: Trainer
     merged: bool = False
@@ -178,6 +188,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         self._events.state.is_world_process_zero = self.is_world_process_zero()
         self._trainer = Trainer(keys, tokenizer=processing_class, callbacks=[self._events])
         self.model = TrainedModel(self._trainer)
+        self.hub_model_id = self._settings.hub_model_id
         self.processing_class = self._trainer.tokenizer
         self.tokenizer = self.processing_class
         self._events.keywords = {"model": self.model, "processing_class": self.processing_class}
@@ -191,7 +202,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         return self._events.state
 
     def train(self, resume_from_checkpoint: Path | bool | None = None) -> TrainOutput:
-        """Trains, and exports the result to `output_dir`.
+        """Trains, exports the result to `output_dir`, and with `push_to_hub` uploads it.
 
         Args:
           resume_from_checkpoint: A checkpoint's folder, or True for the newest in `output_dir`.
@@ -212,6 +223,10 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         events = self._events
         events.resumed_from = self._earlier_run(resume_from_checkpoint)
         hosts.together(events.require_place_for_state)
+        upload = None
+        if self._settings.push_to_hub:
+            upload = Upload.of(self._settings, self._trainer.config)
+            upload.check()
 
         started = time.monotonic()
         result = self._trainer.train(resume_from_checkpoint)
@@ -230,6 +245,8 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         events.fire("on_train_end")
         if result.stopped_by == "sigint":  # as in TRL, so the script does not go on as if finished
             raise KeyboardInterrupt
+        if upload and not Stop[(result.stopped_by or "none").upper()].leaves_unfinished:
+            upload.send_result()
         return TrainOutput(result.step, metrics["train_loss"], metrics)
 
     def evaluate(
@@ -360,13 +377,44 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         return self.accelerator.is_main_process
 
     def end(self) -> None:
-        """Waits for the other hosts. The loggers were closed when `train` returned."""
-        self.accelerator.wait_for_everyone()
+        """Does nothing, since `train` has closed the loggers and the hosts part when they exit."""
 
-    def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
-        """Raises a `UserError` that gives the `hf upload` command to run instead."""
-        folder = self._trainer.config.output_dir
-        raise UserError(f"push_to_hub is not supported. Run `hf upload REPO {folder}`.")
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: object,
+    ) -> str | None:
+        """Saves the current weights to `output_dir`, and uploads them to `args.hub_model_id`.
+
+        Args:
+          commit_message: It has no effect.
+          blocking: It has no effect. The call returns when the upload is done.
+          token: Replaces `args.hub_token`.
+          revision: It must be the main branch.
+          private: Replaces `args.hub_private_repo`.
+          **card: Fields of TRL's model card, which have no effect. The export has its own card.
+
+        Returns:
+          The repository's address, on the first host.
+
+        Example:
+          >>> trainer.push_to_hub()
+        """
+        idle = {"commit_message": commit_message, "blocking": not blocking, **card}
+        note_no_effect(f"push_to_hub's {name}" for name, value in idle.items() if value)
+        given = {"hub_token": token, "hub_revision": revision, "hub_private_repo": private}
+        overrides = {name: value for name, value in given.items() if value is not None}
+        settings, _ = as_config(self._config_class, self.args, self._overrides | overrides)
+        upload = Upload.of(settings, self._trainer.config)
+        self._trainer.save()
+        address = upload.send()
+        if address:  # only the hub knows the token's owner
+            self.hub_model_id = "/".join(address.split("/")[-2:])
+        return address
 
     def _data_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
         settings = self._settings

@@ -68,6 +68,7 @@ def translate(
     no_effect += changed(args, *NO_EFFECT)
     keys = {name: getattr(args, name) for name in SAME_NAME}
     keys["bf16"] = "auto" if args.bf16 is None else args.bf16
+    keys["fp16"] = args.fp16
     recomputation = args.gradient_checkpointing
     keys["gradient_checkpointing"] = True if recomputation is None else recomputation
     with refusals.collecting():
