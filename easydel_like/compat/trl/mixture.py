@@ -38,7 +38,7 @@ class DatasetMixtureConfig(CheckedKeywords):
 
     Args:
       datasets: A `DatasetConfig` for each, or a dict of its fields.
-      streaming: Whether to load them as streams. The trainer still reads all rows first.
+      streaming: Whether to load them as streams.
       test_split_size: The share of the rows to hold out as "test", or their number.
 
     Example:

@@ -21,7 +21,7 @@ class ScriptArguments(CheckedKeywords):
       dataset_config: The name of its configuration.
       dataset_train_split: The split to train on.
       dataset_test_split: The split to evaluate on.
-      dataset_streaming: Whether to load it as a stream. The trainer still reads all of it first.
+      dataset_streaming: Whether to load it as a stream.
       ignore_bias_buffers: It has no effect.
 
     Example:
