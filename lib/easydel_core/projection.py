@@ -24,6 +24,7 @@ from easydel_core.mesh import (
     per_device,
 )
 from easydel_core.quantization import QuantizedWeight
+from easydel_core.stationary import stationary_matmul
 from easydel_core.token_rows import TrainableTokens
 
 LOW_RANK = "low_rank"  # the name of `x @ a` to a recomputation policy
@@ -59,6 +60,11 @@ def in_use(
     return gather(as_array(weight, dtype), axes)
 
 
+def at_rest(weight: Weight, axes: Axes, dtype: DTypeLike) -> jax.Array:
+    """Returns the array to compute with, still in the shards in which it is stored."""
+    return constrain(as_array(weight, dtype), axes, stored=True)
+
+
 def linear(
     x: Inputs, weight: Weight, axes: Axes = (None, None), seeds: Seeds | None = None
 ) -> Outputs:
@@ -81,9 +87,17 @@ def linear(
 
 
 def linears(
-    x: Inputs, weights: Sequence[Weight], axes: Sequence[Axes], seeds: Seeds | None = None
+    x: Inputs,
+    weights: Sequence[Weight],
+    axes: Sequence[Axes],
+    seeds: Seeds | None = None,
+    *,
+    stationary: bool = False,
 ) -> list[Outputs]:
-    """Is `linear` for several weights. Their adapters share a matmul unless dropout parts them."""
+    """Is `linear` for several weights. Their adapters share a matmul unless dropout parts them.
+
+    With `stationary`, the weights are not gathered, and the tokens go to them.
+    """
     adapters = {i: weight for i, weight in enumerate(weights) if isinstance(weight, LoraWeight)}
     dropped = {
         i: noise.dropout(x, None if seeds is None else noise.fold(seeds, i), adapter.dropout)
@@ -105,15 +119,18 @@ def linears(
     results = []
     for i, weight in enumerate(weights):
         if isinstance(weight, LoraWeight):
-            results.append(_adapted(x, dropped[i], low_rank[i], weight, axes[i]))
+            results.append(_adapted(x, dropped[i], low_rank[i], weight, axes[i], stationary))
         else:
-            results.append(_matmul(x, weight, axes[i]))
+            results.append(_matmul(x, weight, axes[i], stationary))
     return results
 
 
 def _matmul(
-    x: Inputs, weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes
+    x: Inputs, weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes, stationary: bool
 ) -> Outputs:
+    if stationary:
+        matrix = weight if isinstance(weight, Int8Weight) else at_rest(weight, axes, x.dtype)
+        return stationary_matmul(x, matrix, axes).astype(x.dtype)
     if isinstance(weight, Int8Weight):
         return int8_matmul(x, jax.tree.map(lambda part: gather(part, axes), weight))
     return x @ in_use(weight, axes, x.dtype)
@@ -150,15 +167,16 @@ def _adapted(
     low_rank: Float[Array, "*tokens rank"],
     weight: LoraWeight,
     axes: Axes,
+    stationary: bool,
 ) -> Outputs:
-    base = in_use(weight.w, axes, x.dtype)
+    base = (at_rest if stationary else in_use)(weight.w, axes, x.dtype)
     if weight.keep_zeros is None:
         b = constrain((weight.scale * weight.b).astype(x.dtype), field_axes("b", axes))
         update = _thin_matmul(low_rank, b)
     else:
         # A masked update has no low-rank form.
         update = dropped @ weight.delta(base).astype(x.dtype)
-    plain = _matmul(x, weight.w, axes)
+    plain = _matmul(x, weight.w, axes, stationary)
     if on_tpu() and plain.shape[-1] > x.shape[-1]:
         # The wide matmul then runs alone at full rate, and what follows fuses with the thin one.
         plain = jax.lax.optimization_barrier(plain)

@@ -16,9 +16,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from easydel_core import Objective, linear_cross_entropy, make_mesh
 from easydel_core.attention import AttentionKernel, attention
-from easydel_core.kernels import fused_loss, grouped_matmul
+from easydel_core.kernels import decode, fused_loss, grouped_matmul
 from easydel_core.kernels.ring import balanced_order
 from easydel_core.recurrence import linear_recurrence
+from easydel_core.token_ring import TokenRing
 
 pytestmark = pytest.mark.slow
 
@@ -189,3 +190,18 @@ def test_the_interpreter_catches_a_read_out_of_bounds(strictly):
 
     with pytest.raises(Exception, match="Out-of-bounds read"), strictly():
         run_kernel(reads_past_the_end, "arbitrary")
+
+
+def test_decoding_reads_and_writes_only_what_it_should(strictly, monkeypatch):
+    monkeypatch.setattr(decode, "BLOCK_BYTES", 1)  # so that there are two blocks
+    q, stack, new = normal((3, 1, 4, 64), (2, 3, 2, 256, 128), (3, 1, 2, 128))
+    position = jnp.array([0, 130, 600])
+
+    def step(pallas):
+        ring = TokenRing(jnp.asarray(stack), jnp.int32(1)).with_token(new, position, pallas=pallas)
+        columns = {"keys": (64, 128), "values": (0, 64)}
+        return ring.attend(q, position, position.clip(max=255), pallas=pallas, **columns)
+
+    with strictly():
+        got = jax.jit(step, static_argnums=0)(True)
+    np.testing.assert_allclose(got, jax.jit(step, static_argnums=0)(False), atol=1e-5)
