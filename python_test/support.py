@@ -14,6 +14,8 @@ from easydel_like.hub.weights import stored_shape
 from easydel_like.models.config import config_from_dict
 from easydel_like.models.declaration import Role
 from easydel_like.models.parameters import parameters_of
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.sampler import Demand, Sampler
 
 VOCABULARY = 264  # 256 bytes, the special tokens, and spare rows
 BOS, EOS = 256, 257
@@ -135,6 +137,12 @@ def job_keys(folder, base=None, **keys):
         "logging_steps": 1,
         "save_strategy": "no",
     } | keys
+
+
+def greedy_ids(model, params, prompts, tokens):
+    demand = Demand(len(prompts), max(map(len, prompts)))
+    sampler = Sampler.of(model, model.mesh_of(params), Sampling(tokens), demand)
+    return [completion.ids for completion in sampler(params, prompts)]
 
 
 def figures(history, name="loss"):

@@ -1,17 +1,22 @@
-"""`generate`: answers from a stored model."""
+"""`generate` and `sample`: answers from a stored model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from easydel_core.errors import UserError, did_you_mean
+from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
+from easydel_like.config.online import OnlineKeys
+from easydel_like.data.prompt_rows import PromptRow
 from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
-from easydel_like.sampling.decoding import Sampling, refuse_reward_model
-from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.files import read_prompts
+from easydel_like.sampling.sampler import refuse_reward_model
+from easydel_like.sampling.text import Answer, PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import make_job
 
 OPTIONS = (
@@ -19,6 +24,9 @@ OPTIONS = (
     "temperature",
     "top_k",
     "top_p",
+    "min_p",
+    "repetition_penalty",
+    "stop",
     "seed",
     "chat",
     "tools",
@@ -26,7 +34,6 @@ OPTIONS = (
 )
 
 
-@releasing_arrays()
 def generate(
     source: str | os.PathLike[str],
     prompts: Prompts,
@@ -36,13 +43,16 @@ def generate(
     temperature: float = 0.0,
     top_k: int = 0,
     top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    stop: str | Sequence[str] = (),
     seed: int = 0,
     chat: bool | None = None,
     tools: Tools | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> str | list[str]:
-    """Answers prompts, written as they were in training. It is for checking a result.
+    """Answers prompts, written as they were in training.
 
     Args:
       source: A model, an adapter, a checkpoint or a run's output folder.
@@ -52,6 +62,9 @@ def generate(
       temperature: 0 is greedy. Above 0, tokens are sampled.
       top_k: Sample among so many of the likeliest tokens; 0 means all.
       top_p: Sample among the likeliest tokens that hold this share of the probability.
+      min_p: Leave out tokens that are less likely than this share of the likeliest one.
+      repetition_penalty: Above 1, it lowers the logits of tokens that have occurred.
+      stop: Texts that end an answer, and are left out of it.
       seed: For sampling.
       chat: Whether a text is a user's turn. By default it is, unless training used plain text.
       tools: Tool schemas for the chat template.
@@ -64,19 +77,94 @@ def generate(
     Example:
       >>> easydel_like.generate("model-out", "What is the capital of Italy?")
     """
-    if unknown := sorted(keys.keys() - RunConfig.model_fields.keys()):
-        raise UserError(
-            f"{unknown[0]} is no option of generate.{did_you_mean(unknown[0], OPTIONS)} It has "
-            f"{', '.join(OPTIONS)}."
-        )
-    sampling = Sampling(max_new_tokens, temperature, top_k, top_p)
+    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop)
+    form = PromptFormat(chat, tools, chat_template_kwargs)
     if base_model:
         keys["base_model"] = base_model
+    request, answers = _answer(
+        source, keys, lambda assets: Request.of(assets, prompts, form, sampling, seed)
+    )
+    return request.texts(answers)
+
+
+def sample(
+    source: str | os.PathLike[str],
+    prompts: Prompts,
+    sampling: Sampling = Sampling(temperature=1.0),  # noqa: B008
+    *,
+    samples: int = 1,
+    seed: int = 0,
+    chat: bool | None = None,
+    tools: Tools | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> list[Answer]:
+    """Is `generate` with several answers to a prompt, and with their ids and log-probabilities.
+
+    Args:
+      source: A model, an adapter, a checkpoint or a run's output folder.
+      prompts: A text or a list of messages, or a list of those.
+      sampling: How answers are drawn.
+      samples: The answers to each prompt. The prompt is read once for all of them.
+      seed: With a prompt's tokens, it decides that prompt's answers.
+      chat: As in `generate`.
+      tools: As in `generate`.
+      chat_template_kwargs: As in `generate`.
+      **keys: Keys of the run configuration, such as `base_model` or `decode_batch_size`.
+
+    Returns:
+      The answers to the first prompt, then those to the second, and so on.
+
+    Example:
+      >>> answers = easydel_like.sample("model-out", "Name a colour.", samples=4)
+      >>> max(answers, key=lambda answer: sum(answer.log_probs)).text
+    """
+    form = PromptFormat(chat, tools, chat_template_kwargs)
+    _, answers = _answer(
+        source, keys, lambda assets: Request.of(assets, prompts, form, sampling, seed, samples)
+    )
+    return answers
+
+
+def answer_file(
+    source: str,
+    entry: Mapping[str, Any],
+    form: PromptFormat,
+    sampling: Sampling,
+    *,
+    seed: int,
+    samples: int,
+    keys: Mapping[str, Any],
+) -> list[tuple[PromptRow, Answer]]:
+    """Is `sample` for the rows of a data file, which `entry` names as one of `datasets` does."""
+    rows: list[PromptRow] = []
+
+    def request_for(assets: ModelAssets) -> Request:
+        rows.extend(read_prompts(entry, assets, form))
+        return Request([row.ids for row in rows], sampling, seed, samples)
+
+    _, answers = _answer(source, keys, request_for)
+    return [(rows[number // samples], answer) for number, answer in enumerate(answers)]
+
+
+@releasing_arrays()
+def _answer(
+    source: str | os.PathLike[str],
+    keys: Mapping[str, Any],
+    request_for: Callable[[ModelAssets], Request],
+) -> tuple[Request, list[Answer]]:
+    """Opens the model, and makes the request before it reads any weights."""
+    known = RunConfig.model_fields.keys() - OnlineKeys.model_fields.keys()
+    if unknown := sorted(keys.keys() - known):
+        raise UserError(
+            f"{unknown[0]} is no option of generate.{did_you_mean(unknown[0], OPTIONS)} It has "
+            f"{', '.join(OPTIONS)}. `sample` takes the first seven in a Sampling."
+        )
     hosts.start_runtime()
     opened = open_model(source, for_inference=True, **keys)
     assembly = opened.assembly
     refuse_reward_model(assembly.spec.model)
-    form = PromptFormat(chat, tools, chat_template_kwargs)
-    request = Request.of(assembly.assets, prompts, form, sampling, seed)
+    request = request_for(assembly.assets)
     with advising(make_job(assembly.config, assembly.spec)):
-        return request.answer(assembly.spec, opened.load().params, assembly.assets)
+        rows = assembly.config.decode_batch_size
+        return request, request.answers(assembly.spec, opened.load().params, assembly.assets, rows)

@@ -19,6 +19,7 @@ from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.loss import Objective
 from easydel_core.mesh import Axes, round_up, shards_of
 from easydel_core.recurrence import linear_recurrence
+from easydel_core.token_ring import TokenRing
 from easydel_like.checking import references
 from easydel_like.models.architecture import Architecture, feed_forwards_of, stacks_of
 from easydel_like.models.execution import Execution
@@ -32,6 +33,8 @@ VOCABULARY_PER_DEVICE = 1100  # several tiles, the last of them partly padding
 OBJECTIVE = Objective(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
 RECURRENCE_STARTS = (0, 37, 38, 300)  # of the examples in a row; one spans a whole chunk
 RECURRENCE_LENGTH = 320
+DECODING_SLOTS = 1024
+DECODING_POSITIONS = (0, 601, 2500)  # in the last row, the ring has come round
 SINK_STD = 4.0  # some sinks take a large share of the softmax, even among many keys
 
 
@@ -72,6 +75,7 @@ class Case:
     constants: Callable[[], Any]
     kernel: Callable[..., dict[str, jax.Array]]
     reference: Callable[..., dict[str, jax.Array]]
+    has_gradient: bool = True
 
     def __str__(self) -> str:
         how = "XLA"
@@ -88,6 +92,7 @@ class Workload(NamedTuple):
     execution: Execution
     dtype: np.dtype
     mesh: Mesh
+    decodes: bool = False  # whether its figures rest on generation
 
     @property
     def sizes(self) -> Sizes:
@@ -113,6 +118,8 @@ def cases_of(workload: Workload) -> list[Case]:
     with jax.set_mesh(workload.mesh):
         attentions = [_attention_case(workload, x) for x in mixers if isinstance(x, Attention)]
         # Layers that differ only around the kernel, as in sharing keys, need one case.
+        if workload.decodes:
+            attentions += [_decoding_case(workload, x) for x in mixers if isinstance(x, Attention)]
         cases = list({str(case): case for case in attentions}.values())
         cases.append(_loss_case(workload))
         cases += [_experts_case(workload, size) for size in sorted(sizes)]
@@ -223,6 +230,41 @@ def _rows(length: int, is_ring: bool) -> references.Rows:
         start=start,
         windowed=jnp.tile(np.array([[True], [True], [False]]).repeat(length, 1), repeats),
         seeds=_integers(1, start.shape, 2**24),
+    )
+
+
+def _decoding_case(workload: Workload, mixer: Attention) -> Case:
+    keys, values = mixer.cached_columns
+    batch = len(DECODING_POSITIONS) * shards_of("batch")
+    heads = mixer.cached_heads
+    columns: dict[str, Any] = {"keys": keys, "values": values, "soft_cap": mixer.soft_cap}
+    pallas = workload.execution.pallas
+
+    def decode(
+        position: jax.Array, q: jax.Array, stack: jax.Array, new: jax.Array
+    ) -> dict[str, Any]:
+        ring = TokenRing(stack, jnp.int32(1)).with_token(new, position, pallas=pallas)
+        reach = jnp.minimum(position, DECODING_SLOTS - 1)
+        return {"output": ring.attend(q, position, reach, pallas=pallas, **columns)}
+
+    depth = keys[1] - keys[0]
+    q_std = _score_std(mixer.soft_cap) / math.sqrt(depth)
+    cache = (2, batch, heads, DECODING_SLOTS, keys[1])
+    return Case(
+        name="decoding attention",
+        settings=_settings(heads=f"{mixer.heads}/{heads} of {depth}", soft_cap=mixer.soft_cap),
+        pallas=pallas,
+        mesh=workload.mesh,
+        dtype=workload.dtype,
+        operands={
+            "q": Operand((batch, 1, mixer.heads, depth), HEADS, q_std),
+            "cache": Operand(cache, (None, "batch", "heads", None, None)),
+            "new": Operand((batch, 1, heads, keys[1]), HEADS),
+        },
+        constants=lambda: jnp.resize(jnp.array(DECODING_POSITIONS), (batch,)),
+        kernel=decode,
+        reference=partial(references.decoding, **columns),
+        has_gradient=False,
     )
 
 

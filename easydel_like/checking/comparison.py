@@ -59,7 +59,10 @@ def compare(case: Case) -> Outcome:
         name=str(case),
         status="failed" if any(problems) else "ok",
         detail="; ".join(filter(None, problems)) or f"largest error {largest:.1e}",
-        seconds={"compile": compile_seconds, "forward and backward": run_seconds},
+        seconds={
+            "compile": compile_seconds,
+            "forward and backward" if case.has_gradient else "forward": run_seconds,
+        },
         errors={name: _for_json(error) for name, error in errors.items()},
     )
 
@@ -94,6 +97,8 @@ def measure_errors(
 def _with_gradients(case: Case, function: Callable[..., Results], operands: list[Any]) -> Results:
     # A kernel that keeps nothing for a backward pass may be another program, so both are run.
     results = function(*operands)
+    if not case.has_gradient:
+        return results
     output, pullback = jax.vjp(lambda *operands: function(*operands)["output"], *operands)
     # These four values are exact in every dtype, so both sides get the same cotangent.
     cotangent = jnp.floor(4 * uniform(0, output.shape)) - 1.5

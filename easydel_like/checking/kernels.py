@@ -27,6 +27,7 @@ def require_sound_kernels(
     execution: Execution,
     dtype: DTypeLike,
     mesh: Mesh,
+    decodes: bool = False,
 ) -> None:
     """On a TPU, compares each Pallas kernel of a job with its reference, unless it passed before.
 
@@ -37,7 +38,7 @@ def require_sound_kernels(
     """
     if mesh.devices.flat[0].platform not in CHECKED_PLATFORMS:
         return
-    workload = Workload(architecture, execution, jnp.dtype(dtype), mesh)
+    workload = Workload(architecture, execution, jnp.dtype(dtype), mesh, decodes)
     for case in cases_of(workload):
         if case.pallas:
             _require_sound(case)

@@ -71,6 +71,26 @@ def attention(
     return {"output": rearrange(chunks, "chunks b q h d -> b (chunks q) h d")}
 
 
+def decoding(
+    position: jax.Array,
+    q: jax.Array,
+    stack: jax.Array,
+    new: jax.Array,
+    *,
+    keys: tuple[int, int],
+    values: tuple[int, int],
+    soft_cap: float | None,
+) -> dict[str, jax.Array]:
+    """Attention of one token to a stack's last layer, whose slot for it is taken by `new`."""
+    slots = jnp.arange(stack.shape[3])
+    is_new = slots == position[:, None] % len(slots)
+    entries = jnp.where(is_new[:, None, :, None], new.swapaxes(1, 2), stack[-1])
+    entries = jnp.repeat(entries, q.shape[2] // entries.shape[1], axis=1)
+    scores = _capped(jnp.einsum("bqhd,bhsd->bqhs", q, entries[..., slice(*keys)]), soft_cap)
+    weights = jax.nn.softmax(scores, where=(slots <= position[:, None])[:, None, None])
+    return {"output": jnp.einsum("bqhs,bhsd->bqhd", weights, entries[..., slice(*values)])}
+
+
 def cross_entropy(
     labels: tuple[jax.Array, jax.Array],
     x: jax.Array,

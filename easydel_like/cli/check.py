@@ -53,4 +53,6 @@ def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:
 
 def _workload(config: RunConfig, model: PretrainedConfig) -> Workload:
     spec = resolve(config, model.replace(**config.overrides_of_model_config)).spec
-    return Workload(spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh)
+    return Workload(
+        spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh, config.decodes
+    )

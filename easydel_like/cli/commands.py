@@ -136,7 +136,10 @@ def plan(
     ] = None,
     as_json: Json = False,
     dump_hlo: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the optimised module's text.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the optimised module, and any sampler's to FILE.decode."
+        ),
     ] = None,
 ) -> None:
     """Compile the step for a TPU slice, with no TPU, and say whether it fits.
@@ -150,6 +153,8 @@ def plan(
     if dump_hlo:
         _require_place_for_hlo(dump_hlo)
     settings = _config(config, context)
+    if dump_hlo and settings.is_online:
+        _require_place_for_hlo(Path(f"{dump_hlo}.decode"))
     if len(slices) != 1:
         plans = easydel_like.plan(settings, tpu=slices, auto=auto, total_tokens=total_tokens)
         print(json.dumps(plans.to_dict()) if as_json else plans)
@@ -157,6 +162,8 @@ def plan(
     result = easydel_like.plan(settings, tpu=slices[0], auto=auto, total_tokens=total_tokens)
     if dump_hlo and result.hlo:
         dump_hlo.write_text(result.hlo)
+        if result.decode_hlo:
+            Path(f"{dump_hlo}.decode").write_text(result.decode_hlo)
     elif dump_hlo:
         typer.echo(f"warning: The step did not compile, so {dump_hlo} was not written.", err=True)
     print(json.dumps(result.to_dict()) if as_json else result)
@@ -174,7 +181,7 @@ def evaluate(
     ],
     as_json: Json = False,
 ) -> None:
-    """Measure loss, perplexity, accuracy and multiple-choice tasks.
+    """Measure loss, perplexity, accuracy and tasks.
 
     A run's folder is measured on that run's data, or on --test-datasets FILE. A YAML file measures
     its base_model, with the adapter in --lora-model-dir if you give one.
@@ -222,35 +229,66 @@ def generate(
         typer.Argument(metavar="MODEL_OR_OUTPUT_DIR", help="A model, an adapter or a checkpoint."),
     ],
     prompt: Annotated[
-        list[str], typer.Option(metavar="TEXT", help="The text to answer. It may be repeated.")
-    ],
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="The text to answer. It may be repeated."),
+    ] = None,
+    prompts: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A data file. Each row is printed with its answer."),
+    ] = None,
+    field: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Of FILE; by default prompt, messages or question."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="JSONL", help="A new file for FILE's answers."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens in an answer.")] = 128,
     temperature: Annotated[float, typer.Option(help="Divides the logits; 0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample from this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="The least share of the top probability.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1, against repeats.")] = 1.0,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="A text that ends an answer. It may be repeated."),
+    ] = None,
+    samples: Annotated[int, typer.Option(help="The answers to each prompt.")] = 1,
     seed: Annotated[int, typer.Option(help="The seed of the sampling.")] = 0,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if training did.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Answer a prompt, to try a result."""
-    answers = easydel_like.generate(
-        model,
-        prompt,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        chat=chat,
-        **_overrides(context),
+    """Answer a prompt, or every row of a data file as JSONL."""
+    from easydel_like.api.generation import answer_file
+    from easydel_like.cli.answers import require_new_file, write_answers
+    from easydel_like.sampling.text import PromptFormat
+
+    if bool(prompt) == bool(prompts):
+        raise easydel_like.UserError("Give either --prompt TEXT or --prompts FILE.")
+    if (field or output) and not prompts:
+        raise easydel_like.UserError("--field and --output go with --prompts FILE.")
+    sampling = easydel_like.Sampling(
+        max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop or ()
+    )
+    keys = _overrides(context)
+    if not prompt:
+        require_new_file(output)
+        entry = {"path": prompts, "field": field}
+        form = PromptFormat(chat)
+        answered = answer_file(model, entry, form, sampling, seed=seed, samples=samples, keys=keys)
+        write_answers(answered, output)
+        return
+    answers = easydel_like.sample(
+        model, prompt, sampling, samples=samples, seed=seed, chat=chat, **keys
     )
     if not as_json:
-        _print("\n\n".join(answers))
+        _print("\n\n".join(answer.text for answer in answers))
         return
-    for text, answer in zip(prompt, answers, strict=True):
-        _print(json.dumps({"prompt": text, "text": answer}))
+    for number, answer in enumerate(answers):
+        _print(json.dumps({"prompt": prompt[number // samples], "text": answer.text}))
 
 
 @command_with_overrides

@@ -46,6 +46,8 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
     print(f"Training data: {data.counts.summary()}", file=stream)
     if data.eval_counts:
         print(f"Evaluation data: {data.eval_counts.summary()}", file=stream)
+    if config.is_online:  # its rows are packed once the answers are written
+        return
     shares = allows_shared_prompts(model.architecture(), config.sequence_len)
     print(_packing_summary(config, data, share_prompts=shares), file=stream)
 

@@ -16,10 +16,11 @@ from easydel_core.noise import neftune
 from easydel_core.projection import as_one_matmul, lookup
 from easydel_core.token_rows import TrainableTokens
 from easydel_like.models.architecture import Architecture, stacks_of
+from easydel_like.models.cache import Cache, empty_cache
 from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.execution import Execution
 from easydel_like.models.initialization import random_params
-from easydel_like.models.layer_loop import Cache, init_cache, run_layers
+from easydel_like.models.layer_loop import run_layers
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.tokens import Tokens
 
@@ -48,16 +49,17 @@ class CausalLM(nn.Module):
     @nn.compact
     def __call__(self, tokens: Tokens, cache: Cache | None = None) -> Output:
         if self.is_initializing():
-            params = random_params(declared_parameters(self.arch), self.make_rng("params"))
-            for name, subtree in params.items():
+            drawn = random_params(declared_parameters(self.arch), self.make_rng("params"))
+            for name, subtree in drawn.items():
                 self.put_variable("params", name, subtree)
-        scope = Scope(tokens, self.execution, _params=self.variables["params"])
+        params = self.variables["params"]
+        scope = Scope(tokens, self.execution, _params=params, _is_generating=cache is not None)
         return _decode(self.arch, scope, self.dtype, cache)
 
     @nn.nowrap
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """Returns an empty cache for `batch` rows of up to `capacity` tokens."""
-        return init_cache(stacks_of(self.arch), batch, capacity, self.arch.hidden_size, self.dtype)
+        return empty_cache(stacks_of(self.arch), batch, capacity, self.arch.hidden_size, self.dtype)
 
 
 @cache

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 from jaxtyping import Array, Int, PyTree
 
 from easydel_core.errors import UserError
@@ -16,27 +15,20 @@ from easydel_core.experts import RouterLoad
 from easydel_core.master import cast_masters
 from easydel_core.mesh import constrain
 from easydel_like.models.block import BlockOutput
+from easydel_like.models.cache import (
+    Cache,
+    CacheGroup,
+    cache_groups,
+    closed_at,
+    opened_at,
+    with_prompts,
+)
 from easydel_like.models.execution import LAYER_INPUT
-from easydel_like.models.indexing import Place, Sinks, at_place, open_sinks, take_layer, with_layer
+from easydel_like.models.indexing import Place, Sinks, at_place, open_sinks, take_layer
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.stacks import Repeat, Schedule, Stack, layers_in, schedule_of
 
-Cache = dict[str, PyTree]  # by the stack's name, with the stack's axis first in every array
 Shared = dict[str, PyTree]
-
-
-def init_cache(
-    stacks: Sequence[Stack], batch: int, capacity: int, width: int, dtype: DTypeLike
-) -> Cache:
-    """Returns every layer's empty cache, for rows of up to `capacity` tokens."""
-
-    def stacked(stack: Stack) -> PyTree:
-        if stack.block.mixer is None:
-            return None
-        one = stack.block.mixer.init_cache(batch, capacity, width, dtype)
-        return jax.tree.map(lambda x: lax.broadcast(x, (len(stack.layer_numbers),)), one)
-
-    return {stack.name: stacked(stack) for stack in stacks}
 
 
 def run_layers(
@@ -48,7 +40,11 @@ def run_layers(
         The residual stream, the cache if one was given, and the load of each layer that has a
         router, as [layers, experts].
     """
-    runners = {stack.name: _StackRunner(scope, stack) for stack in stacks}
+    if cache is None:
+        runners = {stack.name: _StackRunner(scope, stack) for stack in stacks}
+    else:
+        groups = cache_groups(stacks, cache.capacity, x.shape[-1])
+        runners = {group.layers.name: _CachingRunner(scope, group, cache) for group in groups}
     if scope._declared is not None:
         shared = scope.shared
         for runner in runners.values():
@@ -56,11 +52,12 @@ def run_layers(
             shared = shared | written
         return BlockOutput(x, None, None)
 
-    caches = cache or dict.fromkeys(runners)
+    caches = dict.fromkeys(runners) if cache is None else cache.layers
     sinks = {name: runner.sinks for name, runner in runners.items()}
     state = _State(x, scope.shared, caches, sinks)
-    state, load = _Loops(runners).run(schedule_of(stacks), state, dict.fromkeys(runners, 0))
-    return BlockOutput(state.x, None if cache is None else state.caches, load)
+    schedule = schedule_of([runner.stack for runner in runners.values()])
+    state, load = _Loops(runners).run(schedule, state, dict.fromkeys(runners, 0))
+    return BlockOutput(state.x, cache and Cache(state.caches, cache.capacity), load)
 
 
 class _Layer(NamedTuple):
@@ -76,7 +73,7 @@ class _State(NamedTuple):
 
     x: Hidden
     shared: Shared
-    caches: Cache
+    caches: dict[str, PyTree]
     sinks: dict[str, Sinks]
 
     def only(self, stacks: Sequence[str], shared: Sequence[str]) -> "_State":
@@ -100,10 +97,10 @@ class _State(NamedTuple):
 class _StackRunner:
     """Runs layers of one stack. It is made outside all loops."""
 
-    def __init__(self, model: Scope, stack: Stack) -> None:
+    def __init__(self, model: Scope, stack: Stack, weights_name: str | None = None) -> None:
         self.stack = stack
         self._scope = dataclasses.replace(
-            model.child(stack.name, stored_as="layers.{layer}", own_seeds=False),
+            model.child(weights_name or stack.name, stored_as="layers.{layer}", own_seeds=False),
             _layer_numbers=stack.layer_numbers,
         )
         mixer = stack.block.mixer
@@ -153,37 +150,65 @@ class _StackRunner:
 
         # The weights are taken inside the checkpoint, or a copy of each layer's would be saved.
         def step(
-            x: Hidden, cache: PyTree, shared: Shared, sinks: Sinks, place: Place
+            x: Hidden, shared: Shared, sinks: Sinks, place: Place
         ) -> tuple[BlockOutput, Shared, Sinks]:
             layer, sinks = take_layer(self._indexed_layers, sinks, place)
-            return *self.run_layer(layer, x, cache, shared), sinks
+            return *self.run_layer(layer, x, None, shared), sinks
 
         # Unless a loop parts them, XLA could merge the recomputation with the forward pass, or run
         # several layers' at once.
         step = self._recomputed(step, prevent_cse=not is_whole_loop_body)
-        cache = at_place(state.caches[name], place)
-        output, written, sinks = step(state.x, cache, state.shared, state.sinks[name], place)
-        caches = {name: with_layer(state.caches[name], output.cache, place)}
-        return state.updated(_State(output.x, written, caches, {name: sinks})), output.load
+        output, written, sinks = step(state.x, state.shared, state.sinks[name], place)
+        return state.updated(_State(output.x, written, {}, {name: sinks})), output.load
+
+    def can_run_all(self, times: int) -> bool:
+        """Whether `run_all` can stand for a loop of so many turns over this stack alone."""
+        return times == len(self.stack.layer_numbers) and not self.stack.block.shares
 
     def run_all(self, state: _State) -> tuple[_State, RouterLoad | None]:
         """Runs all of the stack's layers in a row. A plain scan can slice them."""
-        name = self.stack.name
 
-        def step(x: Hidden, own: tuple[_Layer, PyTree]) -> tuple[Hidden, tuple[PyTree, PyTree]]:
-            layer, cache = own
-            output, _ = self.run_layer(layer, x, cache, state.shared)
-            return output.x, (output.cache, output.load)
+        def step(x: Hidden, layer: _Layer) -> tuple[Hidden, RouterLoad | None]:
+            output, _ = self.run_layer(layer, x, None, state.shared)
+            return output.x, output.load
 
-        step = self._recomputed(step, prevent_cse=False)
-        x, (cache, load) = lax.scan(step, state.x, (self.layers, state.caches[name]))
-        return state.updated(_State(x, {}, {name: cache}, {})), load
+        x, load = lax.scan(self._recomputed(step, prevent_cse=False), state.x, self.layers)
+        return state._replace(x=x), load
 
     def _recomputed(
         self, step: Callable[..., PyTree], *, prevent_cse: bool
     ) -> Callable[..., PyTree]:
         policy = self._scope.execution.recomputation_policy
         return jax.checkpoint(step, policy=policy, prevent_cse=prevent_cse)
+
+
+class _CachingRunner(_StackRunner):
+    """Runs layers in generation. The loops carry their caches, and so change them in place."""
+
+    def __init__(self, model: Scope, group: CacheGroup, cache: Cache) -> None:
+        super().__init__(model, group.layers, group.stack_name)
+        self._group = group
+        self._cache = cache
+
+    def can_run_all(self, times: int) -> bool:
+        return False
+
+    def run_next(
+        self, state: _State, place: Place, *, is_whole_loop_body: bool
+    ) -> tuple[_State, None]:
+        name = self.stack.name
+        params = at_place(self.layers.params, jnp.array(self._group.places)[place])
+        layer = at_place(self.layers._replace(params=None), place)._replace(params=params)
+        caches = state.caches[name]
+        if self._cache.sources is None:
+            output, written = self.run_layer(layer, state.x, opened_at(caches, place), state.shared)
+            caches = closed_at(caches, output.cache, place)
+        else:
+            prompts, _, width = state.x.shape
+            empty = self._group.empty_layer(prompts, self._cache.capacity, width, state.x.dtype)
+            output, written = self.run_layer(layer, state.x, empty, state.shared)
+            caches = with_prompts(caches, output.cache, self._cache.sources, place)
+        return state.updated(_State(output.x, written, {name: caches}, {})), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,10 +238,8 @@ class _Loops:
     ) -> tuple[_State, RouterLoad | None]:
         stacks = list(layers_in(repeat.body))
         written = [name for stack in stacks for name in self.runners[stack].stack.block.shares]
-        if len(stacks) == 1 and not written:
-            runner = self.runners[stacks[0]]
-            if repeat.times == len(runner.stack.layer_numbers):
-                return runner.run_all(state)
+        if len(stacks) == 1 and self.runners[stacks[0]].can_run_all(repeat.times):
+            return self.runners[stacks[0]].run_all(state)
 
         if not state.shared.keys() >= set(written):
             # A loop's carry needs its shapes from the start.

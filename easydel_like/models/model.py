@@ -14,10 +14,10 @@ from jaxtyping import Array, Float, Int, PyTree
 from easydel_core.errors import UserError
 from easydel_core.mesh import make_mesh
 from easydel_core.precision import precision_for
+from easydel_like.models.cache import Cache
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.decoder import CausalLM, Output
 from easydel_like.models.initialization import random_params
-from easydel_like.models.layer_loop import Cache
 from easydel_like.models.parameters import parameters_of, shardings_of
 from easydel_like.models.scoring import architecture_of
 from easydel_like.models.tokens import Tokens

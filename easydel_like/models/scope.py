@@ -13,6 +13,7 @@ from easydel_core import noise
 from easydel_core.errors import UserError
 from easydel_core.mesh import Axes, constrain
 from easydel_core.projection import linears
+from easydel_core.stationary import moves_less_than_weights
 from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.execution import Execution
 from easydel_like.models.tokens import Tokens
@@ -55,6 +56,12 @@ class Scope:
     _stored_path: tuple[str, ...] = ()
     _layer_numbers: tuple[int, ...] = ()
     _is_in_feed_forward: bool = False
+    _is_generating: bool = False
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether each row has one new token, which follows those in its cache."""
+        return self._is_generating and self.tokens.ids.shape[1] == 1
 
     def child(self, name: str, *, stored_as: str | None = None, own_seeds: bool = True) -> "Scope":
         """Returns the scope of a submodule.
@@ -218,7 +225,10 @@ class Scope:
         kernels = [
             self.kernel(name, (x.shape[-1], outputs[name]), axes, role=role) for name in names
         ]
-        products = linears(x, kernels, [axes] * len(names), self.seeds(names[0]))
+        stationary = self._is_generating and moves_less_than_weights(x)
+        products = linears(
+            x, kernels, [axes] * len(names), self.seeds(names[0]), stationary=stationary
+        )
         results = []
         for name, y in zip(names, products, strict=True):
             if bias:

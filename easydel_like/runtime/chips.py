@@ -34,6 +34,7 @@ class Chip(NamedTuple):
     # In bytes a second and one way, from "How to Scale Your Model" (Austin et al.).
     link_bandwidth: float = 45e9
     host_bandwidth: float = 16e9
+    hbm_bandwidth: float = 1.2e12
     is_cubic: bool = True  # whether its slices have three dimensions
 
 
@@ -45,6 +46,7 @@ V5E = Chip(
     int(15.75 * GIB),
     FUSED_COLLECTIVES,
     attention_efficiency=0.75,
+    hbm_bandwidth=0.81e12,
     is_cubic=False,
 )
 V5P = Chip(
@@ -54,6 +56,7 @@ V5P = Chip(
     int(95 * GIB),
     FUSED_COLLECTIVES,
     attention_efficiency=0.71,
+    hbm_bandwidth=2.8e12,
     link_bandwidth=90e9,
 )
 V6E = Chip(
@@ -63,12 +66,15 @@ V6E = Chip(
     int(31.24 * GIB),
     FUSED_COLLECTIVES,
     attention_efficiency=0.30,
+    hbm_bandwidth=1.6e12,
     link_bandwidth=90e9,
     host_bandwidth=32e9,
     is_cubic=False,
 )
 # Its two cores share the chip's links.
-TPU7X = Chip("tpu7x", 1155e12, 2**19, int(94.75 * GIB), attention_efficiency=0.34)
+TPU7X = Chip(
+    "tpu7x", 1155e12, 2**19, int(94.75 * GIB), attention_efficiency=0.34, hbm_bandwidth=3.7e12
+)
 # By JAX's device kind. Some chips have two, depending on the version of libtpu.
 CHIPS = {
     "TPU v2": Chip("v2", 23e12),

@@ -1,1 +1,1 @@
-"""Generation: from prompts to answers. It is for checking a result, not for serving."""
+"""Generation: from prompts to answers, for a person to read or for a run to learn from."""

@@ -1,15 +1,16 @@
 """Generation in text: prompts are written as in training, and answers are decoded."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
-from easydel_like.data import encode_prompt
-from easydel_like.sampling.decoding import Sampling, generate_ids
+from easydel_like.data import Tokenizer, encode_prompt
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.sampler import Completion, Demand, Sampler
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a list of messages
 Prompts = Prompt | Sequence[Prompt]
@@ -24,59 +25,91 @@ class PromptFormat:
     tools: Tools | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
 
+    def is_chat(self, assets: ModelAssets) -> bool:
+        """Whether a text is a user's turn."""
+        known = assets.is_chat if self.chat is None else self.chat
+        return bool(tokenizer_of(assets).chat_template) if known is None else known
+
+    def variables(self, assets: ModelAssets) -> dict[str, Any]:
+        return {**assets.chat_template_kwargs, **(self.chat_template_kwargs or {})}
+
 
 class Answer(NamedTuple):
+    """What a model wrote after a prompt.
+
+    Attributes:
+      text: The answer, without special tokens, and up to any stop text.
+      ids: Its tokens, with the one that ended it.
+      log_probs: Each one's log-probability at the temperature, or at 1 if it is greedy, before
+        any filter or penalty.
+      has_stopped: Whether it ended at a stop token or text, and not at the length limit.
+
+    Example:
+      >>> answer = easydel_like.sample("model-out", ["Hello!"])[0]
+      >>> answer.text, sum(answer.log_probs)
+    """
+
     text: str
-    has_stopped: bool  # at a stop token, and not at the length limit
+    ids: list[int]
+    log_probs: list[float]
+    has_stopped: bool
+
+
+def tokenizer_of(assets: ModelAssets) -> Tokenizer:
+    if assets.tokenizer is None:
+        raise UserError(
+            "Generating text needs a tokenizer, and the model has none. Set tokenizer_config."
+        )
+    return assets.tokenizer
 
 
 def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = None) -> list[int]:
     """Returns the tokens that the model is to continue."""
-    tokenizer = assets.tokenizer
-    if tokenizer is None:
-        raise UserError(
-            "Generating text needs a tokenizer, and the model has none. Set tokenizer_config."
-        )
+    tokenizer = tokenizer_of(assets)
     form = form or PromptFormat()
-    is_chat = assets.is_chat if form.chat is None else form.chat
-    if is_chat is None:
-        is_chat = bool(tokenizer.chat_template)
+    is_chat = form.is_chat(assets)
     if form.chat_template_kwargs and isinstance(prompt, str) and not is_chat:
         raise UserError("chat_template_kwargs are for the chat template. Turn chat on.")
-    variables = {**assets.chat_template_kwargs, **(form.chat_template_kwargs or {})}
+    variables = form.variables(assets)
     return encode_prompt(
         tokenizer, prompt, chat=is_chat, tools=form.tools, chat_template_kwargs=variables
     )
 
 
-def continue_ids(
-    spec: ModelSpec,
-    params: Tree,
-    assets: ModelAssets,
-    prompts: Sequence[Sequence[int]],
-    sampling: Sampling,
-    seed: int = 0,
-) -> list[Answer]:
-    """Returns the answer to each tokenised prompt."""
-    assert assets.tokenizer is not None
-    continuations = generate_ids(spec.model, params, prompts, sampling, assets.stop_ids, seed)
-    return [
-        Answer(
-            text=assets.tokenizer.decode(ids, skip_special_tokens=True),
-            has_stopped=len(ids) < sampling.max_new_tokens,
-        )
-        for ids in continuations
-    ]
+def sampler_for(
+    spec: ModelSpec, assets: ModelAssets, sampling: Sampling, demand: Demand
+) -> Sampler:
+    """Returns a sampler that stops where the model's answers end."""
+    decode = assets.tokenizer.decode if assets.tokenizer else None
+    return Sampler.of(spec.model, spec.mesh, sampling, demand, assets.stop_ids, decode)
+
+
+def answer_of(completion: Completion, assets: ModelAssets, sampling: Sampling) -> Answer:
+    """Decodes a completion."""
+    ids = completion.ids
+    without_stop = ids[:-1] if ids[-1] in assets.stop_ids else ids
+    text = tokenizer_of(assets).decode(without_stop, skip_special_tokens=True)
+    end = min((text.index(stop) for stop in sampling.stop if stop in text), default=None)
+    return Answer(text[:end], ids, completion.log_probs, completion.has_stopped)
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Tokenised prompts, and how to answer them. Making one needs no weights."""
 
-    prompts: list[list[int]]
-    is_single: bool  # whether one prompt was given, and not a list of them
+    prompts: Sequence[Sequence[int]]
     sampling: Sampling
-    seed: int
+    seed: int = 0
+    samples: int = 1  # of each prompt
+    is_single: bool = False  # whether one prompt was given, and not a list of them
+
+    def __post_init__(self) -> None:
+        if not self.prompts:
+            raise UserError("There is no prompt. Give at least one.")
+        if self.samples < 1 or (self.samples > 1 and not self.sampling.temperature):
+            raise UserError(
+                f"samples is {self.samples}: expected 1, or more with a temperature above 0."
+            )
 
     @classmethod
     def of(
@@ -86,14 +119,30 @@ class Request:
         form: PromptFormat,
         sampling: Sampling,
         seed: int,
+        samples: int = 1,
     ) -> "Request":
         is_single = isinstance(prompts, str) or (
             len(prompts) > 0 and isinstance(prompts[0], Mapping)
         )
         listed = cast(Sequence[Prompt], [prompts] if is_single else prompts)
-        return cls([prompt_ids(assets, each, form) for each in listed], is_single, sampling, seed)
+        ids = [prompt_ids(assets, each, form) for each in listed]
+        return cls(ids, sampling, seed, samples, is_single)
 
-    def answer(self, spec: ModelSpec, params: Tree, assets: ModelAssets) -> str | list[str]:
-        answers = continue_ids(spec, params, assets, self.prompts, self.sampling, self.seed)
+    def answers(
+        self,
+        spec: ModelSpec,
+        params: Tree,
+        assets: ModelAssets,
+        rows: int | None = None,
+        on_progress: Callable[[], object] = lambda: None,
+    ) -> list[Answer]:
+        """Returns each prompt's samples in turn. `rows` is `decode_batch_size`."""
+        demand = Demand(len(self.prompts), max(map(len, self.prompts)), self.samples, rows)
+        sampler = sampler_for(spec, assets, self.sampling, demand)
+        completions = sampler(params, self.prompts, [self.seed], on_progress)
+        return [answer_of(each, assets, self.sampling) for each in completions]
+
+    def texts(self, answers: Sequence[Answer]) -> str | list[str]:
+        """Returns the answers' texts as the prompts were given: one, or a list."""
         texts = [answer.text for answer in answers]
         return texts[0] if self.is_single else texts

@@ -42,7 +42,7 @@ def compile_and_place(function, *arguments, options=None):
 def test_each_comparison_compiles_and_fits_beside_a_model(family, tpu, sizes, dtype):
     mesh = make_mesh(sizes, slice_devices(tpu))
     architecture = model_config(family, **LARGE, **HEADS).architecture()
-    for case in cases_of(Workload(architecture, Execution(), jnp.dtype(dtype), mesh)):
+    for case in cases_of(Workload(architecture, Execution(), jnp.dtype(dtype), mesh, decodes=True)):
         with jax.set_mesh(mesh):
             _, inputs = compile_and_place(partial(make_inputs, case), options=QUICK_COMPILE)
             kernel, results = compile_and_place(partial(run_kernel, case), *inputs)

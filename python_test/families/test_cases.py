@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import easydel_like
-from easydel_like.sampling.decoding import Sampling, generate_ids
 from families.one_device import open_on_one_device
 from families.store import (
     CASES,
@@ -15,7 +14,7 @@ from families.store import (
     transformers_model,
     write_case,
 )
-from support import tensors_in
+from support import greedy_ids, tensors_in
 
 PROMPTS = [IDS[0, :19].tolist(), IDS[0, 30:33].tolist()]  # one is padded far more than the other
 NEW_TOKENS = 8
@@ -48,7 +47,7 @@ def test_generation_and_export_agree_with_transformers(tmp_path, name):
 
     theirs.config.save_pretrained(base)  # every field, in today's spelling
     model, params = open_on_one_device(base)
-    generated = generate_ids(model, params, PROMPTS, Sampling(NEW_TOKENS))
+    generated = greedy_ids(model, params, PROMPTS, NEW_TOKENS)
     assert generated == [greedy_continuation(theirs, prompt) for prompt in PROMPTS]
 
     easydel_like.export(base, tmp_path / "out", sharding_array=[-1, 1, 1, 1])

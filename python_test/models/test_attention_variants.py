@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax.traverse_util import unflatten_dict
 
+from easydel_core.token_ring import TokenRing
 from easydel_like import Attention, UserError
 from easydel_like.models.execution import Execution
 from easydel_like.models.mixers.latent_attention import LatentAttention
@@ -116,7 +117,9 @@ def test_a_prompt_and_a_decoded_token_equal_the_reference(mixer, reference):
         results = []
         for part in (np.s_[:, :-1], np.s_[:, -1:]):
             tokens = jax.tree.map(lambda field, part=part: field[part], whole_row(LENGTH))
-            y, cache = mixer(scope_for(mixer, tokens, _params=params), x[part], cache)
+            scope = scope_for(mixer, tokens, _params=params, _is_generating=True)
+            y, cache = mixer(scope, x[part], cache)
+            cache = TokenRing(cache.array[None], jnp.int32(0))  # as the one layer of a stack
             results.append(y[0])
         return jnp.concatenate(results)
 
@@ -126,7 +129,7 @@ def test_a_prompt_and_a_decoded_token_equal_the_reference(mixer, reference):
 
 def test_the_latent_cache_does_not_grow_with_the_heads():
     cache = jax.eval_shape(lambda: LATENT.init_cache(1, 1, WIDTH, jnp.float32))
-    assert cache.keys.size + cache.values.size == LATENT.rope_dim + LATENT.kv_rank
+    assert cache.array.size == LATENT.rope_dim + LATENT.kv_rank
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from easydel_core import make_mesh
 from easydel_like import LanguageModel, UserError
 from easydel_like.models.model import run_module
 from easydel_like.models.tokens import Tokens
-from easydel_like.sampling.decoding import Sampling, generate_ids
 from support import model_config
 
 IDS = np.random.default_rng(0).integers(256, size=(2, 22))
@@ -83,43 +82,3 @@ def test_input_that_would_give_wrong_logits_is_refused():
     ]:
         with pytest.raises(UserError, match=cause):
             model(*arguments, params=params)
-
-
-@pytest.mark.parametrize(
-    ("family", "sizes"),
-    [("gemma3_text", (1, 2, 2, 2)), ("gpt2", (1, 1, 1, 1)), ("mixtral", (1, 2, 1, 1))],
-)
-def test_cached_generation_picks_what_a_whole_forward_pass_would(family, sizes):
-    model, params = built(family, sizes)
-    prompts = [IDS[0, :9].tolist(), IDS[1, :2].tolist(), IDS[1, 3:8].tolist()]
-    answers = generate_ids(model, params, prompts, Sampling(8))
-    rows = np.array(
-        [(prompt + answer + [0] * 9)[:17] for prompt, answer in zip(prompts, answers, strict=True)]
-    )
-    best = np.asarray(model(rows, params=params).logits).argmax(-1)
-    assert answers == [
-        row[len(prompt) - 1 :][:8].tolist() for row, prompt in zip(best, prompts, strict=True)
-    ]
-    stop = answers[0][3]
-    stopped = generate_ids(model, params, prompts, Sampling(8), [stop])
-    assert stopped == [
-        answer[: answer.index(stop)] if stop in answer else answer for answer in answers
-    ]
-
-
-@pytest.mark.parametrize(
-    ("sampling", "expected"),
-    [
-        (Sampling(temperature=1), [0.5, 0.3, 0.15, 0.05]),
-        (Sampling(temperature=1, top_k=2), [5 / 8, 3 / 8, 0, 0]),
-        (Sampling(temperature=1, top_p=0.85), [10 / 19, 6 / 19, 3 / 19, 0]),
-        (Sampling(temperature=0.5), np.array([100, 36, 9, 1]) / 146),
-    ],
-)
-def test_sampling_draws_from_the_right_distribution(sampling, expected):
-    logits = jnp.tile(jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05])), (20000, 1))
-    np.testing.assert_allclose(
-        np.bincount(sampling.choose(logits, jax.random.key(0)), minlength=4) / 20000,
-        expected,
-        atol=0.012,
-    )

@@ -12,9 +12,17 @@ import easydel_like
 from easydel_like.models.config import FAMILIES
 from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.prediction import Choice, Predictor
-from easydel_like.sampling.decoding import Sampling, generate_ids
 from models.hybrid import HybridConfig, as_published, reference_logits
-from support import LORA, figures, job_keys, model_config, tensors_in, write_model, write_rows
+from support import (
+    LORA,
+    figures,
+    greedy_ids,
+    job_keys,
+    model_config,
+    tensors_in,
+    write_model,
+    write_rows,
+)
 
 # It has a loop within a loop, a stack that two places use, and a stack that one scan runs.
 PATTERN = "KKECCACCSER"
@@ -65,7 +73,7 @@ def test_logits_and_cached_generation_equal_the_reference(tmp_path):
     )
 
     prompts = [IDS[0, :10].tolist(), IDS[1, :1].tolist()]
-    answers = generate_ids(model, params, prompts, Sampling(6))
+    answers = greedy_ids(model, params, prompts, 6)
     rows = [
         (prompt + answer + [0] * 9)[:16] for prompt, answer in zip(prompts, answers, strict=True)
     ]

@@ -38,7 +38,7 @@ TROUBLES = {
     "error": ("evaluation.evaluator", "Evaluator", "_run", "raise RuntimeError('broken')"),
     "loading": ("assembly", "weights", "load_weights", CTRL_C),
     "training": ("step.records", "Recorder", "__call__", CTRL_C),
-    "answering": ("sampling", "text", "continue_ids", CTRL_C),
+    "answering": ("sampling.sampler", "Sampler", "__call__", CTRL_C),
 }
 
 

@@ -115,6 +115,7 @@ class MixtureOfExperts(FeedForward):
     def mix(self, scope: Scope, x: Hidden, routing: Routing) -> Hidden:
         """Returns the weighted sum of the results of each token's experts."""
         is_real = scope.tokens.example_length > 0
+        experts_stay = scope.execution.expert_parallel or scope.is_decoding
         return run_experts(
             x,
             routing.chosen,
@@ -122,7 +123,7 @@ class MixtureOfExperts(FeedForward):
             self.expert_weights(scope, x),
             self.compute,
             pallas=scope.execution.pallas,
-            travelling=is_real if scope.execution.expert_parallel else None,
+            travelling=is_real if experts_stay else None,
         )
 
     def expert_weights(self, scope: Scope, x: Hidden) -> dict[str, ExpertWeight]:

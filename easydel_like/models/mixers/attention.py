@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float
 
 from easydel_core.attention import attention, visible_range
 from easydel_core.errors import UserError
-from easydel_core.kernels import blockwise
+from easydel_core.kernels.decode import Columns
 from easydel_core.mesh import constrain, on_tpu, shards_of
+from easydel_core.token_ring import TokenRing
 from easydel_like.models.execution import Execution, pallas_in_words
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.protocol import Mixer
@@ -27,7 +28,7 @@ Heads = Float[Array, "batch length heads depth"]
 
 
 class KeysAndValues(NamedTuple):
-    """What queries attend to. As a cache, it has a slot for every token that a row can have."""
+    """What queries attend to."""
 
     keys: Float[Array, "batch slots kv_heads depth"]
     values: Float[Array, "batch slots kv_heads value_depth"]
@@ -121,6 +122,11 @@ class Attention(Mixer):
         return self.head_dim
 
     @property
+    def cached_columns(self) -> tuple[Columns, Columns]:
+        """Where the key lies in an entry of the cache, and where the value, which comes first."""
+        return (self.value_dim, self.value_dim + self.head_dim), (0, self.value_dim)
+
+    @property
     def shares(self) -> tuple[str, ...]:
         return () if self.shared_as is None else (self.shared_as,)
 
@@ -129,14 +135,15 @@ class Attention(Mixer):
         return self.allows_reordering
 
     def __call__(
-        self, scope: Scope, x: Hidden, cache: KeysAndValues | None
-    ) -> tuple[Hidden, KeysAndValues | None]:
+        self, scope: Scope, x: Hidden, cache: TokenRing | None
+    ) -> tuple[Hidden, TokenRing | None]:
         queries, keys, values, gate = self.project(scope, x)
         queries = self.rotated(scope, queries, self.query_scale(scope))
         keys = self.rotated(scope, keys)
         visible, cache = self.remember(scope, KeysAndValues(keys, values), cache)
         if self.shared_as is not None:
-            scope.shared[self.shared_as] = visible
+            shared = visible.alone() if isinstance(visible, TokenRing) else visible
+            scope.shared[self.shared_as] = shared
         mixed = self.attend(scope, queries, visible)
         return self.output(scope, mixed, x.shape[-1], gate), cache
 
@@ -211,32 +218,38 @@ class Attention(Mixer):
         return rotate(x, scope.values.rope, scale, self.rope.interleaved)
 
     def remember(
-        self, scope: Scope, new: KeysAndValues, cache: KeysAndValues | None
-    ) -> tuple[KeysAndValues, KeysAndValues | None]:
+        self, scope: Scope, new: KeysAndValues, cache: TokenRing | None
+    ) -> tuple[KeysAndValues | TokenRing, TokenRing | None]:
         """Returns what the queries attend to, and the cache with the new tokens in it."""
         new = KeysAndValues(*(constrain(part, HEADS) for part in new))
         if cache is None:
             return new, None
-        start = scope.tokens.index[0, 0]
-        cache = KeysAndValues(
-            lax.dynamic_update_slice_in_dim(cache.keys, new.keys, start, axis=1),
-            lax.dynamic_update_slice_in_dim(cache.values, new.values, start, axis=1),
-        )
-        is_decoding = new.keys.shape[1] == 1
-        return (cache if is_decoding else new), cache
+        entries = jnp.concatenate([new.values, new.keys], axis=-1)
+        position = scope.tokens.position
+        if not scope.is_decoding:
+            return new, cache.of_prompts(entries, position)
+        cache = cache.with_token(entries, position[:, 0], pallas=scope.execution.pallas)
+        return cache, cache
 
-    def attend(self, scope: Scope, queries: Heads, visible: KeysAndValues) -> Heads:
+    def attend(self, scope: Scope, queries: Heads, visible: KeysAndValues | TokenRing) -> Heads:
         """Returns each query's weighted sum of the values that it sees."""
         tokens = scope.tokens
         queries = constrain(queries, HEADS)
         sinks = scope.weight("sinks", (self.heads,)).astype(jnp.float32) if self.sinks else None
-        is_decoding = queries.shape[1] != visible.keys.shape[1]
-        if is_decoding:
-            seen = visible_range(tokens.index, tokens.position, self.window, scope.values.windowed)
-            slots = lax.broadcasted_iota(jnp.int32, visible.keys.shape[:2], 1)
-            options = blockwise.Options(1, 1, self.soft_cap)
-            q, k, v = (part.swapaxes(1, 2) for part in (queries, *visible))
-            return blockwise.whole(q, k, v, seen, slots, options, sinks).swapaxes(1, 2)
+        if isinstance(visible, TokenRing):
+            position = tokens.position
+            seen = visible_range(position, position, self.window, scope.values.windowed)
+            keys, values = self.cached_columns
+            return visible.attend(
+                queries,
+                position[:, 0],
+                (seen.last - seen.first)[:, 0],
+                keys=keys,
+                values=values,
+                soft_cap=self.soft_cap,
+                sinks=sinks,
+                pallas=scope.execution.pallas,
+            )
         return attention(
             queries,
             visible.keys,
@@ -258,18 +271,23 @@ class Attention(Mixer):
         if gate is not None:
             mixed *= jax.nn.sigmoid(gate)
         joined = mixed.reshape(*mixed.shape[:2], -1)
-        if on_tpu() and len(joined) <= shards_of("batch"):
+        if on_tpu() and len(joined) <= shards_of("batch") and not scope.is_decoding:
             # XLA would multiply a lone row in the kernel's layout, heads first, at half the rate.
             joined = lax.optimization_barrier(joined)
         y = scope.linear("o_proj", joined, width, axes=("heads", "embed"), bias=self.output_bias)
         return checkpoint_name(y, "attention_output")
 
+    @property
+    def cached_heads(self) -> int:
+        """How many entries the cache has for each token."""
+        return self.kv_heads
+
     def init_cache(
         self, batch: int, capacity: int, width: int, dtype: DTypeLike
-    ) -> KeysAndValues | None:
-        empty = jnp.zeros((batch, capacity, self.kv_heads, self.head_dim), dtype)
-        empty = constrain(empty, ("batch", None, "heads", None))
-        return KeysAndValues(empty, empty)
+    ) -> TokenRing | None:
+        slots = min(capacity, self.window or capacity)
+        (_, entry_width), _ = self.cached_columns
+        return TokenRing.empty(batch, self.cached_heads, slots, entry_width, dtype)
 
     def stacked_with(self, other: Mixer) -> Self | None:
         """Layers share a stack if they differ only in using the window, or in their RoPE table."""

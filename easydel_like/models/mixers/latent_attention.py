@@ -4,12 +4,19 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
 from easydel_core.errors import UserError
+from easydel_core.kernels.decode import Columns
 from easydel_core.mesh import constrain
+from easydel_core.projection import at_rest
+from easydel_core.token_ring import TokenRing
 from easydel_like.models.kept import KeptValue
-from easydel_like.models.mixers.attention import HEADS, Attention, Heads, KeysAndValues
+from easydel_like.models.mixers.attention import (
+    HEADS,
+    Attention,
+    Heads,
+    KeysAndValues,
+)
 from easydel_like.models.scope import Hidden, Scope
 
 NOT_LATENT = (
@@ -28,8 +35,8 @@ class LatentAttention(Attention):
     """Attention whose keys and values are expanded from one narrow latent vector for each token.
 
     The last `rope_dim` features of a head rotate, and all heads share that part of the key. The
-    cache holds only this rotary key, as its `keys`, and the latent vector, as its `values`. Each
-    decoding step expands them again.
+    cache holds only the latent vector and this rotary key. Decoding does not expand them:
+    it takes the query into the latent space, and the result out.
 
     Of `Attention`'s fields, `head_dim` is the whole width of a query, `kv_heads` must equal
     `heads`, `norm` is applied to the latent vectors, and `qkv_bias` concerns only the projections
@@ -76,8 +83,8 @@ class LatentAttention(Attention):
         return sizes | {"kv_a_proj_with_mqa": self.kv_rank + self.rope_dim}
 
     def __call__(
-        self, scope: Scope, x: Hidden, cache: KeysAndValues | None
-    ) -> tuple[Hidden, KeysAndValues | None]:
+        self, scope: Scope, x: Hidden, cache: TokenRing | None
+    ) -> tuple[Hidden, TokenRing | None]:
         parts = scope.linears(self.input_sizes, x, bias=self.qkv_bias)
         parts = [checkpoint_name(part, "qkv") for part in parts]
         queries = self._queries(scope, x if self.query_rank is None else parts[0])
@@ -87,7 +94,10 @@ class LatentAttention(Attention):
             values=self.norm(scope, "kv_a_layernorm", latent),
         )
         visible, cache = self.remember(scope, compressed, cache)
-        mixed = self.attend(scope, queries, self._expanded(scope, visible))
+        if isinstance(visible, TokenRing):
+            mixed = self._attend_to_latents(scope, queries, visible)
+        else:
+            mixed = self.attend(scope, queries, self._expanded(scope, visible))
         return self.output(scope, mixed, x.shape[-1]), cache
 
     def _queries(self, scope: Scope, source: Hidden) -> Heads:
@@ -110,16 +120,32 @@ class LatentAttention(Attention):
         keys = jnp.concatenate([unrotated, rotary], axis=-1)
         return KeysAndValues(constrain(keys, HEADS), constrain(values, HEADS))
 
+    def _attend_to_latents(self, scope: Scope, queries: Heads, cache: TokenRing) -> Heads:
+        axes = ("embed", "heads")
+        shape = (self.kv_rank, self.heads * (self._unrotated_dim + self.value_dim))
+        expansion = at_rest(scope.kernel("kv_b_proj", shape, axes), axes, queries.dtype)
+        by_head = expansion.reshape(self.kv_rank, self.heads, -1)
+        to_keys, to_values = jnp.split(by_head, [self._unrotated_dim], axis=-1)
+        all_rows = (None, None, "heads", None)  # so that the weight stays put
+
+        unrotated, rotary = jnp.split(queries, [self._unrotated_dim], axis=-1)
+        latent = jnp.einsum("blhd,rhd->blhr", constrain(unrotated, all_rows), to_keys)
+        queries = jnp.concatenate([constrain(latent, all_rows), rotary], axis=-1)
+        mixed = self.attend(scope, queries, cache)
+        values = jnp.einsum("blhr,rhd->blhd", constrain(mixed, all_rows), to_values)
+        return constrain(values, all_rows)
+
     def _to_heads(self, scope: Scope, name: str, x: Hidden, depth: int) -> Heads:
         y = scope.linear(name, x, self.heads * depth, axes=("embed", "heads"))
         return checkpoint_name(y, "qkv").reshape(*x.shape[:2], self.heads, depth)
 
-    def init_cache(self, batch: int, capacity: int, width: int, dtype: DTypeLike) -> KeysAndValues:
-        def empty(depth: int) -> Heads:
-            zeros = jnp.zeros((batch, capacity, 1, depth), dtype)
-            return constrain(zeros, ("batch", None, None, None))
+    @property
+    def cached_heads(self) -> int:
+        return 1
 
-        return KeysAndValues(empty(self.rope_dim), empty(self.kv_rank))
+    @property
+    def cached_columns(self) -> tuple[Columns, Columns]:
+        return (0, self.kv_rank + self.rope_dim), (0, self.kv_rank)
 
     def kept_values(self, width: int, length: int) -> dict[str, KeptValue]:
         kept = super().kept_values(width, length)

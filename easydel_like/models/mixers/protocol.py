@@ -50,7 +50,8 @@ class Mixer(Protocol):
             scope: Its module.
             x: The layer's input, after any norm.
             cache: None in training. Generation first passes the prompts, padded on the left, with
-                the result of `init_cache`, and then one token at a time.
+                the result of `init_cache`, and then one token at a time. Rows then have lengths
+                of their own, which `scope.tokens.position` gives.
 
         Returns:
             What to add to the residual stream, in the dtype of `x`, and the cache after these
@@ -59,7 +60,7 @@ class Mixer(Protocol):
 
     @abstractmethod
     def init_cache(self, batch: int, capacity: int, width: int, dtype: DTypeLike) -> PyTree:
-        """Returns one layer's empty cache: any tree of arrays.
+        """Returns one layer's empty cache: any tree of arrays whose first axis is the rows.
 
         Args:
             batch: The number of rows.

@@ -4,7 +4,8 @@ import dataclasses
 
 from jax.typing import DTypeLike
 
-from easydel_like.models.mixers.attention import Attention, KeysAndValues
+from easydel_core.token_ring import TokenRing
+from easydel_like.models.mixers.attention import Attention
 from easydel_like.models.scope import Hidden, Scope
 
 
@@ -27,7 +28,7 @@ class SharedKeyAttention(Attention):
     def input_sizes(self) -> dict[str, int]:
         return {"q_proj": super().input_sizes["q_proj"]}
 
-    def __call__(self, scope: Scope, x: Hidden, cache: KeysAndValues | None) -> tuple[Hidden, None]:
+    def __call__(self, scope: Scope, x: Hidden, cache: TokenRing | None) -> tuple[Hidden, None]:
         queries, gate = self.queries_and_gate(scope, x, self.input_projections(scope, x)["q_proj"])
         queries = self.rotated(scope, queries, self.query_scale(scope))
         mixed = self.attend(scope, queries, scope.shared[self.source])
