@@ -12,6 +12,7 @@ from easydel_like.config.axolotl_plugins import Keys, translate_parallelism, tra
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
 from easydel_like.config.schema import AdapterKeys, RunConfig
+from easydel_like.config.trl_block import flattened, with_transforms
 from easydel_like.console import log
 
 SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
@@ -26,12 +27,14 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     Each key is honoured, noted as having no effect, or left out and added to `refusals`. Unknown
     ones are kept, for the schema to refuse.
     """
+    no_effect: list[str] = []
+    keys = flattened(keys, no_effect, refusals)
+    overrides = flattened(overrides, no_effect, refusals)
     merged = _renamed(keys, known.RENAMED, refusals) | _renamed(overrides, known.RENAMED, refusals)
     # A key with an empty value is unset.
     result = {
         key: value for key, value in merged.items() if not _is_empty(value) or not _is_known(key)
     }
-    no_effect: list[str] = []
     _translate_counts(result)
     _translate_batch_size(result, refusals)
     _translate_fsdp(result, no_effect, refusals)
@@ -47,7 +50,8 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _drop_foreign_keys(result, no_effect, refusals)
     for key in ("datasets", "test_datasets"):
         if key in result:
-            result[key] = _dataset_entries(key, result[key], no_effect, refusals)
+            entries = _dataset_entries(key, result[key], no_effect, refusals)
+            result[key] = with_transforms(entries, result.get("rl"))
     _translate_streaming(result)
     for key, convert in CONVERSIONS.items():
         if key in result:
@@ -235,8 +239,6 @@ def _translate_objective(keys: Keys, no_effect: list[str], refusals: Refusals) -
     if given := [name for name, beta in spellings.items() if beta is not None]:
         keys["rl_beta"] = spellings[given[0]]
         no_effect += [f"{name} ({given[0]} is set)" for name in given[1:]]
-    for name in block:
-        refusals.add(f"trl.{name} is not supported. Only trl.beta is.")
     if keys.pop("use_dynamic_finetuning", False) and keys.setdefault("loss_type", "dft") != "dft":
         no_effect.append("use_dynamic_finetuning (loss_type is set)")
     if keys.pop("num_labels", 1) != 1:
@@ -416,6 +418,8 @@ CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "sample_prompts": _convert_list,
     "unfrozen_parameters": _convert_list,
     "fix_untrained_tokens": _convert_ids,
+    "reward_funcs": _convert_list,
+    "stop_strings": _convert_list,
     "dpo_loss_type": _convert_list,
     "dpo_loss_weights": _convert_list,
     "attn_mechanism": partial(_convert_spelling, known.ATTENTION_MECHANISMS),

@@ -164,7 +164,7 @@ UNSUPPORTED = {
     **_each("do_bench_eval bench_dataset lm_eval_tasks", BY_THE_HARNESS),
     **_each(
         "do_causal_lm_eval eval_causal_lm_metrics",
-        "Set eval_table_size to see answers, or eval_tasks to score choices.",
+        "Set eval_table_size to see answers, or eval_tasks to score them.",
     ),
     **_each("dataset_shard_num dataset_shard_idx", BY_A_SLICE),
     **_each(
@@ -192,7 +192,7 @@ UNSUPPORTED = {
         "process_reward_model dpo_use_weighting",
         "Write it as an objective of your own; docs/objectives.md shows how.",
     ),
-    **_each("peft_layer_replication shrink_embeddings vllm", NO_OTHER_WAY),
+    **_each("peft_layer_replication shrink_embeddings", NO_OTHER_WAY),
     "fp8": "For faster matmuls under an adapter, set int8_matmul: true.",
     "s2_attention": "For long rows, set context_parallel_size, which keeps attention exact.",
     "auto_find_batch_size": "Set global_batch_size, and micro_batch_size: auto.",

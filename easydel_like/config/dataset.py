@@ -112,6 +112,9 @@ class DatasetSpec(BaseModel):
     columns."""
     formatting_func: Callable[..., Any] | None = Field(None, exclude=True)
     """From Python: turns a row into text, into a list of texts, or into a row of a known shape."""
+    transform: str | None = None
+    """For GRPO and RLOO, `module.function`: given the configuration, it returns a function that
+    makes a row's `prompt`. Axolotl gives it as `type`."""
     train_on_inputs: bool | None = None
     """Supervise this entry's prompts too. Unset, it follows the run's `train_on_inputs`."""
     response_template: Marker | None = None

@@ -11,7 +11,8 @@ from easydel_core.errors import did_you_mean
 from easydel_like.config import axolotl
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
-from easydel_like.config.schema import RunConfig, TaskSpec, given_keys
+from easydel_like.config.schema import RunConfig, given_keys
+from easydel_like.config.task import TaskSpec
 from easydel_like.config.yaml_file import read_yaml
 
 ConfigSource = RunConfig | Mapping[str, Any] | str | os.PathLike[str]

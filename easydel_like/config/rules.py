@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from easydel_like.config.objectives import objective_faults
+from easydel_like.config.online import online_faults
 
 if TYPE_CHECKING:
     from easydel_like.config.schema import RunConfig
@@ -53,6 +54,7 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
     yield from _interval_faults(config)
     yield from _adapter_faults(config)
     yield from objective_faults(config)
+    yield from online_faults(config)
     for key in NEED_GENERATION:
         if config.reward_model and getattr(config, key):
             yield (

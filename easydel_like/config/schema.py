@@ -18,8 +18,10 @@ from pydantic_core import ErrorDetails
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.objectives import ObjectiveKeys
+from easydel_like.config.online import OnlineKeys
 from easydel_like.config.rules import broken_rules
 from easydel_like.config.section import Count, Fixed, FixedOnResume, Section, Share, TokenId
+from easydel_like.config.task import TaskSpec
 
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
@@ -282,27 +284,9 @@ class ExecutionKeys(Section):
     expert_parallel: bool | Auto = "auto"
     """Send tokens to the devices that store their experts, instead of gathering the experts. `auto`
     takes the way that moves fewer bytes."""
-
-
-class TaskSpec(Section):
-    """One entry of `eval_tasks`."""
-
-    path: str
-    """A file, a folder or a hub id, as in `datasets`."""
-    label: str | None = None
-    """The task's name in the metrics. Unset, the subset's or the file's."""
-    name: str | None = None
-    """A hub data set's subset."""
-    split: str | None = None
-    """The split to read."""
-    metric: Literal["acc", "len_norm"] = "acc"
-    """`len_norm` divides a choice's log-probability by its characters."""
-    field_context: str = "context"
-    """The column with the question, or with a list of one context per choice."""
-    field_choices: str = "choices"
-    """The column with the list of choices."""
-    field_answer: str = "answer"
-    """The column with the right choice's index."""
+    decode_batch_size: Count | None = None
+    """Answers that are written at once, on all devices. Unset, as many as 2 GiB of cache on each
+    device hold, up to 32 for each."""
 
 
 class EvaluationKeys(Section):
@@ -322,9 +306,10 @@ class EvaluationKeys(Section):
     max_eval_steps: Count | None = None
     """Evaluate on at most this many batches."""
     eval_tasks: list[TaskSpec] = []
-    """Multiple-choice tasks."""
+    """Tasks to score: multiple choice, or answers that the model writes."""
     metric_for_best_model: Fixed[str] = "eval_loss"
-    """The metric that early stopping and the best checkpoint follow."""
+    """The metric that early stopping and the best checkpoint follow. In GRPO and RLOO the default
+    stands for `eval_reward`."""
     greater_is_better: Fixed[bool | None] = None
     """Whether a higher `metric_for_best_model` is better. Unset, true for accuracies."""
     early_stopping_patience: Count | None = None
@@ -402,6 +387,7 @@ SECTIONS = (
     OptimizerKeys,
     LossKeys,
     ObjectiveKeys,
+    OnlineKeys,
     ExecutionKeys,
     EvaluationKeys,
     OutputKeys,
@@ -413,6 +399,7 @@ class RunConfig(
     OutputKeys,
     EvaluationKeys,
     ExecutionKeys,
+    OnlineKeys,
     ObjectiveKeys,
     LossKeys,
     OptimizerKeys,
@@ -440,6 +427,11 @@ class RunConfig(
         if self.load_in_4bit or self.adapter == "qlora":
             return 4
         return None
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the run's training or its metrics rest on answers that the model writes."""
+        return self.is_online or not all(task.is_multiple_choice for task in self.eval_tasks)
 
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some keys changed, checked as a new configuration would be.

@@ -47,6 +47,19 @@ class Batch(NamedTuple):
     shared_lengths: np.ndarray | None = None
     mismatched: "Batch | None" = None
 
+    @classmethod
+    def empty(
+        cls, shape: tuple[int, int], number_names: Sequence[str], shares_prompts: bool
+    ) -> "Batch":
+        """Returns rows that are all padding."""
+        return cls(
+            input_ids=np.zeros(shape, np.int32),
+            labels=np.full(shape, IGNORED, np.int32),
+            segment_ids=np.zeros(shape, np.int32),
+            numbers={name: np.zeros(shape, np.float32) for name in number_names},
+            shared_lengths=np.zeros(shape, np.int32) if shares_prompts else None,
+        )
+
 
 class Updates(abc.ABC):
     """Examples in the rows of each update. A subclass says which examples share a row.
@@ -92,14 +105,7 @@ class Updates(abc.ABC):
 
     def rows(self, step: int, row_numbers: Sequence[int], length: int) -> Batch:
         """Returns some rows of a step, counted from 0. Rows beyond the update's are padding."""
-        shape = (len(row_numbers), length)
-        batch = Batch(
-            input_ids=np.zeros(shape, np.int32),
-            labels=np.full(shape, IGNORED, np.int32),
-            segment_ids=np.zeros(shape, np.int32),
-            numbers={name: np.zeros(shape, np.float32) for name in self.number_names},
-            shared_lengths=np.zeros(shape, np.int32) if self.shares_prompts else None,
-        )
+        batch = Batch.empty((len(row_numbers), length), self.number_names, self.shares_prompts)
         layout = self.layout(step)
         for row, row_number in enumerate(row_numbers):
             if row_number < len(layout):

@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from easydel_like.data.prompt_rows import PromptRow
 
 
 class Example(NamedTuple):
@@ -97,6 +100,7 @@ class Part:
     ignore_token_zero: bool = False  # for files read in place, whose masks cannot be rewritten
     groups: GroupTable | None = None  # None if each example is one sequence without numbers
     weights: np.ndarray | None = None  # [tokens], on the loss; None if all are 1
+    prompt_rows: Sequence["PromptRow"] = ()  # if each example is a prompt with no answer
 
     @property
     def used_lengths(self) -> np.ndarray:
@@ -215,6 +219,11 @@ class Examples:
             return np.ones(self.lengths[index], np.float32)
         start = int(part.starts[index_in_part])
         return np.array(part.weights[start : start + int(self.lengths[index])])
+
+    def prompt_row(self, index: int) -> "PromptRow":
+        """Returns the row of an example that is a prompt with no answer."""
+        part, index_in_part = self._locate(index)
+        return part.prompt_rows[index_in_part]
 
     def select(self, indices: np.ndarray) -> "Examples":
         """Returns the examples at these indices, without copying their tokens."""

@@ -17,6 +17,7 @@ from easydel_like.data.answers.tokenizing import AnswerPass
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Grouper, GroupOf
+from easydel_like.data.prompt_sets import read_prompt_set
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.sources import (
     EVALUATION_SPLITS,
@@ -214,6 +215,9 @@ class _Preparer:
         return _Split(Examples(parts), counts, terminator_ids, entry_of_part)
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
+        if self._config.reads_prompts:
+            inputs = (spec, source, self._config, self._tokenizer)
+            return read_prompt_set(*inputs, self._vocab_size, rows_needed)
         has_answers = reads_answers(spec, self._config.method)
         if has_answers and self._grouper:
             raise UserError(
