@@ -1,5 +1,6 @@
 from .api.exporting import export as export
 from .api.generation import generate as generate
+from .api.generation import sample as sample
 from .api.planning import plan as plan
 from .api.scoring import LoadedModel as LoadedModel
 from .api.scoring import load_model as load_model
@@ -63,6 +64,8 @@ from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
 from .reporting.page import report as report
 from .runtime.hosts import start_runtime as start_runtime
+from .sampling.choosing import Sampling as Sampling
+from .sampling.text import Answer as Answer
 from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer
 from .training.verbs import evaluate as evaluate

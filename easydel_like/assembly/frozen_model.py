@@ -1,4 +1,4 @@
-"""A second model beside the one that is trained: a teacher, or a reference."""
+"""A second model beside the one that is trained: a teacher, a reference or a reward model."""
 
 import dataclasses
 from typing import Self
@@ -29,9 +29,9 @@ class FrozenModel:
     spec: ModelSpec
 
     @classmethod
-    def beside(cls, trained: ModelSpec, config: RunConfig, key: str, bits: int | None) -> Self:
-        """Reads the config.json of the model that `key` names, and lays it on the same mesh."""
-        files = ModelFiles(getattr(config, key))
+    def named(cls, key: str, name: str, trained: ModelSpec, bits: int | None) -> Self:
+        """Reads a model's config.json, and lays it on the trained model's mesh."""
+        files = ModelFiles(name)
         if files.find(peft.CONFIG):
             raise UserError(
                 f"{key} is the adapter {files.name}. Merge it with `easydel-like export --merge`, "
@@ -46,7 +46,13 @@ class FrozenModel:
             bits,
             adaptation=NOTHING_TRAINED,
         )
-        arch = spec.arch
+        return cls(key, files, spec)
+
+    @classmethod
+    def beside(cls, trained: ModelSpec, config: RunConfig, key: str, bits: int | None) -> Self:
+        """Is `named` for the model in `key`, which is to read the trained model's batches."""
+        model = cls.named(key, getattr(config, key), trained, bits)
+        arch = model.spec.arch
         if arch.gives_score:
             raise UserError(f"{key} is a reward model. Name one that predicts tokens.")
         if arch.vocab_size != trained.arch.vocab_size:
@@ -59,7 +65,7 @@ class FrozenModel:
                 f"sequence_len is {config.sequence_len}, but {key} has {arch.learned_positions} "
                 "positions. Lower it."
             )
-        return cls(key, files, spec)
+        return model
 
     @property
     def source(self) -> ModelSource:
@@ -68,9 +74,14 @@ class FrozenModel:
     def load(self) -> Weights:
         return weights.load(self.spec, self.source)
 
+    def own_tokenizer(self) -> Tokenizer | None:
+        return tokenizer_for(
+            RunConfig(base_model=self.files.name), self.spec.model.config
+        ).tokenizer
+
     def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         """Refuses a model that reads other words in the run's token ids."""
-        own = tokenizer_for(RunConfig(base_model=self.files.name), self.spec.model.config).tokenizer
+        own = self.own_tokenizer()
         if own is None or tokenizer is None:
             return
         vocabulary = tokenizer.get_vocab().items()

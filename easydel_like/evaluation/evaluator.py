@@ -1,4 +1,4 @@
-"""Evaluation on held-out data and on multiple-choice tasks."""
+"""Evaluation on held-out data and on tasks."""
 
 import hashlib
 from collections import Counter
@@ -16,8 +16,11 @@ from easydel_core.lora import Tree, merge
 from easydel_core.mesh import round_up
 from easydel_like.console import progress
 from easydel_like.data import Batch, Batches, Examples
+from easydel_like.evaluation.answer_tasks import AnswerTask
 from easydel_like.evaluation.tasks import Task
 from easydel_like.objectives.models import BoundModel
+from easydel_like.online.rewards import TrainerState
+from easydel_like.online.rollouts import Current, Rollouts
 from easydel_like.reporting.callback import Record
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.step.feed import BatchShape, Feed
@@ -51,9 +54,18 @@ def _row_log_probs(job: Job, params: Tree, batch: Batch) -> Float[Array, " rows"
 
 
 class Evaluator:
-    """Measures a job's objective on held-out examples, and its accuracy on tasks."""
+    """Measures a job's objective on held-out examples, and its score on tasks.
 
-    def __init__(self, job: Job, examples: Examples | None, tasks: Sequence[Task] = ()) -> None:
+    An online job's held-out examples are prompts, which `rollouts` answers.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        examples: Examples | None,
+        tasks: Sequence[Task | AnswerTask] = (),
+        rollouts: Rollouts | None = None,
+    ) -> None:
         names = Counter(task.metric_name for task in tasks)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise UserError(
@@ -61,6 +73,7 @@ class Evaluator:
             )
         self._job = job
         self._examples = examples
+        self._rollouts = rollouts
         self._tasks = {task.metric_name: task for task in tasks}
         rows = (job.config.eval_batch_size or 0) * job.data_shards or job.rows_per_micro_batch
         self._rows = round_up(rows, job.data_shards)
@@ -87,19 +100,21 @@ class Evaluator:
     @cached_property
     def metric_names(self) -> list[str]:
         """All that an evaluation gives. The objective is traced to find its names."""
-        if self.held_out is None:
+        source = self._rollouts or self.held_out
+        if source is None:
             return list(self._tasks)
         job = self._job
-        batch = self.held_out.shape.abstract(job.mesh)
+        batch = source.shape.abstract(job.mesh)
         with jax.set_mesh(job.mesh):
             shapes = self._totals.eval_shape(merge(*job.spec.abstract), abstract_others(job), batch)
         record = totals_record(job, jax.tree.map(lambda _: 1.0, shapes))
-        return [*(f"eval_{name}" for name in record), *self._tasks]
+        names = [*(self._rollouts.metric_names if self._rollouts else ()), *record]
+        return [*(f"eval_{name}" for name in names), *self._tasks]
 
     def fingerprint(self, metric: str) -> str | None:
         """Returns a hash of what a metric is measured on, or None if there is nothing."""
         if task := self._tasks.get(metric):
-            facts = f"{task.examples.fingerprint} {task.answers}"
+            facts = task.facts
         elif self._examples is not None:
             most_rows = (self._job.config.max_eval_steps or 0) * self._rows_per_batch
             facts = f"{self._examples.fingerprint} {most_rows}"
@@ -108,25 +123,51 @@ class Evaluator:
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
     def __call__(
-        self, params: Tree, others: OtherModels, between_batches: Hook = lambda: None
+        self,
+        params: Tree,
+        others: OtherModels,
+        between_batches: Hook = lambda: None,
+        state: TrainerState = TrainerState(),  # noqa: B008
     ) -> Record:
         """Returns the `eval_` metrics. `between_batches` may raise, to abandon the evaluation."""
         record: Record = {}
-        if self.held_out is not None:
-            feed = others.scored(self.held_out, params)
-            each = self._run(partial(self._totals, params, others.weights), feed, between_batches)
-            totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
-            record = {f"eval_{name}": x for name, x in totals_record(self._job, totals).items()}
+        if self._examples is not None:
+            measured = self._measure_held_out(params, others, between_batches, state)
+            record = {f"eval_{name}": value for name, value in measured.items()}
         for name, task in self._tasks.items():
+            if isinstance(task, AnswerTask):
+                record[name] = task.score(self._job, params, state, between_batches)
+                continue
+            feed = self._task_feed(task.examples)
             score_rows = partial(self._row_log_probs, params)
-            rows = self._run(score_rows, self._task_feed(task.examples), between_batches)
+            rows = self._run(score_rows, feed.batch, feed.steps, between_batches)
             record[name] = task.score(np.concatenate(rows)[: len(task.examples)])
         return record
 
+    def _measure_held_out(
+        self, params: Tree, others: OtherModels, between_batches: Hook, state: TrainerState
+    ) -> Record:
+        record: Record = {}
+        batch_at: Callable[[int], Batch]
+        if self._rollouts is None:
+            assert self.held_out is not None
+            feed = others.scored(self.held_out, params)
+            batch_at = feed.batch
+            steps = feed.steps
+        else:
+            drawn = self._rollouts.draw_all(Current(params, others.weights, state), between_batches)
+            record = drawn.metrics
+            batch_at = partial(self._rollouts.batch, drawn)
+            steps = self._rollouts.updates_in(drawn)
+        compute = partial(self._totals, params, others.weights)
+        each = self._run(compute, batch_at, steps, between_batches)
+        totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
+        return record | totals_record(self._job, totals)
+
     @cached_property
     def held_out(self) -> Feed | None:
-        """The batches of the held-out examples."""
-        if self._examples is None:
+        """The batches of the held-out examples, unless they have to be sampled."""
+        if self._examples is None or self._rollouts:
             return None
         job = self._job
         config = job.config
@@ -160,16 +201,22 @@ class Evaluator:
         steps = batches.steps_per_epoch
         return Feed(batches, BatchShape.of(batches, steps, mesh, self._rows), steps, mesh)
 
-    def _run(self, compute: Callable[[Batch], Result], feed: Feed, between: Hook) -> list[Result]:
+    def _run(
+        self,
+        compute: Callable[[Batch], Result],
+        batch_at: Callable[[int], Batch],
+        steps: int,
+        between: Hook,
+    ) -> list[Result]:
         """Computes on each batch. Results are fetched one batch late, so the devices never wait."""
         mesh = self._job.mesh
         fetched: list[Result] = []
         pending: list[Result] = []
-        with progress("Evaluating", feed.steps, " batches") as bar:
+        with progress("Evaluating", steps, " batches") as bar:
             bar.leave = False
-            for step in range(feed.steps):
+            for step in range(steps):
                 between()
-                batch = feed.batch(step)
+                batch = batch_at(step)
                 with jax.set_mesh(mesh):
                     latest = compute(batch)
                 fetched += jax.device_get(pending)

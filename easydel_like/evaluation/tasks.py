@@ -25,6 +25,11 @@ class Task:
     choice_counts: list[int]
     answers: list[int]
 
+    @property
+    def facts(self) -> str:
+        """What its figure depends on, beside the weights."""
+        return f"{self.examples.fingerprint} {self.answers}"
+
     def score(self, log_probs: np.ndarray) -> float:
         """Returns the share of questions whose likeliest choice is right."""
         questions = np.split(log_probs / self.divisors, np.cumsum(self.choice_counts)[:-1])
@@ -36,6 +41,10 @@ class _Question(NamedTuple):
     contexts: list[str]  # one for each choice
     choices: list[str]
     answer: int
+
+
+def label_of(spec: TaskSpec) -> str:
+    return spec.label or spec.name or PurePath(spec.path).name.partition(".")[0]
 
 
 def load_task(spec: TaskSpec, tokenizer: Tokenizer | None, sequence_len: int) -> Task:
@@ -62,9 +71,8 @@ def load_task(spec: TaskSpec, tokenizer: Tokenizer | None, sequence_len: int) ->
             divisors.append(max(len(choice), 1) if spec.metric == "len_norm" else 1)
     if not questions:
         raise UserError(f"The task {spec.path} has no rows. Check the file, and split.")
-    label = spec.label or spec.name or PurePath(spec.path).name.partition(".")[0]
     return Task(
-        metric_name=f"eval_{label}_{spec.metric}",
+        metric_name=f"eval_{label_of(spec)}_{spec.metric}",
         examples=Examples.from_lists(examples),
         divisors=np.array(divisors),
         choice_counts=[len(question.choices) for question in questions],

@@ -104,8 +104,25 @@ class TokenBatch:
         Args:
           name: Its key in `Group.numbers`.
         """
-        is_first = self.tokens.position == 0
-        return self.sum_per_sequence(self.numbers[name] * is_first)[..., 0]
+        return self.sum_per_sequence(self.numbers[name] * self.sequence_starts)[..., 0]
+
+    @property
+    def sequence_starts(self) -> Float[Array, "*rows length"]:
+        """1 at the first position of each sequence, and 0 elsewhere and on padding."""
+        tokens = self.tokens
+        is_first = tokens.position == 0 if tokens.gap is None else tokens.index == tokens.gap.end
+        return (is_first & (self.segment_ids > 0)).astype(jnp.float32)
+
+    def at_positions(
+        self, values: Float[Array, "*rows groups group_size"]
+    ) -> Float[Array, "*rows length"]:
+        """Repeats each sequence's value at its positions. Padding gets the row's first value.
+
+        Args:
+          values: A number for each sequence, laid out as `sum_per_sequence` does.
+        """
+        by_sequence = values.reshape(*values.shape[:-2], -1)
+        return jnp.take_along_axis(by_sequence, jnp.maximum(self.segment_ids - 1, 0), axis=-1)
 
     @property
     def _group_lengths(self) -> Float[Array, "*rows groups"]:

@@ -2,14 +2,18 @@
 
 from easydel_like.config import RunConfig
 from easydel_like.config.objectives import KEYS_READ, SMOOTHED_LOSSES
+from easydel_like.config.online import SAMPLING_KEYS
 from easydel_like.objectives.cpo import ContrastivePreference
 from easydel_like.objectives.dft import DynamicFineTuning
 from easydel_like.objectives.distillation import Distillation
 from easydel_like.objectives.dpo import DirectPreference
+from easydel_like.objectives.grpo import GroupRelativePolicy
 from easydel_like.objectives.kto import KahnemanTversky
 from easydel_like.objectives.orpo import OddsRatioPreference
 from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.objectives.ratios import Clipping
 from easydel_like.objectives.reward import PairwiseReward
+from easydel_like.objectives.rloo import LeaveOneOut
 from easydel_like.objectives.sft import SupervisedFineTuning
 
 # Under these names, checkpoints record the objectives and model cards tag them.
@@ -22,11 +26,14 @@ NAMES: dict[type, str] = {
     KahnemanTversky: "kto",
     PairwiseReward: "reward",
     Distillation: "distillation",
+    GroupRelativePolicy: "grpo",
+    LeaveOneOut: "rloo",
 }
+CISPO_LIMIT = 5.0
 
 
 def built_in_objective(config: RunConfig, vocab_size: int) -> TrainingObjective:
-    beta = config.rl_beta
+    beta = config.beta
     smoothing = config.dpo_label_smoothing
     match config.method:
         case "sft" if config.loss_type == "dft":
@@ -53,7 +60,29 @@ def built_in_objective(config: RunConfig, vocab_size: int) -> TrainingObjective:
             )
         case "reward":
             return PairwiseReward(config.center_rewards_coefficient)
-    return Distillation(config.kd_beta)
+        case "grpo":
+            return GroupRelativePolicy(
+                loss_type=config.grpo_loss_type,
+                clipping=_clipping(config),
+                temperature=config.temperature,
+                max_length=config.max_completion_length,
+                beta=beta,
+                by_sequence=config.importance_sampling_level == "sequence",
+                corrects_kl=config.use_bias_correction_kl,
+            )
+        case "rloo":
+            return LeaveOneOut(_clipping(config), config.temperature, uses_reference=beta > 0)
+    return Distillation(config.kd_beta, config.distillation_temperature)
+
+
+def _clipping(config: RunConfig) -> Clipping:
+    above = config.clip_epsilon_high
+    if config.method == "grpo" and config.grpo_loss_type == "cispo":
+        return Clipping(0.0, CISPO_LIMIT if above is None else above)
+    high = 1 + (config.clip_epsilon if above is None else above)
+    return Clipping(
+        1 - config.clip_epsilon, high, config.clip_delta if config.rl == "grpo" else None
+    )
 
 
 def idle_keys(config: RunConfig, own: TrainingObjective | None) -> list[str]:
@@ -64,7 +93,11 @@ def idle_keys(config: RunConfig, own: TrainingObjective | None) -> list[str]:
     method = config.rl or config.method
     read = set(KEYS_READ[method])
     reason = f"{method} does not use it"
-    if own is not None:
+    if config.is_online:
+        read |= set(SAMPLING_KEYS)
+    if config.is_online and config.rl and not config.beta:
+        read.remove("ref_model")
+    if own is not None and not config.is_online:
         read &= {"max_prompt_len"}
         if getattr(own, "uses_reference", False):
             read |= {"ref_model", "precompute_ref_log_probs"}
@@ -81,4 +114,7 @@ def idle_keys(config: RunConfig, own: TrainingObjective | None) -> list[str]:
     if config.rl or config.reward_model:
         of_masks = filter(is_set, ("train_on_inputs", "ignore_token_zero"))
         idle += [f"{key} (whole answers are scored)" for key in of_masks]
+    if config.is_online:
+        of_rows = filter(is_set, ("sample_packing", "eval_sample_packing", "pad_to_sequence_len"))
+        idle += [f"{key} (completions are always packed)" for key in of_rows]
     return idle

@@ -1,4 +1,4 @@
-"""Distillation from a teacher, on the answers that the data holds."""
+"""Distillation from a teacher, on the answers in the data or on the student's own."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,11 +15,12 @@ class Distillation(TrainingObjective):
     """The mean generalised Jensen-Shannon divergence from the teacher, on the supervised tokens."""
 
     beta: float
+    temperature: float = 1.0
 
     def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
         return {"loss": batch.weights.sum()}
 
     def loss(self, models: Models, batch: TokenBatch) -> dict[str, Mean]:
-        teacher = models.teacher(batch)
-        total = models.policy(batch).divergence(teacher, self.beta)
-        return {"loss": Mean(total, batch.weights.sum())}
+        teacher = models.teacher(batch).at_temperature(self.temperature)
+        student = models.policy(batch).at_temperature(self.temperature)
+        return {"loss": Mean(student.divergence(teacher, self.beta), batch.weights.sum())}

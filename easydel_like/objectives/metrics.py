@@ -3,6 +3,7 @@
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from easydel_like.objectives.protocol import Mean
@@ -15,6 +16,9 @@ class Greatest(Mean):
     def joined(self) -> Self:
         return jax.tree.map(lambda parts: parts.max(0), self)
 
+    def neutral(self) -> Self:
+        return jax.tree.map(lambda _: jnp.float32(-jnp.inf), self)
+
 
 @struct.dataclass
 class Least(Mean):
@@ -22,6 +26,9 @@ class Least(Mean):
 
     def joined(self) -> Self:
         return jax.tree.map(lambda parts: parts.min(0), self)
+
+    def neutral(self) -> Self:
+        return jax.tree.map(lambda _: jnp.float32(jnp.inf), self)
 
 
 @struct.dataclass

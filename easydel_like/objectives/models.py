@@ -31,6 +31,20 @@ class Prediction:
     spec: ModelSpec
     batch: TokenBatch
     output: Output
+    soft_cap: float | None
+
+    def at_temperature(self, temperature: float) -> "Prediction":
+        """Returns the prediction whose logits are these, divided by a temperature.
+
+        Args:
+          temperature: A positive number.
+        """
+        if temperature == 1:
+            return self
+        # cap * tanh(z / cap) / t is the same function of z / t, with the cap divided too.
+        output = self.output._replace(hidden=self.output.hidden / temperature)
+        soft_cap = self.soft_cap and self.soft_cap / temperature
+        return dataclasses.replace(self, output=output, soft_cap=soft_cap)
 
     def log_probs(self) -> Float[Array, "rows length"]:
         """Returns each supervised target's log-probability, with its gradient, and 0 elsewhere."""
@@ -44,7 +58,7 @@ class Prediction:
             self.output.head,
             self.batch.targets,
             self.batch.mask,
-            soft_cap=self.spec.arch.logit_soft_cap,
+            soft_cap=self.soft_cap,
             pallas=self.spec.model.config.execution.pallas_loss,
         )
 
@@ -67,7 +81,7 @@ class Prediction:
             self.batch.targets,
             weights,
             form or Objective(),
-            soft_cap=self.spec.arch.logit_soft_cap,
+            soft_cap=self.soft_cap,
             pallas=self.spec.model.config.execution.pallas_loss,
         )
 
@@ -83,8 +97,8 @@ class Prediction:
             Factors(teacher.output.hidden, teacher.output.head),
             self.batch.weights,
             beta,
-            student_cap=self.spec.arch.logit_soft_cap,
-            teacher_cap=teacher.spec.arch.logit_soft_cap,
+            student_cap=self.soft_cap,
+            teacher_cap=teacher.soft_cap,
         )
 
     def rewards(self) -> Float[Array, "rows length"]:
@@ -111,7 +125,9 @@ class BoundModel:
                 return earlier
         tokens = batch.tokens if self._with_dropout else batch.tokens._replace(seeds=None)
         output = run_module(self._spec.model.module, self._params, tokens)
-        self.predictions.append(Prediction(self._spec, batch, output))
+        self.predictions.append(
+            Prediction(self._spec, batch, output, self._spec.arch.logit_soft_cap)
+        )
         return self.predictions[-1]
 
 

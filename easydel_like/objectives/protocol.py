@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
@@ -32,6 +33,10 @@ class Mean:
     def joined(self) -> Self:
         """Returns the mean of several micro-batches, whose own lie along the arrays' first axis."""
         return jax.tree.map(lambda parts: parts.sum(0), self)
+
+    def neutral(self) -> Self:
+        """Returns a mean of this kind that changes no other when they are joined."""
+        return jax.tree.map(lambda _: jnp.float32(0), self)
 
 
 @runtime_checkable

@@ -23,7 +23,7 @@ from easydel_like.outputs import run_files
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.storage import MERGED, PROBE
 from easydel_like.reporting.metrics_file import METRICS
-from easydel_like.reporting.runs import RUN_FILE, SAMPLES
+from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
 
 LEFTOVER = re.compile(rf"({re.escape(folders.DISCARDED)}|{re.escape(PROBE)})[0-9a-f]+")
 ORBAX_LEFTOVER = re.compile(r"checkpoint-\d+\.orbax-checkpoint-tmp(-\d+)?")
@@ -85,10 +85,13 @@ def plan_clearing(
     written = [RUN_FILE, METRICS]
     if config.sample_prompts or config.eval_table_size:
         written.append(SAMPLES)
+    if config.rl and config.is_online:
+        written.append(COMPLETIONS)
     in_the_way = [name for name in written if run_files.is_in_the_way(folder, name)]
     replaced = [folder / name for name in written if is_taken(folder / name)]
-    if is_fresh and run_files.is_ours(folder, SAMPLES):
-        clearing.files.append(folder / SAMPLES)
+    for name in (SAMPLES, COMPLETIONS):
+        if is_fresh and run_files.is_ours(folder, name):
+            clearing.files.append(folder / name)
 
     unfinished = _leftovers(folder)
     for step, path in folders.numbered(folder).items():

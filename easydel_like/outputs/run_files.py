@@ -1,6 +1,6 @@
 """A run's own small files, and telling them from a user's files of the same names.
 
-They are `run.json`, `samples.json` and `metrics.jsonl`, and the TRL front end's
+They are `run.json`, `samples.json`, `completions.json` and `metrics.jsonl`, and the TRL front end's
 `trainer_state.json` and `*_results.json`.
 """
 

@@ -1,7 +1,7 @@
 """A run's output folder. It takes and returns values, and holds no state of the training."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from etils import epath
@@ -26,11 +26,12 @@ from easydel_like.outputs.manifest import Manifest
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.compact_record import CompactRecord
 from easydel_like.reporting.metrics_file import MetricsFile, stream_metrics
-from easydel_like.reporting.runs import RUN_FILE, SAMPLES
+from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
 from easydel_like.runtime.hosts import from_all_hosts, require_agreement, together
 from easydel_like.step.state import TrainState
 
 RUN_FORMAT_VERSION = 1
+MOST_SHOWN_ROUNDS = 16
 
 
 class RoomNeeded(NamedTuple):
@@ -70,6 +71,7 @@ class RunFolder:
         self._goes_on_here = any(is_same_folder(each.parent, self.path) for each in self.candidates)
         self._metrics: MetricsFile | None = None
         self._writer: CheckpointWriter | None = None
+        self._shown_rounds: list[dict[str, Any]] | None = None
 
     def check(self, files: Mapping[str, bytes], last_step: int, room: RoomNeeded) -> None:
         """Refuses a run that would replace a user's file or an earlier result, or fill the disk."""
@@ -171,6 +173,21 @@ class RunFolder:
             for prompt, answer in answers.items()
         ]
         run_files.write(self.path, SAMPLES, as_json({"samples": samples}))
+
+    def write_completions(self, step: int, shown: Mapping[str, Any]) -> None:
+        """Stores a few completions of the round that starts at a step, at ever wider intervals."""
+        if jax.process_index() > 0:
+            return
+        if self._shown_rounds is None:
+            stored = json_object(self.path / COMPLETIONS).get("rounds", [])
+            self._shown_rounds = [each for each in stored if each["step"] < step]
+        rounds = self._shown_rounds
+        if len(rounds) > 1 and step - rounds[-1]["step"] < rounds[1]["step"] - rounds[0]["step"]:
+            return
+        rounds.append({"step": step, **shown})
+        if len(rounds) > MOST_SHOWN_ROUNDS:
+            del rounds[1::2]
+        run_files.write(self.path, COMPLETIONS, as_json({"rounds": rounds}))
 
     def save_checkpoint(
         self,

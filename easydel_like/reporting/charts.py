@@ -161,15 +161,17 @@ def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
 
     A metric shares its chart with its `eval_` partner. One with no finite value has no chart.
     """
+    reward = _chart(runs, "Reward", "reward", frame=WIDE)  # where there is one, it matters most
     charts = [
-        _chart(runs, "Loss", "loss", frame=WIDE),
+        reward,
+        _chart(runs, "Loss", "loss", frame=NARROW if reward else WIDE),
         _chart(runs, "Learning rate", "learning_rate", from_zero=True),
         _chart(runs, "Throughput, tokens a second", "tokens_per_second", from_zero=True),
         _chart(runs, "Gradient norm", "grad_norm"),
     ]
     logged = [name for run in runs for name in run.figures]
     for metric in dict.fromkeys(name.removeprefix(EVALUATION) for name in logged):
-        if metric != "loss" and metric not in TRAINER_METRICS:
+        if metric not in ("loss", "reward") and metric not in TRAINER_METRICS:
             title = metric if metric in logged else EVALUATION + metric
             charts.append(_chart(runs, title, metric))
     return [chart for chart in charts if chart]

@@ -21,6 +21,7 @@ from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 
 RUN_FILE = "run.json"
 SAMPLES = "samples.json"
+COMPLETIONS = "completions.json"
 
 Container = TypeVar("Container", dict, list)
 
@@ -53,6 +54,7 @@ class RunSummary:
     header: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rounds: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # a few completions each
 
     @classmethod
     def of(cls, name: str, records: Iterable[Record]) -> Self:
@@ -92,6 +94,7 @@ class RunSummary:
         summary.config = _field(folder / RUN_FILE, "config", dict)
         samples = _field(folder / SAMPLES, "samples", list)
         summary.samples = [sample for sample in samples if isinstance(sample, dict)]
+        summary.rounds = [each for each in _field(folder / COMPLETIONS, "rounds", list) if each]
         return summary
 
 

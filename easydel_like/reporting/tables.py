@@ -19,6 +19,7 @@ HEADER_ORDER = (
     "Teacher",
     "Data",
     "Batch",
+    "Sampling",
     "Devices",
     "Kernels",
 )
@@ -44,7 +45,8 @@ def headlines(run: RunSummary) -> dict[str, str]:
     """Returns the few figures that stand above a run's charts, by their labels."""
     figures = run.figures
     lines = {"Steps": f"{figures['step'].values[-1]:,.0f}" if "step" in figures else "0"}
-    for label, key in (("Training loss", "loss"), ("Evaluation loss", "eval_loss")):
+    name = "reward" if "reward" in figures else "loss"
+    for label, key in ((f"Training {name}", name), (f"Evaluation {name}", f"eval_{name}")):
         if key in figures:
             values = figures[key].values
             first_and_last = values[[0, -1]] if len(values) > 1 else values

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Self
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ class BatchShape:
     number_names: tuple[str, ...] = ()
     shares_prompts: bool = False
     mismatched: "BatchShape | None" = None
+    has_spare_rows: bool = False  # whether the last micro-batches are often empty
 
     @classmethod
     def holding(cls, rows: int, length: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
@@ -98,7 +99,11 @@ class BatchShape:
         )
 
 
-def device_batch(batches: Updates, step: int, shape: BatchShape, mesh: Mesh) -> Batch:
+class RowSource(Protocol):
+    def rows(self, step: int, row_numbers: Sequence[int], length: int) -> Batch: ...
+
+
+def device_batch(batches: RowSource, step: int, shape: BatchShape, mesh: Mesh) -> Batch:
     """Returns the batch of a step, counted from 0, in its shards."""
     row_numbers = np.arange(shape.micro_batches * shape.rows).reshape(-1, shape.rows)
 

@@ -48,6 +48,11 @@ class Totals(NamedTuple):
         metrics = OrderedDict((name, mean.joined()) for name, mean in self.metrics.items())
         return Totals(metrics, jax.tree.map(lambda parts: parts.sum(0), self.workload))
 
+    def neutral(self) -> "Totals":
+        """Returns the totals of a pass over no tokens."""
+        metrics = OrderedDict((name, mean.neutral()) for name, mean in self.metrics.items())
+        return Totals(metrics, jax.tree.map(lambda _: jnp.float32(0), self.workload))
+
 
 def token_batch(
     job: Job, batch: Batch, group_size: int, seed: Int[Array, ""] | None = None

@@ -11,6 +11,7 @@ from easydel_core.errors import UserError
 from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config.axolotl import note_no_effect
+from easydel_like.config.objectives import ONLINE_METHODS
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.data.answers.layout import layout_of
 from easydel_like.models.architecture import Architecture, allows_shared_prompts, aux_loss_of
@@ -18,6 +19,7 @@ from easydel_like.models.execution import Execution
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.built_in import built_in_objective, idle_keys
 from easydel_like.objectives.protocol import ComparesMismatches, TrainingObjective
+from easydel_like.step.rounds import RoundSize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Job:
 
     @property
     def precomputes_reference(self) -> bool:
-        return self.uses_reference and self.config.precompute_ref_log_probs
+        is_asked = self.config.precompute_ref_log_probs and not self.config.is_online
+        return self.uses_reference and is_asked
 
     @property
     def uses_mismatches(self) -> bool:
@@ -71,7 +74,7 @@ class Job:
     @property
     def has_dropout(self) -> bool:
         disabled = self.config.disable_dropout
-        return self.config.method == "sft" if disabled is None else not disabled
+        return self.config.method in ("sft", *ONLINE_METHODS) if disabled is None else not disabled
 
     @property
     def has_pairs(self) -> bool:
@@ -79,8 +82,13 @@ class Job:
         return layout_of(self.config.method).size > 1
 
     @property
+    def has_several_answers(self) -> bool:
+        """Whether a prompt has more than one: a pair, or a group of completions."""
+        return self.has_pairs or self.config.method in ONLINE_METHODS
+
+    @property
     def obstacle_to_sharing(self) -> str | None:
-        """Why each answer of a pair needs its own copy of the prompt, if it does."""
+        """Why each answer needs its own copy of the prompt, if it does."""
         if not all(allows_shared_prompts(x, self.config.sequence_len) for x in self.architectures):
             return "the model's layers cannot share one"
         if self.aux_loss_coefficient:
@@ -89,7 +97,7 @@ class Job:
 
     @property
     def shares_prompts(self) -> bool:
-        return self.has_pairs and self.obstacle_to_sharing is None
+        return self.has_several_answers and self.obstacle_to_sharing is None
 
     @property
     def execution(self) -> Execution:
@@ -118,6 +126,11 @@ class Job:
     def rows_per_micro_batch(self) -> int:
         return math.ceil(self.rows_per_update / self.config.gradient_accumulation_steps)
 
+    @property
+    def round_size(self) -> RoundSize:
+        """Of an online job, whose batch sizes count completions."""
+        return RoundSize.of(self.config, self.rows_per_update)
+
 
 def make_job(
     config: ResolvedConfig, spec: ModelSpec, objective: TrainingObjective | None = None
@@ -142,6 +155,8 @@ def make_job(
             "KTO compares each prompt with another row's answer, and an update has one row. Raise "
             "the batch size or gradient_accumulation_steps."
         )
+    if config.is_online:
+        _ = job.round_size  # it refuses sizes that do not divide
     return dataclasses.replace(job, frozen_models=_frozen_models(job))
 
 

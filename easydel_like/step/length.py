@@ -5,11 +5,14 @@ import math
 from easydel_like.config import RunConfig
 from easydel_like.data import Batches, Examples
 from easydel_like.step.job import Job
+from easydel_like.step.rounds import PromptBatches
 
 
 def batches_of(job: Job, examples: Examples) -> Batches:
     """Returns the examples in the job's updates."""
     config = job.config
+    if config.is_online:
+        return PromptBatches(examples, job.round_size, config)
     return Batches(
         examples,
         sequence_len=config.sequence_len,

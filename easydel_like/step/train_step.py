@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core import noise
 from easydel_core.lora import Tensors, Tree, merge
@@ -165,32 +165,50 @@ class TrainStep:
         """Returns the gradient of the update's loss, and its metrics."""
         if self.shape.micro_batches == 1:
             return self._micro_batch_gradients(shared, only_micro_batch(micro_batches))
+        is_filled = (micro_batches.segment_ids > 0).any((1, 2))
         # The balance loss needs all replicas' tokens together in each micro-batch.
         if self.job.mesh.shape["dp"] == 1 or self.job.aux_loss_coefficient:
-            return self._accumulate(shared, micro_batches)
+            return self._accumulate(shared, micro_batches, is_filled)
 
-        def in_replica(shared: _Shared, own: TokenBatch) -> tuple[Tensors, Totals]:
-            grads, totals = self._accumulate(shared, own)
+        def in_replica(
+            shared: _Shared, own: TokenBatch, is_filled: Array
+        ) -> tuple[Tensors, Totals]:
+            grads, totals = self._accumulate(shared, own, is_filled)
             return lax.psum(grads, "dp"), lax.all_gather(totals, "dp").joined()
 
         # Replicas accumulate alone, and all-reduce their gradients once.
         return jax.shard_map(
             in_replica,
-            in_specs=(PartitionSpec(), PartitionSpec(None, "dp")),
+            in_specs=(PartitionSpec(), PartitionSpec(None, "dp"), PartitionSpec()),
             out_specs=PartitionSpec(),
             axis_names={"dp"},
             check_vma=False,
-        )(shared, micro_batches)
+        )(shared, micro_batches, is_filled)
 
-    def _accumulate(self, shared: _Shared, micro_batches: TokenBatch) -> tuple[Tensors, Totals]:
+    def _accumulate(
+        self, shared: _Shared, micro_batches: TokenBatch, is_filled: Bool[Array, " micro_batches"]
+    ) -> tuple[Tensors, Totals]:
         """Adds up gradients in float32, holding one micro-batch's activations at a time."""
 
         def add(total: Tensors, batch: TokenBatch) -> tuple[Tensors, Totals]:
             grads, totals = self._micro_batch_gradients(shared, batch)
             return optax.tree.add(total, grads), totals
 
+        def add_if_filled(
+            total: Tensors, inputs: tuple[TokenBatch, Array]
+        ) -> tuple[Tensors, Totals]:
+            batch, has_tokens = inputs
+            traced_once = jax.jit(add)
+            _, shapes = traced_once.eval_shape(total, batch)
+            return lax.cond(
+                has_tokens, traced_once, lambda total, _: (total, shapes.neutral()), total, batch
+            )
+
         zeros = optax.tree.zeros_like(shared.trained, jnp.float32)
-        grads, each = lax.scan(add, zeros, micro_batches)
+        if self.shape.has_spare_rows:
+            grads, each = lax.scan(add_if_filled, zeros, (micro_batches, is_filled))
+        else:
+            grads, each = lax.scan(add, zeros, micro_batches)
         return grads, each.joined()
 
     def _micro_batch_gradients(self, shared: _Shared, batch: TokenBatch) -> tuple[Tensors, Totals]:

@@ -8,6 +8,7 @@ from easydel_like.config.axolotl import note_no_effect
 from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
 from easydel_like.objectives.built_in import NAMES
+from easydel_like.online.rollouts import Rollouts
 from easydel_like.outputs.exporting import MASKED_ADAPTER
 from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RunFolder
@@ -46,22 +47,38 @@ def _header(setup: Setup) -> dict[str, str]:
     bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
     if config.int8_matmul:
         bits = ", with int8 matmuls"
+    bound = "at most " if shape.has_spare_rows else ""
     unit = "pairs" if job.has_pairs else "examples"
     if config.sample_packing:
         unit = "packed rows"
+    fullness = f"rows {setup.batches.efficiency:.0%} full"
+    if config.is_online:
+        unit = "completions"
+        fullness = "the model writes the answers"
     return {
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
         **_objective_lines(job),
         "Batch": (
-            f"effective batch {job.rows_per_update} {unit}, run as {shape.micro_batches} × "
+            f"effective batch {job.rows_per_update} {unit}, run as {bound}{shape.micro_batches} × "
             f"{shape.rows} rows of {shape.length} tokens; {setup.step.total_steps} updates, "
             f"{setup.batches.steps_per_epoch} an epoch"
         ),
+        **({"Sampling": _sampling_line(setup.rollouts)} if setup.rollouts else {}),
         "Kernels": kernels_in_use(job),
-        "Data": f"{setup.data.counts.summary()}; rows {setup.batches.efficiency:.0%} full",
+        "Data": f"{setup.data.counts.summary()}; {fullness}",
     }
+
+
+def _sampling_line(rollouts: Rollouts) -> str:
+    size = rollouts.size
+    sampler = rollouts.sampler
+    return (
+        f"{size.prompts} prompts × {size.samples} completions of up to "
+        f"{sampler.sampling.max_new_tokens} tokens, {sampler.programs.rows} at once, for every "
+        f"{size.steps} update(s)"
+    )
 
 
 def _objective_lines(job: Job) -> dict[str, str]:
@@ -73,8 +90,10 @@ def _objective_lines(job: Job) -> dict[str, str]:
     if config.rl and config.rl != config.method:
         lines["Objective"] += f" ({config.rl})"
     if job.shares_prompts:
-        lines["Objective"] += "; a pair's prompt is computed once"
-    elif job.has_pairs:
+        lines["Objective"] += (
+            f"; a {'pair' if job.has_pairs else 'group'}'s prompt is computed once"
+        )
+    elif job.has_several_answers:
         lines["Objective"] += f"; each answer repeats its prompt, since {job.obstacle_to_sharing}"
     if job.uses_reference:
         lines["Reference"] = config.ref_model or "the run's first weights"
@@ -104,7 +123,7 @@ def _warn_of_waste(step: TrainStep) -> None:
             multiple,
         )
     longest_row = round_up(config.sequence_len, 2 * job.mesh.shape["sp"])
-    if config.sample_packing and step.shape.length > longest_row:
+    if job.has_pairs and config.sample_packing and step.shape.length > longest_row:
         log.warning(
             "The longest pair does not fit a row of sequence_len, so rows have %d tokens. Give "
             "`plan` that as sequence_len.",

@@ -1,11 +1,13 @@
 """The loop around the step.
 
-The host runs one update ahead of the metrics that it reads, so the devices never wait for it.
+The host runs one update ahead of the metrics that it reads, so the devices never wait for it. An
+online run cannot: it needs the last update's weights to make the next batch.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -14,6 +16,7 @@ from easydel_like.console import Bar, log, progress
 from easydel_like.data import Batch
 from easydel_like.errors import TrainingDiverged
 from easydel_like.evaluation.evaluator import Hook
+from easydel_like.online.rewards import RewardFailed
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
@@ -24,6 +27,7 @@ from easydel_like.step.job import Job
 from easydel_like.step.records import Recorder
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.decisions import Progress, Requests, decide, early_stop, evaluates_now
+from easydel_like.training.feeding import Feeding
 from easydel_like.training.timeline import Timeline
 
 
@@ -31,7 +35,7 @@ class Controls(NamedTuple):
     """What the loop may ask of the trainer, which alone holds the state and the progress."""
 
     progress: Callable[[], Progress]
-    batch: Callable[[int], Batch]  # of the update that follows so many others
+    feeding: Feeding
     update: Callable[[Batch], StepMetrics]  # returns before the devices have finished
     evaluate: Callable[[Hook], Record | None]  # None if there is nothing to evaluate on
     record: Callable[[Record], None]
@@ -43,6 +47,7 @@ class _Pending(NamedTuple):
 
     step: int
     metrics: StepMetrics
+    of_batch: Record
 
 
 class _EvaluationAbandoned(Exception):
@@ -68,6 +73,7 @@ class Loop:
         self._bar: Bar | None = None
         self._timed_since = time.monotonic()
         self._saved_at = time.monotonic()
+        self._saved_step = self._step
 
     @property
     def _step(self) -> int:
@@ -81,16 +87,17 @@ class Loop:
         if controls.progress().owes_evaluation or (self._step == 0 and config.eval_on_start):
             self._evaluate(interruption=None)
         stop = early_stop(config, controls.progress().best)
-        batch = controls.batch(self._step)
+        upcoming = None
         with progress("Training", total_steps, " steps", initial=self._step) as self._bar:
             self._timed_since = time.monotonic()
             while self._step < total_steps and not stop:
+                batch, of_batch = upcoming or self._next_batch()
                 metrics = controls.update(batch)
                 self._run.step = self._step
-                if self._step < total_steps:
-                    batch = controls.batch(self._step)
+                if self._step < total_steps and not controls.feeding.reads_weights:
+                    upcoming = controls.feeding.next_batch(self._step)
                 self._report_pending()
-                self._pending = _Pending(self._step, metrics)
+                self._pending = _Pending(self._step, metrics, of_batch)
                 self._notify("on_step")
                 self._folder.poll()
                 stop = self._between_updates(interruption)
@@ -102,6 +109,26 @@ class Loop:
         """Logs a line of metrics."""
         self._controls.record(record)
         self._notify("on_log", record)
+
+    def _next_batch(self) -> tuple[Batch, Record]:
+        self._report_pending()
+        with self._saving_if_rewards_fail(owes_evaluation=False):
+            return self._controls.feeding.next_batch(self._step)
+
+    @contextlib.contextmanager
+    def _saving_if_rewards_fail(self, owes_evaluation: bool) -> Iterator[None]:
+        try:
+            yield
+        except RewardFailed as error:
+            if self._step == 0 or not self._folder.keeps_checkpoints:
+                raise
+            if self._step != self._saved_step:
+                self._save(owes_evaluation)
+            self._folder.wait()
+            raise RewardFailed(
+                f"{error} The run is saved in {self._controls.progress().checkpoint}. To go on "
+                "from there, set auto_resume_from_checkpoints: true."
+            ) from error.__cause__
 
     def _between_updates(self, interruption: Interruption) -> Stop:
         requests = self._agree_on_requests(interruption)
@@ -139,6 +166,7 @@ class Loop:
         self._controls.save_checkpoint(owes_evaluation)
         self._notify("on_checkpoint", str(self._controls.progress().checkpoint))
         self._saved_at = time.monotonic()
+        self._saved_step = self._step
         self._timed_since = self._saved_at
 
     def _evaluate(self, interruption: Interruption | None) -> Stop:
@@ -153,7 +181,8 @@ class Loop:
                 raise _EvaluationAbandoned(Stop(reason))
 
         try:
-            measured = self._controls.evaluate(heed_signals)
+            with self._saving_if_rewards_fail(owes_evaluation=True):
+                measured = self._controls.evaluate(heed_signals)
         except _EvaluationAbandoned as abandoned:
             return abandoned.stop
         if measured is not None:
@@ -174,9 +203,10 @@ class Loop:
             return
         step = self._pending.step
         metrics = jax.device_get(self._pending.metrics)
+        of_batch = self._pending.of_batch
         self._pending = None
         now = time.monotonic()
-        record = self._position(step) | self._recorder(metrics, now - self._timed_since)
+        record = self._position(step) | of_batch | self._recorder(metrics, now - self._timed_since)
         self._timed_since = now
 
         self._notify("on_update", record)
@@ -184,7 +214,7 @@ class Loop:
             self.write(record)
         assert self._bar is not None
         self._bar.set_postfix(
-            loss=f"{record['loss']:.4f}",
+            {name: f"{record[name]:.4f}" for name in ("reward", "loss") if name in record},
             tokens_per_s=f"{record['tokens_per_second']:,.0f}",
             refresh=False,
         )

@@ -46,8 +46,7 @@ class TrainResult:
 
         Args:
           prompts: A text or a list of messages, or a list of those.
-          **options: The keywords of `easydel_like.generate`: `max_new_tokens`, `temperature`,
-            `top_k`, `top_p`, `seed`, `chat`, `tools` and `chat_template_kwargs`.
+          **options: The keywords of `easydel_like.generate`, such as `max_new_tokens`.
 
         Returns:
           The answer, or a list of answers to a list of prompts.

@@ -1,6 +1,7 @@
 """All that a trainer works out before it reads any weights."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -13,11 +14,14 @@ from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
 from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.evaluation.answer_tasks import AnswerTask, load_answer_task
 from easydel_like.evaluation.best import followed_metric, follows_best
 from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.evaluation.tasks import Task, load_task
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.online.judges import Judges
+from easydel_like.online.rollouts import Rollouts
 from easydel_like.outputs.exporting import export_bytes
 from easydel_like.outputs.run_folder import RoomNeeded
 from easydel_like.runtime.hosts import together
@@ -36,11 +40,32 @@ class Setup:
     assembly: Assembly
     job: Job
     data: PreparedData
-    tasks: list[Task]
+    tasks: list[Task | AnswerTask]
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return Evaluator(self.job, self.data.eval, self.tasks)
+        return self.evaluator_for(self.data.eval, self.tasks)
+
+    def evaluator_for(
+        self, examples: Examples | None, tasks: Sequence[Task | AnswerTask] = ()
+    ) -> Evaluator:
+        return Evaluator(self.job, examples, tasks, self._rollouts_of(examples, is_held_out=True))
+
+    @cached_property
+    def rollouts(self) -> Rollouts | None:
+        """What draws an online run's batches."""
+        return self._rollouts_of(self.data.train, is_held_out=False)
+
+    def _rollouts_of(self, prompts: Examples | None, *, is_held_out: bool) -> Rollouts | None:
+        if not prompts or not self.job.config.is_online:
+            return None
+        _ = self.batches  # they refuse too few prompts
+        assets = self.assembly.assets
+        return Rollouts(self.job, assets, self._judges, prompts, is_held_out=is_held_out)
+
+    @cached_property
+    def _judges(self) -> Judges:
+        return Judges(self.job)
 
     @cached_property
     def batches(self) -> Batches:
@@ -48,13 +73,16 @@ class Setup:
 
     @cached_property
     def feed(self) -> Feed:
-        job = self.job
-        steps = Timeline(job.config, self.batches.steps_per_epoch).total_steps
-        return Feed.of(job, self.batches, steps, job.rows_per_micro_batch)
+        """The batches of a run that is not online."""
+        return Feed.of(self.job, self.batches, self._total_steps, self.job.rows_per_micro_batch)
+
+    @property
+    def _total_steps(self) -> int:
+        return Timeline(self.job.config, self.batches.steps_per_epoch).total_steps
 
     @cached_property
     def step(self) -> TrainStep:
-        return TrainStep(self.job, self.feed.shape, self.feed.steps)
+        return TrainStep(self.job, (self.rollouts or self.feed).shape, self._total_steps)
 
     def with_assembly(self, assembly: Assembly) -> Self:
         job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)
@@ -134,9 +162,15 @@ def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None
         is_chat=_is_in_chat_template(data.train, tokenizer),
         chat_template_kwargs=data.chat_template_kwargs or assembly.assets.chat_template_kwargs,
     )
-    tasks = [load_task(spec, tokenizer, config.sequence_len) for spec in config.eval_tasks]
+    tasks = [
+        load_task(spec, tokenizer, config.sequence_len)
+        if spec.is_multiple_choice
+        else load_answer_task(spec, assets)
+        for spec in config.eval_tasks
+    ]
     setup = Setup(dataclasses.replace(assembly, assets=assets), job, data, tasks)
     _ = setup.evaluator  # it refuses two tasks of one name
+    _ = setup.rollouts  # and this, reward functions that cannot be called
     return setup
 
 

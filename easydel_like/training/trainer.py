@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_core.lora import Tree
+from easydel_core.lora import Tree, merge
 from easydel_like.api.scoring import Ids, LoadedModel
 from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.assembly.weights import TrainedOn, Weights
@@ -22,13 +22,16 @@ from easydel_like.console import log, stage
 from easydel_like.data import Batch, Batches, Examples, PreparedData
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.best import Best, followed_metric, follows_best
-from easydel_like.evaluation.evaluator import Evaluator, Hook
+from easydel_like.evaluation.evaluator import Hook
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.io.ledger import Origin
 from easydel_like.io.paths import as_path
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective
+from easydel_like.online.feed import OnlineFeed
+from easydel_like.online.rewards import TrainerState
+from easydel_like.online.rollouts import Current
 from easydel_like.outputs import resume, storage
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
 from easydel_like.outputs.manifest import DataFingerprints, Manifest, objective_name, run_facts
@@ -43,9 +46,8 @@ from easydel_like.reporting.model_card import card_figures
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
-from easydel_like.sampling.decoding import Sampling
-from easydel_like.sampling.text import Prompt, PromptFormat, Prompts, Request, Tools, continue_ids
-from easydel_like.step.feed import Feed
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.text import Answer, Prompt, PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import Job, check_objective
 from easydel_like.step.other_models import OtherModels
 from easydel_like.step.state import TrainState
@@ -53,6 +55,7 @@ from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.announcements import announce_start, announce_stop
 from easydel_like.training.decisions import Progress
 from easydel_like.training.exports import Exporter
+from easydel_like.training.feeding import Feeding, from_data, from_samples
 from easydel_like.training.loop import Controls, Loop
 from easydel_like.training.result import TrainResult, latest
 from easydel_like.training.setup import set_up
@@ -213,7 +216,7 @@ class Trainer:
 
     def _evaluate_on(self, examples: Examples | None) -> Record:
         """Measures the current weights on examples that the run was not set up with."""
-        return Evaluator(self.job, examples)(self.params, self._others)
+        return self._setup.evaluator_for(examples)(self.params, self._others)
 
     def generate(
         self,
@@ -223,6 +226,9 @@ class Trainer:
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        stop: str | Sequence[str] = (),
         seed: int = 0,
         chat: bool | None = None,
         tools: Tools | None = None,
@@ -235,9 +241,15 @@ class Trainer:
         """
         assets = self._setup.assembly.assets
         form = PromptFormat(chat, tools, chat_template_kwargs)
-        sampling = Sampling(max_new_tokens, temperature, top_k, top_p)
+        sampling = Sampling(
+            max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop
+        )
         request = Request.of(assets, prompts, form, sampling, seed)
-        return request.answer(self.job.spec, self.params, assets)
+        return request.texts(self._answers(request))
+
+    def _answers(self, request: Request) -> list[Answer]:
+        assets = self._setup.assembly.assets
+        return request.answers(self.job.spec, self.params, assets, self.config.decode_batch_size)
 
     def logits(self, prompt: Prompt | Ids, *, chat: bool | None = None) -> np.ndarray:
         """Is `LoadedModel.logits`, with the current weights."""
@@ -321,8 +333,10 @@ class Trainer:
         evaluated_on = setup.evaluator.fingerprint(followed_metric(self.config))
         fingerprints = DataFingerprints(self.data.fingerprint, evaluated_on)
         facts = run_facts(folder.config, setup.assembly, setup.step, fingerprints)
-        resumed_from = self._start(folder, facts)
-        feed = self._prepared_feed()
+        resumed = self._start(folder, facts)
+        resumed_from = ResumePoint(resumed.path, resumed.manifest["step"]) if resumed else None
+        feeding = self._feeding(folder, resumed.manifest.get("round") if resumed else None)
+        del resumed  # it holds the state, which the step will take over
         folder.begin(header, setup.assembly.files, self._progress.step, self.history)
 
         run = Run(
@@ -333,7 +347,7 @@ class Trainer:
             step=self._progress.step,
         )
         notify = Callbacks(callbacks, run)
-        loop = Loop(self.job, self._controls(folder, facts, feed), folder, run, notify)
+        loop = Loop(self.job, self._controls(folder, facts, feeding), folder, run, notify)
         with interruption:
             notify("on_start")
             try:
@@ -349,7 +363,7 @@ class Trainer:
                 folder.close()
         return stop
 
-    def _start(self, folder: RunFolder, facts: Manifest) -> ResumePoint | None:
+    def _start(self, folder: RunFolder, facts: Manifest) -> resume.Resumed | None:
         """Compiles the step and makes its first state, from a checkpoint if there is one."""
         step = self._setup.step
         self._state = None  # an earlier run's optimiser state makes room
@@ -362,17 +376,20 @@ class Trainer:
             resumed = resume.resume(folder.candidates, step.abstract_state, facts)
 
         spec = self.job.spec
-        require_sound_kernels(spec.arch, self.job.execution, spec.model.dtype, spec.mesh)
+        require_sound_kernels(
+            spec.arch, self.job.execution, spec.model.dtype, spec.mesh, self.config.decodes
+        )
         with stage("Compiling the step"):  # before loading, so that a job too large fails early
             step.compile()
+            if rollouts := self._setup.rollouts:
+                rollouts.sampler.compile(merge(*spec.abstract))
         if resumed is None:
             self._set_state(step.initial_state(self._loaded_weights().trained))
-            return None
-        return self._go_on_from(resumed, folder, facts)
+        else:
+            self._go_on_from(resumed, folder, facts)
+        return resumed
 
-    def _go_on_from(
-        self, resumed: resume.Resumed, folder: RunFolder, facts: Manifest
-    ) -> ResumePoint:
+    def _go_on_from(self, resumed: resume.Resumed, folder: RunFolder, facts: Manifest) -> None:
         manifest = resumed.manifest
         point = ResumePoint(resumed.path, manifest["step"])
         trained_on = TrainedOn(manifest["base_checksums"], str(resumed.path))
@@ -393,25 +410,36 @@ class Trainer:
         self._progress = Progress(point.step, best, manifest["owes_evaluation"], resumed.path)
         self.history = folder.history_until(resumed)
         log.info("Resuming from %s.", resumed.path)
-        return point
 
-    def _prepared_feed(self) -> Feed:
+    def _feeding(self, folder: RunFolder, saved_round: str | None) -> Feeding:
         """Reads any reference and teacher, and returns the batches to train on."""
         setup = self._setup
+        if setup.rollouts:
+            _ = self._others.weights
+            feed = OnlineFeed(setup.rollouts, setup.batches, saved_round)
+            return from_samples(feed, self._current, folder)
         self._others.precompute(filter(None, [setup.feed, setup.evaluator.held_out]), self.params)
         _ = self._others.weights
-        return self._others.scored(setup.feed, self.params)
+        return from_data(self._others.scored(setup.feed, self.params))
+
+    def _current(self) -> Current:
+        return Current(self.params, self._others.weights, self._position)
+
+    @property
+    def _position(self) -> TrainerState:
+        step = self._progress.step
+        return TrainerState(step, self._setup.step.total_steps, step / self.batches.steps_per_epoch)
 
     # What the loop asks for.
 
-    def _controls(self, folder: RunFolder, facts: Manifest, feed: Feed) -> Controls:
+    def _controls(self, folder: RunFolder, facts: Manifest, feeding: Feeding) -> Controls:
         return Controls(
             progress=lambda: self._progress,
-            batch=feed.batch,
+            feeding=feeding,
             update=self._update,
             evaluate=self._evaluate_in_run,
             record=partial(self._record, folder),
-            save_checkpoint=partial(self._save_checkpoint, folder, facts),
+            save_checkpoint=partial(self._save_checkpoint, folder, facts, feeding),
         )
 
     def _advance(self, **changes: Any) -> None:
@@ -429,7 +457,7 @@ class Trainer:
         self._advance(owes_evaluation=False)
         if not self._setup.evaluator.has_data:
             return None
-        record = self._setup.evaluator(self.params, self._others, between_batches)
+        record = self._setup.evaluator(self.params, self._others, between_batches, self._position)
         if step := self._progress.step:  # the untrained model has no checkpoint to go back to
             self._advance(best=self._progress.best.after(record | {"step": step}, self.config))
         return record
@@ -438,7 +466,9 @@ class Trainer:
         self.history.append(CompactRecord(record))
         folder.append_metrics(record)
 
-    def _save_checkpoint(self, folder: RunFolder, facts: Manifest, owes_evaluation: bool) -> None:
+    def _save_checkpoint(
+        self, folder: RunFolder, facts: Manifest, feeding: Feeding, owes_evaluation: bool
+    ) -> None:
         assert self._state is not None
         progress = self._progress
         changing = {
@@ -447,6 +477,8 @@ class Trainer:
             "best": dataclasses.asdict(progress.best),
             "owes_evaluation": owes_evaluation,
         }
+        if unfinished_round := feeding.saved_after(progress.step):
+            changing["round"] = unfinished_round
         checkpoint = folder.save_checkpoint(
             progress.step,
             self._state,
@@ -494,13 +526,8 @@ class Trainer:
     ) -> None:
         if not prompts:
             return
-        answers = continue_ids(
-            self.job.spec,
-            self.params,
-            self._setup.assembly.assets,
-            [prompt.ids for prompt in prompts],
-            Sampling(self.config.eval_max_new_tokens),
-        )
+        sampling = Sampling(self.config.eval_max_new_tokens)
+        answers = self._answers(Request([prompt.ids for prompt in prompts], sampling))
         pairs = zip(prompts, answers, strict=True)
         folder.write_samples(moment, {prompt.text: answer.text for prompt, answer in pairs})
         if moment == "after" and self.data.end_of_turn_ids:

@@ -238,8 +238,8 @@ def test_what_cannot_work_is_refused_before_any_weights_are_read(base, tmp_path)
         Trainer(keys_for(tmp_path, base, rl="kto", global_batch_size=1))
     with pytest.raises(UserError, match="rl and reward_model each choose"):
         Trainer(keys_for(tmp_path, base, rl="dpo", reward_model=True))
-    with pytest.raises(UserError, match=r"Set lmbda=0\.0"):
-        GKDTrainer(base, base, train_dataset=[{"messages": []}])
+    with pytest.raises(UserError, match="seq_kd is not supported"):
+        GKDTrainer(base, base, GKDConfig(seq_kd=True), train_dataset=[{"messages": []}])
     with pytest.raises(UserError, match="sync_ref_model is not supported"):
         DPOTrainer(base, train_dataset=PAIRS, sync_ref_model=True)
 

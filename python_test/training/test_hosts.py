@@ -133,8 +133,11 @@ def pod(tmp_path_factory):
         save_strategy=None,
     )
     lora = full | LORA | {"lora_dropout": 0.1, "merge_lora": True}
+    grpo = full | {"rl": "grpo", "reward_funcs": ["online.judges.low_ids"], "num_generations": 2}
+    grpo |= {"datasets": [{"data": [{"prompt": f"Say {n}:"} for n in range(4)]}], "num_epochs": 1}
+    grpo |= {"test_datasets": [], "max_completion_length": 6}
     alone = {}
-    for name, keys in {"full": full, "lora": lora}.items():
+    for name, keys in {"full": full, "lora": lora, "grpo": grpo}.items():
         trainer = easydel_like.Trainer(keys | {"output_dir": str(folder / f"alone-{name}")})
         alone[name] = vars(trainer.train()) | {
             "answer": trainer.generate("hello", max_new_tokens=6)
@@ -158,6 +161,7 @@ def pod(tmp_path_factory):
         "unshared": pair(lora | {"save_steps": 2}, "refused", second=elsewhere),
         "full": pair(full | {"prompt": "hello"}, "full", second=elsewhere),
         "lora": pair(lora | {"prompt": "hello"}, "lora"),
+        "grpo": pair(grpo, "grpo"),
         "moved": pair(lora | {"auto_resume_from_checkpoints": True}, "moved"),
         "export": pair(
             lora | {"auto_resume_from_checkpoints": True},
@@ -175,6 +179,18 @@ def assert_close_tensors(first, second):
         tensors_in(first),
         tensors_in(second),
     )
+
+
+@pytest.mark.slow
+def test_two_hosts_share_the_scoring_of_samples_and_match_one(pod):
+    alone = pod.alone["grpo"]
+    assert figures(alone["history"], "scored_on_host_0") == [4, 4]
+    for host in pod.two["grpo"]:
+        for name in ("reward", "grad_norm"):
+            ours, theirs = (figures(run["history"], name) for run in (host, alone))
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+        assert [figures(host["history"], f"scored_on_host_{n}") for n in (0, 1)] == [[2, 2]] * 2
+    assert_close_tensors(pod.folder / "grpo", alone["output_dir"])
 
 
 @pytest.mark.slow

@@ -1,0 +1,101 @@
+"""Tasks that the model answers in its own words, greedily."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from easydel_core.errors import UserError
+from easydel_core.lora import Tree
+from easydel_like.assembly.assets import ModelAssets
+from easydel_like.config import TaskSpec
+from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.evaluation.tasks import label_of
+from easydel_like.online.advantages import mean
+from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState, unique_names
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.files import read_prompts
+from easydel_like.sampling.text import PromptFormat, Request
+from easydel_like.step.job import Job
+
+NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
+
+
+@dataclasses.dataclass(frozen=True)
+class AnswerTask:
+    """A task's prompts, and what judges the answers: a function, or else the right answers."""
+
+    metric_name: str
+    spec: TaskSpec
+    assets: ModelAssets
+    rows: list[PromptRow]
+    judge: RewardFunctions | list[str]
+
+    @property
+    def facts(self) -> str:
+        """What its figure depends on, beside the weights."""
+        settings = self.spec.model_dump_json(exclude={"path"})
+        content = [(row.ids, row.columns) for row in self.rows]
+        return hashlib.sha256(repr([settings, content]).encode()).hexdigest()
+
+    def score(
+        self, job: Job, params: Tree, state: TrainerState, on_progress: Callable[[], None]
+    ) -> float:
+        """Returns the mean score of the answers."""
+        sampling = Sampling(self.spec.max_new_tokens, stop=self.spec.stop)
+        request = Request([row.ids for row in self.rows], sampling)
+        rows = job.config.decode_batch_size
+        answers = request.answers(job.spec, params, self.assets, rows, on_progress)
+        if isinstance(self.judge, RewardFunctions):
+            return mean(self.judge(list(map(Sample, self.rows, answers)), state).values).item()
+        pairs = zip(answers, self.judge, strict=True)
+        return sum(is_right(self.spec, answer.text, right) for answer, right in pairs) / len(
+            answers
+        )
+
+
+def load_answer_task(spec: TaskSpec, assets: ModelAssets) -> AnswerTask:
+    field = spec.field_context if "field_context" in spec.model_fields_set else None
+    source = spec.model_dump(include={"path", "name", "split"}) | {"field": field}
+    rows = read_prompts(source, assets, PromptFormat(spec.chat))
+    judge: RewardFunctions | list[str]
+    if spec.function is None:
+        name = str(spec.metric)
+        judge = [_right_answer(row, spec) for row in rows]
+    else:
+        (name,) = unique_names([spec.function])
+        judge = RewardFunctions({name: spec.function}, "eval_tasks")
+        judge.check_columns(rows)
+    return AnswerTask(f"eval_{label_of(spec)}_{name}", spec, assets, rows, judge)
+
+
+def _right_answer(row: PromptRow, spec: TaskSpec) -> str:
+    answer = row.columns.get(spec.field_answer, row.answer)
+    if isinstance(answer, bool) or not isinstance(answer, str | int | float):
+        raise UserError(
+            f"{row.where} has no text or number in {spec.field_answer!r}. Set field_answer to one "
+            f"of {list(row.columns)}."
+        )
+    return str(answer)
+
+
+def is_right(spec: TaskSpec, answer: str, right: str) -> bool:
+    """Compares an answer with the right one, which may be bare or be written as an answer is."""
+    if spec.metric == "exact_match":
+        return answer.strip() == right.strip()
+    pattern = spec.pattern or NUMBER
+    found = _last_match(pattern, answer)
+    return found is not None and _value(found) == _value(_last_match(pattern, right) or right)
+
+
+def _last_match(pattern: str, text: str) -> str | None:
+    """Returns the last match's first group, or all of it if the pattern has no group."""
+    matches = list(re.finditer(pattern, text))
+    return matches[-1][1 if matches[-1].re.groups else 0] if matches else None
+
+
+def _value(text: str) -> Decimal | str:
+    """Returns a number's value, so that 1,000 equals 1000.0, and any other text as it is."""
+    text = text.strip()
+    return Decimal(text.replace(",", "")) if re.fullmatch(NUMBER, text) else text
