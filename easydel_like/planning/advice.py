@@ -32,6 +32,8 @@ def advice_for(job: Job) -> list[str]:
 def _same_maths(job: Job) -> Iterator[str]:
     config = job.config
     mesh = job.mesh.shape
+    if config.is_online:
+        yield "A lower decode_batch_size makes the sampler's cache smaller."
     if config.gradient_checkpointing is not True:
         yield "gradient_checkpointing: true recomputes each layer's activations."
     if job.rows_per_micro_batch > job.data_shards:

@@ -48,7 +48,9 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
     }
     seconds = max(times.values())
 
-    tokens = job.rows_per_update * step.shape.length
+    tokens = (
+        min(job.rows_per_update, step.shape.micro_batches * step.shape.rows) * step.shape.length
+    )
     mixing = tokens * float(mixing_flops(job.arch, _context(job)).mean())
     useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing)
     figures = {
@@ -66,6 +68,16 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
     if work.unknown_loops:
         notes.append(_unknown_loops_in_words(job, work.unknown_loops))
     return Estimates(figures, max(times, key=times.__getitem__), notes)
+
+
+def program_seconds(job: Job, hlo: str) -> float | None:
+    """Returns the longer of a program's compute and network, apart from its attention kernels."""
+    chip = chip_of(job.mesh)
+    if chip is None or chip.flops_per_cycle is None:
+        return None
+    work = work_of(hlo)
+    flops = work.cycles * chip.flops_per_cycle + work.kernel_flops / KERNEL_EFFICIENCY
+    return max(flops / chip.peak_flops, work.received_bytes / network_bandwidth(job.mesh, chip))
 
 
 def run_figures(job: Job, step_seconds: float, steps: int) -> dict[str, float]:

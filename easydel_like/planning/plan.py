@@ -10,10 +10,10 @@ from easydel_like.console import stage
 from easydel_like.planning.advice import advice_for
 from easydel_like.planning.estimates import estimate_step
 from easydel_like.planning.result import Plan
+from easydel_like.planning.sampling import PlannedSampler, full_shape, reward_model_bytes
 from easydel_like.runtime.chips import chip_of
 from easydel_like.runtime.failures import bytes_needed, is_out_of_kernel_memory, is_out_of_memory
 from easydel_like.step.description import kernels_in_use
-from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job
 from easydel_like.step.other_weights import abstract_others
 from easydel_like.step.state import bytes_per_device
@@ -39,7 +39,7 @@ class _Memory(NamedTuple):
 
 def step_of(job: Job) -> TrainStep:
     """Returns the job's step for full rows. Unpacked data may need fewer or shorter ones."""
-    return TrainStep(job, BatchShape.full(job), job.config.max_steps or STAND_IN_STEPS)
+    return TrainStep(job, full_shape(job), job.config.max_steps or STAND_IN_STEPS)
 
 
 def memory_limit(job: Job) -> int:
@@ -62,6 +62,7 @@ def resident_bytes(step: TrainStep) -> dict[str, int]:
         "optimizer_bytes": bytes_per_device(state.opt_state),
         "reference_weights_bytes": bytes_per_device(others.reference),
         "teacher_weights_bytes": bytes_per_device(others.teacher),
+        "reward_models_bytes": reward_model_bytes(step.job),
     }
 
 
@@ -71,10 +72,15 @@ def compile_plan(job: Job) -> Plan:
     limit = memory_limit(job)
     memory = resident_bytes(step)
     resident = sum(memory.values())
+    sampler = None
     try:
         with stage("Compiling the step"):
             compiled = step.compile()
         needed = _memory_of(compiled)
+        needed = needed._replace(peak=needed.peak + memory["reward_models_bytes"])
+        if job.config.is_online:
+            with stage("Compiling the sampler"):
+                sampler = PlannedSampler.of(job)
         hlo = compiled.as_text() or ""
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
@@ -96,11 +102,18 @@ def compile_plan(job: Job) -> Plan:
         memory["optimizer_on_host_bytes"] + step.shape.micro_batches * needed.activations_on_host
     )
     estimates = estimate_step(step, hlo, host_bytes=2 * offloaded)
+    peak = needed.peak
+    if sampler:
+        estimates = sampler.added_to(estimates, job)
+        weights = memory["frozen_weights_bytes"] + memory["trained_weights_bytes"]
+        # The cache and the update's activations never exist together.
+        memory["while_sampling_bytes"] = max(_memory_of(x).peak for x in sampler.compiled) - weights
+        peak = max(peak, resident + memory["while_sampling_bytes"])
     settings = job.config.model_dump(mode="json", include=set(SETTINGS))
-    fits = needed.peak <= limit
+    fits = peak <= limit
     return Plan(
         fits=fits,
-        peak_hbm_bytes=needed.peak,
+        peak_hbm_bytes=peak,
         hbm_limit_bytes=limit,
         settings={"global_batch_size": job.rows_per_update} | settings,
         kernels=kernels_in_use(job),
@@ -111,6 +124,7 @@ def compile_plan(job: Job) -> Plan:
         arguments_and_temporaries_bytes=needed.arguments_and_temporaries,
         limited_by=estimates.limited_by,
         notes=estimates.notes,
+        decode_hlo=(sampler and sampler.compiled.decode.as_text()) or "",
     )
 
 

@@ -5,7 +5,12 @@ from typing import Any
 
 from easydel_like.runtime.chips import GIB
 
-LIMITS = {"compute": "compute", "network": "the network", "host": "the link to the host"}
+LIMITS = {
+    "compute": "compute",
+    "network": "the network",
+    "host": "the link to the host",
+    "sampling": "sampling",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,15 +27,16 @@ class Plan:
       memory: The bytes of the weights, the optimiser's state, the activations and gradients, and
         what is kept on the host.
       estimates: `step_seconds` is the largest of `compute_seconds`, `network_seconds` and
-        `host_seconds`, for rows that are each one fully supervised example. `tokens_per_second` and
-        `mfu` follow from it, and so do `steps`, `hours` and `chip_hours` if the run's length is
+        `host_seconds`, plus any `sampling_seconds`, for rows that are full. `tokens_per_second`
+        and `mfu` follow from it, and so do `steps`, `hours` and `chip_hours` if the run's length is
         known. It is empty if the compiler refused the step. docs/performance.md has the other keys.
       advice: What to change, if the step does not fit.
       hlo: The optimised module's text, if the step compiled.
       arguments_and_temporaries_bytes: The compiler's other measure of memory. It decides whether
         a step fits by the peak, and not by this.
-      limited_by: Which of `compute`, `network` and `host` takes longest.
+      limited_by: Which of `compute`, `network`, `host` and `sampling` takes longest.
       notes: What the estimates leave out for this job.
+      decode_hlo: For a job that samples, the module whose loop decodes a token for every row.
 
     Example:
       >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8", auto=True)
@@ -50,17 +56,18 @@ class Plan:
     arguments_and_temporaries_bytes: int | None = None
     limited_by: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    decode_hlo: str = dataclasses.field(repr=False, default="")
 
     def to_dict(self) -> dict[str, Any]:
         """Gives the plan as `easydel-like plan --json` prints it.
 
         Returns:
-          Every attribute but `hlo`, by name.
+          Every attribute but the modules, by name.
 
         Example:
           >>> json.dumps(plan.to_dict())
         """
-        return {name: value for name, value in vars(self).items() if name != "hlo"}
+        return {name: value for name, value in vars(self).items() if not name.endswith("hlo")}
 
     def __str__(self) -> str:
         lines = [*self._memory_lines(), f"Kernels: {self.kernels}", *self._time_lines()]
@@ -96,6 +103,8 @@ class Plan:
         }
         if figures["host_bytes"]:
             details["host"] = f"for {figures['host_bytes'] / GIB:.1f} GiB to the host and back"
+        if "sampling_seconds" in figures:
+            details["sampling"] = f"at {1000 * figures['token_seconds']:.1f} ms a token"
         lines = [
             f"Estimates, not timings: at least {figures['step_seconds']:.2f} s a step and at most "
             f"{figures['mfu']:.0%} MFU, limited by {LIMITS[self.limited_by]}"

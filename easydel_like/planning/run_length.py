@@ -20,7 +20,8 @@ def steps_of_run(job: Job, total_tokens: float | None) -> int:
     """Counts the updates: from a number of tokens, from `max_steps`, or else from the data."""
     config = job.config
     if total_tokens is not None:
-        return math.ceil(total_tokens / (job.rows_per_update * BatchShape.full(job).length))
+        length = config.sequence_len if config.is_online else BatchShape.full(job).length
+        return math.ceil(total_tokens / (job.rows_per_update * length))
     if config.max_steps:
         return config.max_steps
     if not config.datasets:

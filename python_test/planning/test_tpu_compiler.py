@@ -176,3 +176,14 @@ def test_a_tpu7x_has_a_device_for_each_core_and_compiles_the_step(tmp_path):
     plan = easydel_like.plan(keys_for(tmp_path, model={}, sequence_len=128, **LORA), tpu="tpu7x-8")
     assert plan.fits
     assert 0 < plan.estimates["mfu"] < 1
+
+
+def test_an_online_job_decodes_in_place_with_its_weights_where_they_are(tmp_path):
+    keys = keys_for(tmp_path, model=WIDE | {"num_hidden_layers": 4}, sequence_len=512, **LORA)
+    keys |= {"rl": "grpo", "reward_funcs": ["never.imported"], "max_completion_length": 384}
+    plan = easydel_like.plan(keys, tpu="v5e-4", global_batch_size=16)
+    assert plan.estimates["step_seconds"] > plan.estimates["sampling_seconds"] > 0
+    assert plan.memory["while_sampling_bytes"] >= 4 * 4 * 512 * 2 * 2 * 128 * 2  # a chip's cache
+    assert "decode_attention" in plan.decode_hlo
+    assert not re.search(r"\[4,4,2,512,256\]\S* copy\(", plan.decode_hlo)
+    assert work_of(plan.decode_hlo).received_bytes < plan.memory["frozen_weights_bytes"] / 4
