@@ -10,6 +10,8 @@ from easydel_like.compat.trl.method_configs import DPOConfig, KTOConfig, RewardC
 from easydel_like.compat.trl.methods import DPOTrainer, KTOTrainer, RewardTrainer
 from easydel_like.compat.trl.missing import refuse_name
 from easydel_like.compat.trl.mixture import DatasetConfig, DatasetMixtureConfig, get_dataset
+from easydel_like.compat.trl.online import DistillationTrainer, GRPOTrainer, RLOOTrainer
+from easydel_like.compat.trl.online_configs import DistillationConfig, GRPOConfig, RLOOConfig
 from easydel_like.compat.trl.scripts import (
     ModelConfig,
     ScriptArguments,
@@ -27,10 +29,16 @@ __all__ = [
     "DataCollatorForCompletionOnlyLM",
     "DatasetConfig",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
     "KTOConfig",
     "KTOTrainer",
     "LoraConfig",
     "ModelConfig",
+    "RLOOConfig",
+    "RLOOTrainer",
     "RewardConfig",
     "RewardTrainer",
     "SFTConfig",

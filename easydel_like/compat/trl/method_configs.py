@@ -6,7 +6,6 @@ Each also turns its own fields into keys of the run configuration.
 import dataclasses
 from typing import Any
 
-from easydel_core.errors import UserError
 from easydel_like.compat.arguments import (
     NO_ENCODERS,
     OWN_LOSS,
@@ -225,13 +224,15 @@ class GKDConfig(MethodConfig):
     """The settings of a `GKDTrainer`, beside those of `SFTConfig` that choose no labels.
 
     Args:
-      lmbda: The share of answers that the student writes. It must be set to 0.
+      lmbda: The share of updates whose answers the student writes.
+      temperature: It divides the student's logits in sampling, and not in the loss.
+      max_new_tokens: The most tokens in an answer of the student's.
       beta: 0 gives KL(teacher, student), 1 gives KL(student, teacher), and 0.5 is symmetric.
       teacher_model_name_or_path: The teacher, if the trainer is given none.
       teacher_model_init_kwargs: May set `quantization_config`.
 
     Example:
-      >>> args = GKDConfig("out", lmbda=0.0, beta=0.5)
+      >>> args = GKDConfig("out", lmbda=0.25, beta=0.5)
     """
 
     learning_rate: float = 2e-5
@@ -243,13 +244,13 @@ class GKDConfig(MethodConfig):
     teacher_model_init_kwargs: dict[str, Any] | None = flag()
 
     def _keys(self, no_effect: list[str]) -> Keys:
-        if self.lmbda:
-            raise UserError(
-                f"lmbda is {self.lmbda}, but only the answers in the data are distilled, and the "
-                "student writes none. Set lmbda=0.0."
-            )
-        for name in changed(self, "temperature", "max_new_tokens"):
-            no_effect.append(f"{name} (it is for sampling)")
         no_effect += changed(self, "truncation_mode")
-        own = {"kd_beta": self.beta, "excess_length_strategy": "truncate_start"}
+        own: Keys = {"kd_beta": self.beta, "excess_length_strategy": "truncate_start"}
+        if self.lmbda:
+            own["kd_on_policy"] = self.lmbda
+            own["temperature"] = self.temperature
+            own["max_completion_length"] = self.max_new_tokens
+        else:
+            for name in changed(self, "temperature", "max_new_tokens"):
+                no_effect.append(f"{name} (it is for sampling, and lmbda is 0)")
         return super()._keys(no_effect) | own

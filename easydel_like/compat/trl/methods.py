@@ -23,7 +23,7 @@ from easydel_like.config.refusals import Refusals
 from easydel_like.data.tokenizer import Tokenizer
 
 
-class _MethodTrainer(BaseTrainer):
+class MethodTrainer(BaseTrainer):
     """A trainer whose config chooses the objective."""
 
     _settings: MethodConfig
@@ -69,7 +69,7 @@ class _MethodTrainer(BaseTrainer):
         return peek(dataset).entry
 
 
-class _TrainerWithReference(_MethodTrainer):
+class _TrainerWithReference(MethodTrainer):
     def __init__(
         self, model: Path, ref_model: Path | None = None, *arguments: Any, **keywords: Any
     ) -> None:
@@ -117,7 +117,7 @@ class KTOTrainer(_TrainerWithReference):
     _config_class = KTOConfig
 
 
-class ORPOTrainer(_MethodTrainer):
+class ORPOTrainer(MethodTrainer):
     """Odds ratio preference optimisation. It is in `easydel_like.trl.experimental.orpo`.
 
     It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
@@ -133,7 +133,7 @@ class ORPOTrainer(_MethodTrainer):
     _config_class = ORPOConfig
 
 
-class CPOTrainer(_MethodTrainer):
+class CPOTrainer(MethodTrainer):
     """Contrastive preference optimisation and SimPO. It is in `easydel_like.trl.experimental.cpo`.
 
     It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
@@ -149,7 +149,7 @@ class CPOTrainer(_MethodTrainer):
     _config_class = CPOConfig
 
 
-class RewardTrainer(_MethodTrainer):
+class RewardTrainer(MethodTrainer):
     """Trains a reward model, with the arguments of TRL's class.
 
     It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
@@ -166,22 +166,8 @@ class RewardTrainer(_MethodTrainer):
     _config_class = RewardConfig
 
 
-class GKDTrainer(_MethodTrainer):
-    """Distillation on given answers. It is in `easydel_like.trl.experimental.gkd`.
-
-    It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
-
-    Args:
-      teacher_model: A hub id or a folder, of any family with the student's vocabulary.
-      args: A `GKDConfig` with `lmbda=0.0`.
-      train_dataset: Rows of `messages`. The last message is the one that is distilled.
-
-    Example:
-      >>> GKDTrainer("small", "large", GKDConfig(lmbda=0.0), train_dataset="chats.jsonl").train()
-    """
-
-    _config_class = GKDConfig
-    _settings: GKDConfig
+class TrainerWithTeacher(MethodTrainer):
+    """A trainer whose config has TRL's fields for a teacher."""
 
     def __init__(
         self, model: Path, teacher_model: Path | None = None, *arguments: Any, **keywords: Any
@@ -190,13 +176,30 @@ class GKDTrainer(_MethodTrainer):
         super().__init__(model, *arguments, **keywords)
 
     def _own_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
-        settings = self._settings
+        settings: Any = self._settings
         teacher = self._teacher_model or settings.teacher_model_name_or_path
         if teacher is None:
             raise UserError("There is no teacher. Pass teacher_model, as a hub id or a folder.")
         require_name("teacher_model", teacher)
         keys = teacher_keys(settings.teacher_model_init_kwargs or {}, no_effect, refusals)
         return keys | super()._own_keys(no_effect, refusals) | {"teacher_model": teacher}
+
+
+class GKDTrainer(TrainerWithTeacher):
+    """Distillation on given and on sampled answers. It is in `easydel_like.trl.experimental.gkd`.
+
+    It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
+
+    Args:
+      teacher_model: A hub id or a folder, of any family with the student's vocabulary.
+      args: A `GKDConfig`.
+      train_dataset: Rows of `messages`. The last message is the one that is distilled.
+
+    Example:
+      >>> GKDTrainer("small", "large", GKDConfig("out"), train_dataset="chats.jsonl").train()
+    """
+
+    _config_class = GKDConfig
 
     def _entry(self, dataset: Dataset, no_effect: list[str]) -> Keys:
         refuse_several(dataset)

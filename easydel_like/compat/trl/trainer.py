@@ -6,7 +6,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import optax
@@ -292,6 +292,9 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        stop: str | Sequence[str] = (),
         seed: int = 0,
         chat: bool | None = None,
         tools: Tools | None = None,
@@ -311,6 +314,9 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            stop=stop,
             seed=seed,
             chat=chat,
             tools=tools,
