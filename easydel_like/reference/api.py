@@ -52,7 +52,12 @@ TOPICS = (
     Topic(
         "Plan, generate and export",
         "",
-        ("easydel_like.api", "easydel_like.planning", "easydel_like.runtime"),
+        (
+            "easydel_like.api",
+            "easydel_like.planning",
+            "easydel_like.runtime",
+            "easydel_like.sampling",
+        ),
         ("plan", "Plan", "Plans", "generate", "load_model", "LoadedModel", "export", "upload"),
     ),
     Topic("Watch a run", "", ("easydel_like.reporting",), ("report",)),
