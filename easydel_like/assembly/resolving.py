@@ -68,7 +68,8 @@ def resolve(
     config = config.replace(sharding_array=mesh.devices.shape, recipe=recipe)
     is_bf16 = computes_in_bf16(config, mesh.devices.flat[0].platform)
     dtype = jnp.dtype(jnp.bfloat16 if is_bf16 else jnp.float32)
-    model = _with_execution(base, config, dtype).replace(embedding_noise=config.neftune_noise_alpha)
+    model = _with_execution(base, config, dtype)
+    model = model.replace(embedding_noise=config.neftune_noise_alpha, layer_groups=())
 
     model_rows = [model.vocab_size, grown_vocabulary or 0]
     gives_score = config.reward_model or base.is_reward_model

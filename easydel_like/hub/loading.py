@@ -117,11 +117,13 @@ def _store(
 
 def _usable_as_given(source: WeightSource, path: str, form: Form) -> jax.Array | None:
     """Returns the user's own array, if it can serve as a frozen weight without a second copy."""
-    shape = source.parameters[path].shape
+    parameter = source.parameters[path]
     if isinstance(source, AdjustedWeights) and not source.replaced:
         source = source.source
     if not isinstance(source, GivenWeights) or form.trained or form.bits or form.int8_matmul:
         return None
-    array = source.arrays.get(path)
-    fits = isinstance(array, jax.Array) and array.shape == shape and array.dtype == form.dtype
+    if source.parameters.get(path) != parameter:  # it has other rows, or other layers
+        return None
+    array = source.arrays[path]
+    fits = isinstance(array, jax.Array) and array.dtype == form.dtype
     return array if fits else None

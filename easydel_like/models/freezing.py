@@ -36,7 +36,7 @@ class _Pattern(NamedTuple):
     rows: slice | None
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, model: PretrainedConfig) -> Self:
         name = text
         rows = None
         if found := ROWS.fullmatch(text):
@@ -45,6 +45,8 @@ class _Pattern(NamedTuple):
             stop = int(found["stop"]) if found["stop"] else None
             is_one_row = found["start"] and not found["colon"]
             rows = slice(start, start + 1 if is_one_row else stop)
+        if not model.is_multimodal:  # all of it is the language model
+            name = name.replace("model.language_model.", "model.")
         try:
             return cls(text, re.compile(LITERAL_DOT.sub(r"\\.", name)), rows)
         except re.error as error:
@@ -90,7 +92,7 @@ def limit_adapter(
     patterns: Sequence[str], model: PretrainedConfig, adaptation: Adaptation
 ) -> Adaptation:
     """Takes the adapter off each module whose weight no pattern matches."""
-    if with_rows := [text for text in patterns if _Pattern.parse(text).rows]:
+    if with_rows := [text for text in patterns if _Pattern.parse(text, model).rows]:
         raise UserError(
             f"unfrozen_parameters: {with_rows[0]!r} names rows, but an adapter changes a whole "
             "matrix. To train some tokens' embeddings, set peft_trainable_token_indices."
@@ -127,7 +129,7 @@ def _chosen_pieces(
     prefixes: Sequence[str] = ("",),
 ) -> dict[Piece, Mask]:
     """Returns the mask of each piece that a pattern matches."""
-    patterns = [_Pattern.parse(text) for text in texts]
+    patterns = [_Pattern.parse(text, model) for text in texts]
     unmatched = set(texts)
     chosen = {}
     for (path, layer), names in _names_of_pieces(parameters, model):
@@ -208,16 +210,16 @@ def _mask(parameter: Parameter, pattern: _Pattern, name: _Name) -> Mask:
 
 
 def _report_unmatched(pattern: _Pattern, parameters: Mapping[str, Parameter], is_all: bool) -> None:
-    problem = f"unfrozen_parameters: {pattern.text!r} matches no tensor"
+    """Warns of a pattern that matches nothing, and refuses it if no other matches either."""
     table = parameters[EMBEDDINGS].name(None)
-    if HEAD not in parameters and pattern.expression.match("lm_head.weight"):
-        message = f"{problem}, since the model has no head of its own. A tied head is {table}."
-        if is_all:
-            raise UserError(message)
-        log.warning("%s", message)  # lists that are written for many models name both
-        return
     example = [x for x in parameters.values() if x.stacked][-1]
-    raise UserError(
-        f"{problem}. A pattern matches from the start of a name such as {table} or "
+    advice = (
+        f"A pattern matches from the start of a name such as {table} or "
         f"{example.name(example.layers[-1], 0)}, and only `.+` is a wildcard."
     )
+    if HEAD not in parameters and pattern.expression.match("lm_head.weight"):
+        advice = f"The model has no head of its own. A tied head is {table}."
+    message = f"unfrozen_parameters: {pattern.text!r} matches no tensor. {advice}"
+    if is_all:
+        raise UserError(message)
+    log.warning("%s", message)  # lists are often written for several models

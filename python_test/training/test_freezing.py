@@ -28,7 +28,7 @@ def spec_of(patterns, family="llama", layers=12, **keys):
         ("llama", ["model.layers.1[0-9]*.mlp.up"], [f"model.layers.{{1,10-11}}.{UP}"]),
         ("llama", [".+up_proj"], [f"model.layers.{{0-11}}.{UP}"]),
         ("llama", ["lm_head[3]", "^lm_head.weight$[260:]", "lm"], ["lm_head.weight[3:4,260:264]"]),
-        ("qwen2", ["lm_head", "model.norm"], ["model.norm.weight"]),
+        ("llama", ["^model.language_model.norm.*"], ["model.norm.weight"]),
         (
             "mixtral",
             ["model.layers.2.block_sparse_moe.experts.[13].w2"],
@@ -48,7 +48,7 @@ def test_patterns_are_read_as_axolotl_reads_them(family, patterns, trained):
 @pytest.mark.parametrize(
     ("patterns", "keys", "message"),
     [
-        (["model.norm", "layers.1."], {}, "'layers.1.' matches no tensor"),
+        (["layers.1."], {}, "'layers.1.' matches no tensor"),
         (["model.layers.1.mlp.up.proj"], {}, "matches no tensor"),
         (["lm_head"], {"family": "qwen2"}, "A tied head is model.embed_tokens.weight"),
         (["model.(norm"], {}, "no regular expression"),
@@ -60,6 +60,25 @@ def test_patterns_are_read_as_axolotl_reads_them(family, patterns, trained):
 def test_a_pattern_that_cannot_be_meant_is_refused(patterns, keys, message):
     with pytest.raises(UserError, match=message):
         spec_of(patterns, **keys)
+
+
+def test_a_pattern_that_matches_nothing_beside_others_is_warned_of(messages):
+    spec = spec_of(["lm_head", "layers.1.", "model.norm"], "qwen2")
+    assert trained_tensors(spec) == ["model.norm.weight"]
+    assert messages.text.count("matches no tensor") == 2
+
+
+def test_a_grouped_model_and_its_params_can_start_another_run(tmp_path):
+    write_model(tmp_path / "base", num_hidden_layers=3)
+    first = easydel_like.Trainer(job_keys(tmp_path), unfrozen_parameters="model.layers.1.mlp.up")
+    given = {"model": first.model, "params": first.params}
+    second = easydel_like.Trainer(
+        job_keys(tmp_path), unfrozen_parameters="model.layers.2.", **given
+    )
+    held = second.params["model"]["layers"]["input_layernorm"]["scale"]
+    stored = tensors_in(tmp_path / "base")
+    expected = [stored[f"model.layers.{n}.input_layernorm.weight"] for n in (0, 1)]
+    np.testing.assert_array_equal(held, expected)
 
 
 def test_frozen_values_have_no_state_and_stay_through_a_resume_and_an_export(tmp_path, messages):
