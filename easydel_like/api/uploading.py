@@ -1,6 +1,9 @@
 """`upload`: an export onto the Hugging Face hub, on request or at the end of a run."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from threading import Thread
 
 import jax
 from etils import epath
@@ -9,7 +12,9 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.hub import uploads
 from easydel_like.io.paths import as_path
-from easydel_like.runtime.hosts import together
+from easydel_like.runtime.hosts import from_all_hosts, together
+
+SECONDS_BETWEEN_REPORTS = 2
 
 
 def upload(folder: str | os.PathLike[str], hub_model_id: str, *, private: bool = True) -> str:
@@ -47,18 +52,43 @@ def check_upload(config: RunConfig, folder: epath.Path) -> None:
 
 
 def upload_result(config: RunConfig, folder: epath.Path) -> None:
-    """Uploads a folder's export from the first host, if that is asked for.
-
-    The other hosts do not wait, since an upload may outlast a collective's patience.
-    """
+    """Uploads a folder's export from the first host, if that is asked for. All hosts call it."""
     name = _repository_name(config, folder)
-    if name and jax.process_index() == 0:
+    if not name:
+        return
+
+    def send() -> None:
+        private = config.hub_private_repo
         try:
-            upload(folder, name, private=config.hub_private_repo)
+            upload(folder, name, private=private)
         except UserError as error:  # it passed at the start, so it is no mistake in the settings
-            raise uploads.failed_upload(
-                folder, name, error, private=config.hub_private_repo
-            ) from None
+            raise uploads.failed_upload(folder, name, error, private=private) from None
+
+    if jax.process_count() == 1:
+        send()
+    else:
+        _on_first_host(send)
+
+
+def _on_first_host(action: Callable[[], None]) -> None:
+    """Runs a long action on the first host, which keeps telling the others whether it is done.
+
+    Hosts that simply waited, or left, would time out and take the first one down with them.
+    """
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            if jax.process_index() == 0:
+                action()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    while not all(from_all_hosts(outcome.done())):
+        wait([outcome], SECONDS_BETWEEN_REPORTS)
+    together(outcome.result)
 
 
 def _repository_name(config: RunConfig, folder: epath.Path) -> str | None:
