@@ -32,6 +32,7 @@ class Counts:
     tokens: int = 0
     supervised_tokens: int = 0
     added: int = 0  # further examples of a row: answers that a whole chat cuts, or a split pair
+    repeated: int = 0  # further copies of examples, with which entries fill their weights
 
     @classmethod
     def total(cls, several: Iterable["Counts"]) -> "Counts":
@@ -58,6 +59,7 @@ class Counts:
         events = [f"{self.read:,} rows read", f"{self.kept:,} examples kept"]
         others = {
             "added for further answers": self.added,
+            "repeated to fill a weight": self.repeated,
             "held out": self.held_out,
             "truncated": self.truncated,
             "split": self.split,

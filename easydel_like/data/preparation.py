@@ -112,7 +112,9 @@ def prepare(
         train, evaluation = _hold_out(train, config)
         counts.held_out = len(evaluation)
     if shares_of(config.datasets):  # after holding out, so that no repeat is on both sides
-        train = mixed(train, np.array(entry_of_part)[train.part_numbers], config)
+        mix = mixed(train, np.array(entry_of_part)[train.part_numbers], config)
+        counts.repeated = len(mix) - len(train)
+        train = mix
     return PreparedData(
         train=train,
         eval=evaluation,

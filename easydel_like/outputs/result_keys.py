@@ -33,6 +33,7 @@ MEASURING_KEYS = {
     "eot_tokens",
     "eval_batch_size",
     "max_eval_steps",
+    "max_steps",  # it says how far a stream is read
 } - {"neftune_noise_alpha"}
 
 
