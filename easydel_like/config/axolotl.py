@@ -45,6 +45,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     if result.pop("hub_strategy", "end") != "end":
         no_effect.append("hub_strategy (only the final export is uploaded)")
     _translate_precision(result, overrides, no_effect)
+    _translate_pretraining(result, no_effect, refusals)
     translate_plugins(result, no_effect, refusals)
     translate_parallelism(result, no_effect, refusals)
     _drop_foreign_keys(result, no_effect, refusals)
@@ -52,7 +53,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
         if key in result:
             entries = _dataset_entries(key, result[key], no_effect, refusals)
             result[key] = with_transforms(entries, result.get("rl"))
-    _translate_streaming(result)
+    _hand_keys_to_entries(result, refusals)
     for key, convert in CONVERSIONS.items():
         if key in result:
             with refusals.collecting():
@@ -186,6 +187,8 @@ def _translate_optimizer(keys: Keys, no_effect: list[str], refusals: Refusals) -
     for key, value in _pop_block(keys, "optim_args", refusals).items():
         if key == "momentum":
             keys[key] = value
+        elif key == "bf16_stochastic_round" and keys.get("param_dtype") != "bfloat16":
+            no_effect.append(f"optim_args.{key} (trained weights are float32)")
         else:
             refusals.add(
                 f"optim_args.{key} is not supported. "
@@ -250,7 +253,10 @@ def _translate_precision(keys: Keys, overrides: Mapping[str, Any], no_effect: li
         keys.setdefault("bf16", False)
         if keys["bf16"] is not False:
             no_effect.append("float32 (bf16 is set)")
-    if not keys.pop("fp16", False):
+    if keys.get("model_quantization_config") == "Mxfp4Config":
+        del keys["model_quantization_config"]
+        no_effect.append("model_quantization_config (a quantised release is always expanded)")
+    if not any([keys.pop("fp16", False), keys.pop("float16", False)]):
         return
     if "bf16" in overrides and "fp16" not in overrides:
         no_effect.append("fp16 (bf16 is set)")
@@ -259,13 +265,41 @@ def _translate_precision(keys: Keys, overrides: Mapping[str, Any], no_effect: li
         log.info("fp16 runs as bf16, which TPUs compute in and which needs no loss scaling.")
 
 
-def _translate_streaming(keys: Keys) -> None:
-    """Hands the run's `streaming` to each entry of `datasets` that does not set its own."""
-    if keys.pop("streaming", False):
-        keys["datasets"] = [
-            {"streaming": True} | entry if isinstance(entry, dict) else entry
-            for entry in keys.get("datasets", [])
-        ]
+def _translate_pretraining(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
+    """Reads `pretraining_dataset` as entries of `datasets` that stream plain text."""
+    if "pretrain_multipack_attn" in keys:
+        del keys["pretrain_multipack_attn"]
+        no_effect.append("pretrain_multipack_attn (packed examples never see each other)")
+    given = keys.pop("pretraining_dataset", None)
+    if not given:
+        return
+    if keys.get("datasets"):
+        refusals.add("datasets and pretraining_dataset are both set. List all under datasets.")
+    if "max_steps" not in keys:
+        refusals.add("pretraining_dataset is a stream, which may have no end. Set max_steps.")
+    keys["datasets"] = []
+    for item in _as_list(given):
+        entry = _without_empty(item) if isinstance(item, Mapping) else {"path": item}
+        if entry.get("type", "pretrain") == "pretrain":
+            entry["type"] = "completion"
+        keys["datasets"].append({"streaming": True} | entry)
+
+
+def _hand_keys_to_entries(keys: Keys, refusals: Refusals) -> None:
+    """Gives the run's `streaming` and `chat_template_kwargs` to entries that lack their own."""
+    is_streamed = keys.pop("streaming", False)
+    variables = _pop_block(keys, "chat_template_kwargs", refusals)
+    for key in ("datasets", "test_datasets"):
+        for entry in keys.get(key, ()):
+            if not isinstance(entry, dict):
+                if is_streamed or variables:
+                    refusals.add(f"Set streaming and chat_template_kwargs in each entry of {key}.")
+                continue
+            if is_streamed and key == "datasets":
+                entry.setdefault("streaming", True)
+            own = entry.get("chat_template_kwargs", {})
+            if variables and isinstance(own, dict):
+                entry["chat_template_kwargs"] = variables | own
 
 
 def _drop_foreign_keys(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
@@ -359,6 +393,9 @@ def _translate_entry(key: str, given: Keys, no_effect: list[str], refusals: Refu
             no_effect.append(f"{name} in {key}")
     if key == "test_datasets" and entry.pop("weight", None) is not None:
         no_effect.append("weight in test_datasets (each example is measured once)")
+    if (name := entry.pop("field_thinking", None)) and name not in known.REASONING_FIELDS:
+        own = entry.get("message_property_mappings", {})
+        entry["message_property_mappings"] = {"reasoning_content": name, **own}
     if "type" in entry:
         entry["type"] = _convert_block("type", entry["type"])
     if "chat_template" in entry:

@@ -8,7 +8,6 @@ RENAMED = {
     "evaluation_strategy": "eval_strategy",
     "shuffle_merged_datasets": "shuffle",
     "bfloat16": "bf16",
-    "float16": "fp16",
     "sequence_parallel_degree": "context_parallel_size",
     "tiled_mlp": "use_scan_mlp",
     "dpo_beta": "rl_beta",
@@ -29,8 +28,9 @@ UNSET_AT_ZERO = (
 DEFAULT_SAVE_STEPS = 500  # as in transformers
 
 # Keys of an entry of `datasets`.
-ENTRY_RENAMED = {"train_on_split": "split", "conversation": "chat_template"}
-ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict")
+ENTRY_RENAMED = {"train_on_split": "split", "conversation": "chat_template", "text_column": "field"}
+ENTRY_NO_EFFECT = ("trust_remote_code", "preprocess_shards", "strict", "template_thinking_key")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message; read unasked
 ENTRY_UNSUPPORTED = {
     **dict.fromkeys(("shards", "shards_idx"), "Take a part with split, such as 'train[:10%]'."),
     **dict.fromkeys(("field_human", "field_model"), "Name the speakers under roles."),
@@ -62,7 +62,8 @@ PARALLEL_SIZES = (
 DERIVED = frozenset(
     {"fsdp", "fsdp_config", "optim_args", "lr_scheduler_kwargs", "plugins", "batch_size"}
     | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning", "hub_strategy"}
-    | {*PARALLEL_SIZES, "llmcompressor", "eta_min", "streaming", "fp16", "float32"}
+    | {*PARALLEL_SIZES, "llmcompressor", "eta_min", "streaming", "fp16", "float16", "float32"}
+    | {"pretraining_dataset", "pretrain_multipack_attn", "chat_template_kwargs"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -102,7 +103,8 @@ NO_EFFECT = frozenset(
     expert_parallel_num_nvl_bytes expert_parallel_num_rdma_bytes expert_parallel_save_dispatch
     expert_parallel_fallback_on_unsupported expert_parallel_dispatch_chunks
     expert_parallel_token_capacity tokenizer_use_mistral_common quantize_moe_experts
-    mean_resizing_embeddings shuffle_before_merging_datasets
+    mean_resizing_embeddings shuffle_before_merging_datasets pretrain_multipack_buffer_size
+    model_quantization_config_kwargs cls_model_config
     """.split()  # noqa: SIM905
 )
 # Why some of them have none.
@@ -143,7 +145,8 @@ BY_A_SLICE = "Take a part of a data set with its split, such as 'train[:10%]'."
 UNSUPPORTED = {
     **_each(
         """relora relora_steps relora_warmup_steps relora_cpu_offload relora_prune_ratio
-        relora_anneal_steps jagged_restart_steps jagged_restart_warmup_steps""",
+        relora_anneal_steps jagged_restart_steps jagged_restart_warmup_steps
+        jagged_restart_anneal_steps""",
         "To restart an adapter, set merge_lora: true and train a new one on the merged model.",
     ),
     **_each(
@@ -160,6 +163,9 @@ UNSUPPORTED = {
     ),
     **_each("use_mlflow mlflow_tracking_uri mlflow_experiment_name mlflow_run_name", BY_A_CALLBACK),
     **_each("hf_mlflow_log_artifacts use_comet comet_project_name use_trackio", BY_A_CALLBACK),
+    **_each("trackio_project_name trackio_run_name trackio_space_id", BY_A_CALLBACK),
+    **_each("use_otel_metrics otel_metrics_host otel_metrics_port", BY_A_CALLBACK),
+    **_each("use_ray ray_num_workers", "Run the same command on every host, as in docs/pods.md."),
     **_each("kd_trainer kd_alpha kd_ce_alpha kd_temperature kd_normalize_topk", BY_A_TEACHER),
     **_each("do_bench_eval bench_dataset lm_eval_tasks", BY_THE_HARNESS),
     **_each(
@@ -185,11 +191,11 @@ UNSUPPORTED = {
         "Only text is trained. Without this key, a multimodal checkpoint's text model is.",
     ),
     **_each(
-        "pretrain_multipack_attn pretrain_multipack_buffer_size max_packed_sequence_len",
+        "max_packed_sequence_len",
         "Set sample_packing: true, which fills rows of sequence_len and keeps examples apart.",
     ),
     **_each(
-        "process_reward_model dpo_use_weighting",
+        "process_reward_model dpo_use_weighting use_eaft eaft_alpha eaft_k",
         "Write it as an objective of your own; docs/objectives.md shows how.",
     ),
     **_each("peft_layer_replication shrink_embeddings", NO_OTHER_WAY),
@@ -200,7 +206,6 @@ UNSUPPORTED = {
     "added_tokens_overrides": "Rename them in a copy of the tokenizer, and set tokenizer_config.",
     "default_system_message": "Give the rows a system column, or put it in chat_template_jinja.",
     "dataloader_drop_last": "A short last batch is filled with weightless rows, so leave it out.",
-    "use_ray": "Run the same command on every host; docs/pods.md shows how.",
     "eval_sequence_len": "Run `easydel-like evaluate` afterwards, with its own --sequence-len.",
     "model_quantization_config": "A quantised release is read without it. To hold the base in 4 "
     "bits, set adapter: qlora.",
@@ -209,7 +214,6 @@ UNSUPPORTED = {
     "sync_ref_model": "To renew the reference, start a new run from the export.",
     "rpo_alpha": "Set dpo_loss_type: [sigmoid, sft], with it as the second of dpo_loss_weights.",
     "push_dataset_to_hub": "To reuse the tokens, set dataset_prepared_path.",
-    "pretraining_dataset": "List it under datasets, with type: completion and streaming: true.",
     "rope_scaling": "Put it under overrides_of_model_config.",
 }
 

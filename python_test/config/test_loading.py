@@ -221,6 +221,21 @@ def test_streaming_reaches_each_entry_that_does_not_choose():
     assert [entry.streaming for entry in config.datasets] == [True, False]
 
 
+def test_a_pretraining_dataset_is_a_stream_of_text():
+    given = {"path": "org/web", "type": "pretrain", "text_column": "body"}
+    [entry] = load(pretraining_dataset=[given], max_steps=9).datasets
+    assert (entry.type, entry.field, entry.streaming) == ("completion", "body", True)
+    with pytest.raises(UserError, match="Set max_steps"):
+        load(pretraining_dataset="org/web")
+
+
+def test_the_runs_template_variables_and_a_field_of_reasoning_reach_the_entry():
+    given = {"path": "org/a", "field_thinking": "why", "chat_template_kwargs": {"a": 1}}
+    [entry] = load(datasets=[given], chat_template_kwargs={"a": 0, "b": 2}).datasets
+    assert entry.chat_template_kwargs == {"a": 1, "b": 2}
+    assert entry.message_property_mappings == {"reasoning_content": "why"}
+
+
 @pytest.mark.parametrize(("keys", "rows"), [({}, 288), (LORA, 264)])
 def test_embeddings_grow_to_a_multiple_of_32_where_they_are_saved(keys, rows):
     config = load(resize_token_embeddings_to_32x=True, **keys)
