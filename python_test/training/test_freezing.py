@@ -89,6 +89,7 @@ def test_frozen_values_have_no_state_and_stay_through_a_resume_and_an_export(tmp
     whole = trainer.train()
     assert f"model.layers.1.{UP}" in messages.text
     assert trainer.job.spec.parameter_counts.trained == 32 * 48 + 100 * 32
+    assert sorted(trainer.state.trained) == ["lm_head/kernel", "model/layers_1/mlp/up_proj/kernel"]
     moments = named_arrays(trainer.state)
     assert sum(x.size for name, x in moments.items() if name.startswith("mu.")) == 32 * (48 + 264)
 
