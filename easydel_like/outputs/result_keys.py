@@ -9,6 +9,7 @@ from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource
 from easydel_like.config.objectives import ObjectiveKeys
+from easydel_like.config.online import OnlineKeys
 from easydel_like.config.schema import DataKeys, LossKeys
 from easydel_like.config.yaml_file import read_yaml
 from easydel_like.console import log
@@ -26,6 +27,7 @@ MEASURING_KEYS = {
     *DataKeys.model_fields,
     *LossKeys.model_fields,
     *ObjectiveKeys.model_fields,
+    *OnlineKeys.model_fields,
     *DATA_KEYS,
     *BATCH_KEYS,
     "bf16",
@@ -94,6 +96,12 @@ def _keys_of_folder(name: str | os.PathLike[str], overrides: Mapping[str, Any]) 
     elif not has_own_data:
         raise UserError(
             f"{folder} names no data to measure it on. Give some, as in --test-datasets FILE."
+        )
+    rewards = [] if "reward_funcs" in overrides else keys.get("reward_funcs", [])
+    if unstored := [x for x in rewards if "." not in x and "/" not in x and not os.path.isdir(x)]:
+        raise UserError(
+            f"The run in {folder} was given the function {unstored[0]} from Python, and a folder "
+            "holds no code. Give reward_funcs again."
         )
     if (folder / peft.CONFIG).exists():
         return keys | {"lora_model_dir": os.fspath(folder)}
