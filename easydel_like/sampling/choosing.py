@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -77,9 +78,9 @@ def choose(
         penalty = sampling.repetition_penalty
         scores = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
     if sampling.temperature:
-        chosen = jax.vmap(jax.random.categorical)(keys, filtered(sampling, scores))
-    else:
-        chosen = scores.argmax(-1)
+        noise = jax.vmap(partial(jax.random.gumbel, shape=scores.shape[1:]))(keys)
+        scores = filtered(sampling, scores) + noise
+    chosen = _first_best(scores)
     picked = jnp.take_along_axis(logits, chosen[:, None], axis=-1)[:, 0]
     return chosen, picked - jax.nn.logsumexp(logits, axis=-1)
 
@@ -95,6 +96,13 @@ def filtered(sampling: Sampling, scores: Logits) -> Logits:
         least = scores.max(-1, keepdims=True) + math.log(sampling.min_p)
         scores = jnp.where(scores >= least, scores, -jnp.inf)
     return scores
+
+
+def _first_best(scores: Logits) -> Int[Array, " rows"]:
+    """Is `argmax` as two plain reductions, which a CPU vectorises."""
+    scores = lax.optimization_barrier(scores)  # so that both see the same rounding
+    ids = jnp.arange(scores.shape[-1])
+    return jnp.where(scores == scores.max(-1, keepdims=True), ids, ids[-1]).min(-1)
 
 
 def _fewest_best(scores: Logits, suffice: Callable[[Kept], Bool[Array, " rows"]]) -> Logits:

@@ -1,6 +1,7 @@
 """Attention's cache in generation, and the attention of one new token to it."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Self
 
@@ -17,6 +18,8 @@ from easydel_core.kernels.common import MASKED, capped
 from easydel_core.kernels.decode import Columns, PerRow, Stack
 from easydel_core.mesh import constrain, layout, per_device
 
+MOST_PARTS = 4
+SHORTEST_PART = 48
 LAYER_AXES = ("batch", "heads", None, None)
 Entries = Float[Array, "batch tokens heads width"]
 
@@ -128,11 +131,19 @@ def _attend(
     values: Columns,
     soft_cap: float | None,
 ) -> Array:
-    entries = lax.dynamic_index_in_dim(stack, layer, keepdims=False)
+    slots = stack.shape[-2]
     dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
-    scores = capped(dot("bhgd,bhsd->bhgs", q, entries[..., slice(*keys)]), soft_cap)
-    is_visible = _ages(position, stack.shape[-2]) <= reach[:, None]
-    scores = jnp.where(is_visible[:, None, None], scores, MASKED)
-    log_sum = jnp.logaddexp(jax.nn.logsumexp(scores, -1), sinks)
-    weights = jnp.exp(scores - log_sum[..., None]).astype(q.dtype)
-    return dot("bhgs,bhsd->bhgd", weights, entries[..., slice(*values)]).astype(q.dtype)
+
+    def attend_to_first(count: int) -> Array:
+        entries = lax.dynamic_index_in_dim(stack, layer, keepdims=False)[:, :, :count]
+        scores = capped(dot("bhgd,bhsd->bhgs", q, entries[..., slice(*keys)]), soft_cap)
+        is_visible = _ages(position, slots)[:, :count] <= reach[:, None]
+        scores = jnp.where(is_visible[:, None, None], scores, MASKED)
+        log_sum = jnp.logaddexp(jax.nn.logsumexp(scores, -1), sinks)
+        weights = jnp.exp(scores - log_sum[..., None]).astype(q.dtype)
+        return dot("bhgs,bhsd->bhgd", weights, entries[..., slice(*values)]).astype(q.dtype)
+
+    # Only the part that some row has reached is read.
+    part = max(math.ceil(slots / MOST_PARTS), SHORTEST_PART)
+    branches = [partial(attend_to_first, start + part) for start in range(0, slots, part)]
+    return lax.switch(position.max() // part, branches)
