@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from easydel_core.errors import UserError
+from easydel_core.mesh import round_up
 from easydel_like.data.examples import Example, Examples
-from easydel_like.data.packing import most_rows, pack
+from easydel_like.data.packing import best_fit, most_rows, pack
 
 IGNORED = -100
 TARGET_WEIGHT = "target_weight"  # among a batch's numbers, if the data has weights
@@ -67,6 +68,7 @@ class Updates(abc.ABC):
     Attributes:
       steps_per_epoch: The updates that take every example once.
       group_size: The sequences in each example.
+      has_spare_rows: Whether an update often leaves its last micro-batches empty, to be skipped.
       layout: Gives the indices of the examples in each row of a step.
     """
 
@@ -77,6 +79,7 @@ class Updates(abc.ABC):
         self.group_size: int = examples.group_size
         self.layout = lru_cache(maxsize=4)(self._update_layout)
         self._shared_lengths = shared_lengths
+        self.has_spare_rows = False
         self._added_numbers: Mapping[str, np.ndarray] = {}
 
     @abc.abstractmethod
@@ -171,6 +174,7 @@ class Batches(Updates):
         share_prompts: bool = False,
         reshuffle: bool = True,
         data_shards: int = 1,
+        rows_per_micro_batch: int | None = None,
     ) -> None:
         shared_lengths = None
         self._lengths = examples.lengths
@@ -202,22 +206,32 @@ class Batches(Updates):
         self._order = lru_cache(maxsize=2)(self._epoch_order)
         self.steps_per_epoch = math.ceil(self._unit_count / rows_per_update)
         self._length = limit
+        self._data_shards = data_shards
+        self._rows_per_micro_batch = rows_per_micro_batch or rows_per_update
+        self.has_spare_rows = has_pairs and self._packs_each_update
         if self._packs_each_update:
             self._length = min(row_length_for(longest), limit)
             if has_pairs and self._unit_count:
-                self._length = self._tightest_length(min(2 * self._length, limit), data_shards)
+                self._length = self._tightest_length(min(2 * self._length, limit))
 
-    def _tightest_length(self, limit: int, data_shards: int) -> int:
+    def _tightest_length(self, limit: int) -> int:
         """Returns the length up to `limit` at which an update's rows hold the least padding.
 
         Pairs are long and few, so rows as long as the longest one would often be half empty.
         """
+        lengths = [*range(self._length, limit, LENGTH_MULTIPLE), limit]
+        return min(lengths, key=lambda length: length * self._mean_rows_run(length))
+
+    def _mean_rows_run(self, length: int) -> float:
+        """Returns the rows in an update's micro-batches that are not empty, over some updates."""
         updates = self._lengths_by_update(self._order(0)[: SAMPLED_UPDATES * self._rows_per_update])
-
-        def positions_per_shard(length: int) -> int:
-            return math.ceil(most_rows(updates, length) / data_shards) * length
-
-        return min([*range(self._length, limit, LENGTH_MULTIPLE), limit], key=positions_per_shard)
+        longest_first = (filter(None, sorted(each, reverse=True)) for each in updates.tolist())
+        rows = np.array([1 + max(best_fit(each, length)) for each in longest_first])
+        micro_batches = math.ceil(
+            rows.max() / round_up(self._rows_per_micro_batch, self._data_shards)
+        )
+        in_each = round_up(math.ceil(rows.max() / micro_batches), self._data_shards)
+        return float(np.ceil(rows / in_each).mean()) * in_each
 
     def _lengths_by_update(self, examples: np.ndarray) -> np.ndarray:
         per_update = self._rows_per_update
@@ -227,8 +241,10 @@ class Batches(Updates):
     @cached_property
     def efficiency(self) -> float:
         """The share of an epoch's positions that hold a token, the last update's filler aside."""
-        rows = self._unit_count
-        if self._packs_each_update:
+        rows: float = self._unit_count
+        if self.has_spare_rows and rows:
+            rows = self.steps_per_epoch * self._mean_rows_run(self._length)
+        elif self._packs_each_update:
             update_rows, _ = self.shape(self.steps_per_epoch)
             rows = self.steps_per_epoch * update_rows
         tokens = float(self._lengths.sum(dtype=np.int64))

@@ -56,6 +56,7 @@ class BatchShape:
             group_size=batches.group_size,
             number_names=batches.number_names,
             shares_prompts=batches.shares_prompts,
+            has_spare_rows=batches.has_spare_rows,
         )
 
     @classmethod

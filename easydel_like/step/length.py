@@ -24,6 +24,7 @@ def batches_of(job: Job, examples: Examples) -> Batches:
         share_prompts=job.shares_prompts,
         reshuffle=not job.uses_mismatches,
         data_shards=job.data_shards,
+        rows_per_micro_batch=job.rows_per_micro_batch,
     )
 
 

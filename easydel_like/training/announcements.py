@@ -47,7 +47,7 @@ def _header(setup: Setup) -> dict[str, str]:
     bits = f" in {config.quantization_bits} bits" if config.quantization_bits else ""
     if config.int8_matmul:
         bits = ", with int8 matmuls"
-    bound = "at most " if shape.has_spare_rows else ""
+    bound = "at most " if shape.has_spare_rows and shape.micro_batches > 1 else ""
     unit = "pairs" if job.has_pairs else "examples"
     if config.sample_packing:
         unit = "packed rows"
