@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from threading import Thread
+from typing import TypeVar
 
 import jax
 from etils import epath
@@ -15,6 +16,8 @@ from easydel_like.io.paths import as_path
 from easydel_like.runtime.hosts import from_all_hosts, together
 
 SECONDS_BETWEEN_REPORTS = 2
+
+Result = TypeVar("Result")
 
 
 def upload(folder: str | os.PathLike[str], hub_model_id: str, *, private: bool = True) -> str:
@@ -64,31 +67,29 @@ def upload_result(config: RunConfig, folder: epath.Path) -> None:
         except UserError as error:  # it passed at the start, so it is no mistake in the settings
             raise uploads.failed_upload(folder, name, error, private=private) from None
 
-    if jax.process_count() == 1:
-        send()
-    else:
-        _on_first_host(send)
+    on_first_host(send)
 
 
-def _on_first_host(action: Callable[[], None]) -> None:
-    """Runs a long action on the first host, which keeps telling the others whether it is done.
+def on_first_host(action: Callable[[], Result]) -> Result | None:
+    """Runs a long action on the first host, and returns its result there. All hosts call it.
 
-    Hosts that simply waited, or left, would time out and take the first one down with them.
+    That host keeps telling the others whether it is done. Hosts that simply waited, or left, would
+    time out and take it down with them.
     """
-    outcome: Future[None] = Future()
+    if jax.process_count() == 1:
+        return action()
+    outcome: Future[Result | None] = Future()
 
     def run() -> None:
         try:
-            if jax.process_index() == 0:
-                action()
-            outcome.set_result(None)
+            outcome.set_result(action() if jax.process_index() == 0 else None)
         except BaseException as error:
             outcome.set_exception(error)
 
     Thread(target=run, daemon=True).start()
     while not all(from_all_hosts(outcome.done())):
         wait([outcome], SECONDS_BETWEEN_REPORTS)
-    together(outcome.result)
+    return together(outcome.result)
 
 
 def _repository_name(config: RunConfig, folder: epath.Path) -> str | None:

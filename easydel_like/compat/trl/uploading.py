@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Self
 
-import jax
-
 from easydel_core.errors import UserError
-from easydel_like.api.uploading import check_upload, upload, upload_result
+from easydel_like.api.uploading import check_upload, on_first_host, upload, upload_result
 from easydel_like.compat.trl.arguments import BaseConfig
 from easydel_like.config import RunConfig
 from easydel_like.io.paths import as_path
@@ -52,13 +51,12 @@ class Upload:
             upload_result(self.config, as_path(self.config.output_dir))
 
     def send(self) -> str | None:
-        """Uploads from the first host, and returns the repository's address there."""
+        """Uploads, and returns the repository's address on the first host. All hosts call it."""
         config = self.config
-        if jax.process_index() != 0:
-            return None
         assert config.hub_model_id
+        send = partial(upload, config.output_dir, config.hub_model_id)
         with self._logged_in():
-            return upload(config.output_dir, config.hub_model_id, private=config.hub_private_repo)
+            return on_first_host(partial(send, private=config.hub_private_repo))
 
     @contextlib.contextmanager
     def _logged_in(self) -> Iterator[None]:
