@@ -1,5 +1,6 @@
 """`rapture`: finds the weights to adapt in any parameter tree, and works out their axes."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -149,9 +150,11 @@ def _layout(
         return None if layout == MATRIX else layout
     inputs, outputs = shape[-2:]
     if rank * (inputs + outputs) > inputs * outputs and "layers" not in name:
-        raise UserError(
+        # It may well be a stack of narrow matrices. If it is not, `with_lora` refuses it.
+        warnings.warn(
             f"{name} has the shape {shape}. Taken for a stack of {inputs} by {outputs} matrices, "
-            f"it would get an adapter larger than itself. {axes_remedy(name, None)}"
+            f"it gets an adapter larger than itself. {axes_remedy(name, None)}",
+            stacklevel=2,
         )
     return None
 

@@ -191,14 +191,22 @@ def traced(layer, x=X, dropout_key=None, **options):
     [
         (linen.DenseGeneral((8, 6), use_bias=False), r"axes=\{'params': \(1, 2\)\}", (1, 2), 48),
         (linen.DenseGeneral((12, 6)), r"\(1, 2\)", (1, 2), 72),  # its bias fits a stack too
-        (linen.DenseGeneral((2, 3), use_bias=False), "larger than itself", (1, 2), 6),
+        (linen.DenseGeneral((2, 3), use_bias=False), r"\(1, 2\)", (1, 2), 6),
         (linen.Conv(8, (3,), use_bias=False), r"\(inputs, outputs\)", (2, 1), 8),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*larger than itself")
 def test_a_wrong_guess_is_refused_until_the_axes_are_given(layer, message, axes, outputs):
     with pytest.raises(UserError, match=message):
         traced(layer)
     assert traced(layer, axes={"params": axes})["params/kernel/b"].shape == (2, outputs)
+
+
+def test_a_stack_of_narrow_matrices_is_adapted_with_a_warning():
+    params = {"blocks": {"router": {"kernel": jnp.ones((3, 16, 2))}}}
+    with pytest.warns(UserWarning, match="larger than itself"):
+        trained, _ = split(rapture(params, ["router"], KEY, rank=2, alpha=4))
+    assert [factor.shape for factor in trained.values()] == [(3, 16, 2), (3, 2, 2)]
 
 
 def test_what_cannot_be_adapted_is_refused():
