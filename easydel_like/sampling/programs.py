@@ -210,6 +210,7 @@ def _with_whole_adapters(params: Tree, dtype: DTypeLike) -> Tree:
         if not isinstance(leaf, LoraWeight) or leaf.b.ndim != 3:
             return leaf
         b = whole(leaf.scale[:, None, None] * leaf.b)
-        return dataclasses.replace(leaf, a=whole(leaf.a), b=b, scale=jnp.ones_like(leaf.scale))
+        scale = (leaf.scale != 0).astype(leaf.scale.dtype)  # 0 also turns DoRA off in a layer
+        return dataclasses.replace(leaf, a=whole(leaf.a), b=b, scale=scale)
 
     return jax.tree.map(gathered, params, is_leaf=lambda node: isinstance(node, LoraWeight))

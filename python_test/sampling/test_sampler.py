@@ -10,10 +10,10 @@ from scipy.special import log_softmax
 from typer.testing import CliRunner
 
 import easydel_like
-from easydel_core import make_mesh
+from easydel_core import LoraWeight, make_mesh
 from easydel_like import LanguageModel, Sampling
 from easydel_like.cli.commands import app
-from easydel_like.sampling.programs import Programs
+from easydel_like.sampling.programs import Programs, _with_whole_adapters
 from easydel_like.sampling.sampler import Demand, Sampler
 from support import model_config, write_model, write_rows
 
@@ -127,6 +127,15 @@ def test_a_stop_text_ends_an_answer_at_the_token_that_completes_it(llama):
     sampling = Sampling(12, temperature=0.7, stop=stop)
     stopped = sampler_of(model, params, sampling, decode_text=decode)(params, PROMPTS)
     assert (free.ids[:5], free.log_probs[:5], True) in stopped
+
+
+def test_decoding_leaves_dora_off_in_a_layer_that_has_no_adapter():
+    w, a, b = (RNG.normal(size=shape) for shape in ((2, 4, 4), (2, 4, 1), (2, 1, 4)))
+    weight = LoraWeight(w, a, b, np.array([0.0, 2.0]), magnitude=np.ones((2, 4)))
+    merged = jax.jit(lambda x: _with_whole_adapters(x, "float32").materialize())(weight)
+    adapted = w[1] + 2 * a[1] @ b[1]
+    expected = [w[0], adapted / np.linalg.norm(adapted, axis=0)]
+    np.testing.assert_allclose(merged, expected, atol=1e-5)
 
 
 def test_windowed_layers_keep_only_their_window():
