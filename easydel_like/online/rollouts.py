@@ -99,7 +99,9 @@ class Rollouts:
         demand = Demand(self._prompts_in_a_round, longest_prompt, size.samples, rows)
         self.sampler = sampler_for(job.spec, assets, sampling_of(config), demand)
         if config.rl:
-            judges.functions.check_columns([prompts.prompt_row(i) for i in range(len(prompts))])
+            every_row = [prompts.prompt_row(index) for index in range(len(prompts))]
+            judges.functions.check_columns(every_row)
+            self._no_columns = dict.fromkeys(name for row in every_row for name in row.columns)
 
     @property
     def metric_names(self) -> list[str]:
@@ -165,7 +167,7 @@ class Rollouts:
         config = self._job.config
         group = self.size.samples
         samples = [
-            Sample(self._examples.prompt_row(index), answer_of(each, self._assets, self._sampling))
+            self._sample(index, each)
             for index, each in zip(np.repeat(indices, group), completions, strict=True)
         ]
         scores = self._judges(samples, current.state, group)
@@ -199,9 +201,11 @@ class Rollouts:
         shown = figures.shown_completions(samples, totals[0], scores.extras)
         return Round(episodes, of_rewards | metrics, shown)
 
-    @property
-    def _sampling(self) -> Sampling:
-        return self.sampler.sampling
+    def _sample(self, index: int, completion: Completion) -> Sample:
+        """Its row has all the data's columns, and as in TRL its text keeps any stop string."""
+        row = self._examples.prompt_row(index)
+        row = row._replace(columns={**self._no_columns, **row.columns})
+        return Sample(row, answer_of(completion, self._assets))
 
     @property
     def _penalises_kl(self) -> bool:

@@ -84,12 +84,12 @@ def sampler_for(
     return Sampler.of(spec.model, spec.mesh, sampling, demand, assets.stop_ids, decode)
 
 
-def answer_of(completion: Completion, assets: ModelAssets, sampling: Sampling) -> Answer:
-    """Decodes a completion."""
+def answer_of(completion: Completion, assets: ModelAssets, stops: Sequence[str] = ()) -> Answer:
+    """Decodes a completion, up to the first of `stops`."""
     ids = completion.ids
     without_stop = ids[:-1] if ids[-1] in assets.stop_ids else ids
     text = tokenizer_of(assets).decode(without_stop, skip_special_tokens=True)
-    end = min((text.index(stop) for stop in sampling.stop if stop in text), default=None)
+    end = min((text.index(stop) for stop in stops if stop in text), default=None)
     return Answer(text[:end], ids, completion.log_probs, completion.has_stopped)
 
 
@@ -140,7 +140,7 @@ class Request:
         demand = Demand(len(self.prompts), max(map(len, self.prompts)), self.samples, rows)
         sampler = sampler_for(spec, assets, self.sampling, demand)
         completions = sampler(params, self.prompts, [self.seed], on_progress)
-        return [answer_of(each, assets, self.sampling) for each in completions]
+        return [answer_of(each, assets, self.sampling.stop) for each in completions]
 
     def texts(self, answers: Sequence[Answer]) -> str | list[str]:
         """Returns the answers' texts as the prompts were given: one, or a list."""
