@@ -218,6 +218,8 @@ class _Preparer:
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
         if self._config.reads_prompts:
+            if self._cache:
+                log.info("The prompts of %s are held in memory, and not cached.", source.name)
             inputs = (spec, source, self._config, self._tokenizer)
             return read_prompt_set(*inputs, self._vocab_size, rows_needed)
         has_answers = reads_answers(spec, self._config.method)

@@ -1,8 +1,11 @@
 """An entry's prompts as examples, for the methods that train on the model's own answers."""
 
 import dataclasses
+import inspect
 import json
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,6 +15,7 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Part, TokenSummarizer, starts_of
 from easydel_like.data.prompt_rows import PromptReader, PromptRow
+from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import Source, as_row
 from easydel_like.data.store import Report, Stored
@@ -20,6 +24,7 @@ from easydel_like.data.vocabulary import Vocabulary
 from easydel_like.runtime.importing import import_function
 
 NO_ROOM = "with no room for max_completion_length"
+ALL_COLUMNS = "__all__"  # as axolotl spells it in `remove_columns`
 CHAT_TYPES = ("chat_template", "sharegpt", "last_answer")
 # The keys of an entry that choose labels, which only the model's own tokens get.
 LABEL_KEYS = (
@@ -62,6 +67,8 @@ def read_prompt_set(
             raise row.error("it has a token that the model lacks. Use the model's own tokenizer.")
         if len(prompt.ids) <= room:
             rows.append(prompt)
+        elif config.excess_length_strategy == "raise":
+            raise row.error(f"it has {len(prompt.ids):,} tokens, {NO_ROOM}. Raise sequence_len.")
         else:
             report.counts.drop(NO_ROOM)
             example = f"{row.where} has {len(prompt.ids):,} tokens. Raise sequence_len."
@@ -75,8 +82,10 @@ def read_prompt_set(
     if any(row.is_chat for row in rows):
         report.terminator_ids = sorted(vocabulary.terminator_ids())
         report.inner_ids = sorted(vocabulary.inner_ids())
-    elif vocabulary.tokenizer.eos_token_id is not None:
-        report.terminator_ids = [vocabulary.tokenizer.eos_token_id]
+    else:
+        report.unused_keys += spec.changed(*(key for key in CHAT_KEYS if key not in LABEL_KEYS))
+        if vocabulary.tokenizer.eos_token_id is not None:
+            report.terminator_ids = [vocabulary.tokenizer.eos_token_id]
     return Stored([_part_of(rows, vocab_size, report.terminator_ids)], report)
 
 
@@ -101,23 +110,48 @@ def _transform(spec: DatasetSpec, config: RunConfig, tokenizer: Tokenizer) -> Ca
     """Returns what the entry's `transform` or `formatting_func` does to a row."""
     removed: list[str] = []
     if spec.transform:
-        made = import_function(spec.transform, "A data set's transform")(config)
-        function, options = made if isinstance(made, tuple) else (made, {})
-        removed = options.get("remove_columns") or []
-        keywords = {"tokenizer": tokenizer}
+        function, removed = _row_function(spec.transform, config, tokenizer)
     elif spec.formatting_func:
         function = spec.formatting_func
-        keywords = {}
     else:
         return lambda row: row
 
     def transformed(row: Row) -> Row:
         try:
-            result = function(dict(row.fields), **keywords)
+            result = function(dict(row.fields))
         except Exception as error:
             raise row.error(f"the entry's function raised {error!r}. Mend either.") from error
         changes = as_row({"prompt": result} if isinstance(result, str) else result, row.where)
-        kept = {name: value for name, value in row.fields.items() if name not in removed}
+        gone = row.fields if ALL_COLUMNS in removed else removed
+        kept = {name: value for name, value in row.fields.items() if name not in gone}
         return as_row(kept | changes.fields, row.where)
 
     return transformed
+
+
+def _row_function(
+    name: str, config: RunConfig, tokenizer: Tokenizer
+) -> tuple[Callable[..., Any], list[str]]:
+    """Calls a transform as axolotl does. Returns its function of a row, and the columns to drop."""
+    make = import_function(name, "A data set's transform")
+    remedy = (
+        "A transform takes the configuration, and returns a function of a row, or that function "
+        "and {'remove_columns': [...]}."
+    )
+    try:
+        made = make(config)
+    except Exception as error:
+        raise UserError(f"The transform {name} raised {error!r}. {remedy}") from error
+    match made:
+        case (function, dict(options)) if callable(function):
+            pass
+        case function if callable(function):
+            options = {}
+        case _:
+            raise UserError(f"The transform {name} returned {made!r:.80}. {remedy}")
+    if others := [key for key in options if key != "remove_columns"]:
+        raise UserError(f"The transform {name} sets {others[0]}, which is not supported. {remedy}")
+    if "tokenizer" in inspect.signature(function).parameters:
+        function = partial(function, tokenizer=tokenizer)
+    removed = options.get("remove_columns") or []
+    return function, [removed] if isinstance(removed, str) else list(removed)

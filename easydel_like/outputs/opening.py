@@ -141,7 +141,8 @@ def _open_checkpoint(path: epath.Path, overrides: Mapping[str, Any]) -> OpenedMo
     stored = {key: x for key, x in manifest["config"].items() if key in MODEL_KEYS | CARD_KEYS}
     stored["base_model"] = manifest["base_location"] or ""
     stored["lora_model_dir"] = None
-    stored["datasets"] = [entry for entry in stored["datasets"] if entry.get("path")]
+    named = (entry for entry in stored["datasets"] if entry.get("path"))
+    stored["datasets"] = [entry | {"transform": None} for entry in named]  # it would need `rl`
     base = config_from_dict(manifest["base_config"])
     config, spec = resolve(
         load_config(RunConfig(**stored), **overrides),
