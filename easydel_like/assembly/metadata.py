@@ -15,7 +15,7 @@ BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapt
 
 @dataclasses.dataclass(frozen=True)
 class ExportMetadata:
-    """The file's fields. docs/checkpoints.md says what each holds."""
+    """The file's fields. docs/formats.md says what each holds."""
 
     chat: bool | None = None
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)

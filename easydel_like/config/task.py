@@ -27,7 +27,7 @@ class TaskSpec(Section):
     """`acc` and `len_norm` score choices; `len_norm` divides a choice's log-probability by its
     characters. With the others the model writes an answer. `pattern` or `function` implies its
     metric."""
-    field_context: str = "context"
+    field_context: str | None = "context"
     """The column with the question, or with a list of one context per choice. For written answers,
     unset, it is `prompt`, `messages` or `question`."""
     field_choices: str = "choices"
@@ -52,10 +52,15 @@ class TaskSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _imply_metric(cls, keys: Any) -> Any:
+    def _imply_keys(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
         for key, metric in (("function", "function"), ("pattern", "last_match")):
-            if isinstance(keys, dict) and keys.get(key) is not None:
-                return {"metric": metric} | keys
+            if keys.get(key) is not None:
+                keys = {"metric": metric} | keys
+        if keys.get("field_context") is None:  # a stored task must say that it names no column
+            has_choices = keys.get("metric", "acc") in CHOICE_METRICS
+            keys = keys | {"field_context": "context" if has_choices else None}
         return keys
 
     @model_validator(mode="after")

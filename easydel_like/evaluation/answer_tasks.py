@@ -55,10 +55,16 @@ class AnswerTask:
         )
 
 
-def load_answer_task(spec: TaskSpec, assets: ModelAssets) -> AnswerTask:
-    field = spec.field_context if "field_context" in spec.model_fields_set else None
-    source = spec.model_dump(include={"path", "name", "split"}) | {"field": field}
+def load_answer_task(spec: TaskSpec, assets: ModelAssets, positions: int | None) -> AnswerTask:
+    """Reads a task. `positions` is the most tokens that the model can hold, if it has a limit."""
+    source = spec.model_dump(include={"path", "name", "split"}) | {"field": spec.field_context}
     rows = read_prompts(source, assets, PromptFormat(spec.chat))
+    longest = max(rows, key=lambda row: len(row.ids))
+    if positions and len(longest.ids) + spec.max_new_tokens > positions:
+        raise UserError(
+            f"{longest.where} has {len(longest.ids):,} tokens, and with its answer would exceed "
+            f"the model's {positions:,} positions. Lower the task's max_new_tokens."
+        )
     judge: RewardFunctions | list[str]
     if spec.function is None:
         name = str(spec.metric)

@@ -88,7 +88,7 @@ def _question(row: Row, spec: TaskSpec) -> _Question:
             raise UserError(
                 f"{row.where} has no {column!r}. Set {key} to one of {list(row.fields)}."
             )
-    contexts = row.fields[spec.field_context]
+    contexts = row.fields[str(spec.field_context)]
     choices = row.fields[spec.field_choices]
     labels = LETTERS
     if isinstance(choices, dict) and "text" in choices:  # as in ARC and OpenBookQA

@@ -8,7 +8,7 @@ from easydel_core.errors import UserError
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource
-from easydel_like.config.objectives import ObjectiveKeys
+from easydel_like.config.objectives import DEFAULT_BETAS, ObjectiveKeys
 from easydel_like.config.online import OnlineKeys
 from easydel_like.config.schema import DataKeys, LossKeys
 from easydel_like.config.yaml_file import read_yaml
@@ -97,14 +97,34 @@ def _keys_of_folder(name: str | os.PathLike[str], overrides: Mapping[str, Any]) 
         raise UserError(
             f"{folder} names no data to measure it on. Give some, as in --test-datasets FILE."
         )
-    rewards = [] if "reward_funcs" in overrides else keys.get("reward_funcs", [])
-    if unstored := [x for x in rewards if "." not in x and "/" not in x and not os.path.isdir(x)]:
-        raise UserError(
-            f"The run in {folder} was given the function {unstored[0]} from Python, and a folder "
-            "holds no code. Give reward_funcs again."
-        )
+    _refuse_unstored_functions(folder, keys, overrides)
     if (folder / peft.CONFIG).exists():
         return keys | {"lora_model_dir": os.fspath(folder)}
-    if keys.get("rl") in ("dpo", "ipo", "kto"):
+    rl = keys.get("rl")
+    has_kl_term = rl in DEFAULT_BETAS and keys.get("rl_beta", DEFAULT_BETAS[rl])
+    if rl in ("dpo", "ipo", "kto") or has_kl_term:
         keys.setdefault("ref_model", run["base_model"])
     return keys | {"base_model": os.fspath(folder)}
+
+
+def _refuse_unstored_functions(
+    folder: object, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> None:
+    """Refuses to go on without a function that is needed, of which only the name was stored."""
+    given = {**stored, **overrides}
+    has_only_tasks = given.get("eval_tasks") and not (
+        given.get("test_datasets") or given.get("val_set_size")
+    )
+    needed = {
+        "reward_funcs": [] if has_only_tasks else stored.get("reward_funcs", []),
+        "eval_tasks": [
+            task["function"] for task in stored.get("eval_tasks", []) if task.get("function")
+        ],
+    }
+    for key, names in needed.items():
+        unstored = [x for x in names if "." not in x and "/" not in x and not os.path.isdir(x)]
+        if unstored and key not in overrides:
+            raise UserError(
+                f"The run in {folder} was given the function {unstored[0]} from Python, and a "
+                f"folder holds no code. Give {key} again."
+            )

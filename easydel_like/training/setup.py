@@ -10,6 +10,8 @@ import jax
 from easydel_core.errors import UserError, did_you_mean
 from easydel_core.lora import Tree
 from easydel_like.assembly.assembly import Assembly, assemble
+from easydel_like.assembly.assets import ModelAssets
+from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
@@ -157,15 +159,11 @@ def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None
             group_of=job.objective.examples if reads_rows else None,
             is_multimodal=assembly.spec.model.config.is_multimodal,
         )
-    assets = dataclasses.replace(
-        assembly.assets.with_stop_ids(data.end_of_turn_ids),
-        is_chat=_is_in_chat_template(data.train, tokenizer),
-        chat_template_kwargs=data.chat_template_kwargs or assembly.assets.chat_template_kwargs,
-    )
+    assets = _assets_for(assembly, data)
     tasks = [
         load_task(spec, tokenizer, config.sequence_len)
         if spec.is_multiple_choice
-        else load_answer_task(spec, assets)
+        else load_answer_task(spec, assets, job.arch.learned_positions)
         for spec in config.eval_tasks
     ]
     setup = Setup(dataclasses.replace(assembly, assets=assets), job, data, tasks)
@@ -174,9 +172,28 @@ def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None
     return setup
 
 
+def _assets_for(assembly: Assembly, data: PreparedData) -> ModelAssets:
+    """Prompts are written as the training data is or, with none, as the model's own was."""
+    assets = assembly.assets.with_stop_ids(data.end_of_turn_ids)
+    variables = assets.chat_template_kwargs
+    examples = data.train
+    is_chat: bool | None
+    if not len(examples):
+        files = assembly.source.adapter or assembly.source.files
+        stored = ExportMetadata.read(files) if files else ExportMetadata()
+        is_chat = stored.chat
+        variables = stored.chat_template_kwargs
+    elif assembly.config.reads_prompts:
+        is_chat = any(examples.prompt_row(index).is_chat for index in range(len(examples)))
+    else:
+        is_chat = _is_in_chat_template(examples, assets.tokenizer)
+    variables = data.chat_template_kwargs or variables
+    return dataclasses.replace(assets, is_chat=is_chat, chat_template_kwargs=variables)
+
+
 def _is_in_chat_template(examples: Examples, tokenizer: Tokenizer | None) -> bool | None:
     """Whether the examples hold what the tokenizer's template puts after a user's words."""
-    if not len(examples) or tokenizer is None:
+    if tokenizer is None:
         return None
     words = "\ue000"
     turns = [{"role": "user", "content": words}, {"role": "assistant", "content": words}]

@@ -22,7 +22,7 @@ from easydel_like.console import log, stage
 from easydel_like.data import Batch, Batches, Examples, PreparedData
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.best import Best, followed_metric, follows_best
-from easydel_like.evaluation.evaluator import Hook
+from easydel_like.evaluation.evaluator import Evaluator, Hook
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.io.ledger import Origin
@@ -212,11 +212,15 @@ class Trainer:
                 "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
             )
         with advising(self.job):
-            return self._setup.evaluator(self.params, self._others)
+            return self._measure(self._setup.evaluator)
 
     def _evaluate_on(self, examples: Examples | None) -> Record:
         """Measures the current weights on examples that the run was not set up with."""
-        return self._setup.evaluator_for(examples)(self.params, self._others)
+        return self._measure(self._setup.evaluator_for(examples))
+
+    def _measure(self, evaluator: Evaluator) -> Record:
+        state = self._position if self._progress.step else TrainerState()
+        return evaluator(self.params, self._others, state=state)
 
     def generate(
         self,

@@ -8,6 +8,7 @@ from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.resolving import without_master_weights
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
+from easydel_like.config.objectives import ONLINE_METHODS
 from easydel_like.console import log
 from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
@@ -93,7 +94,8 @@ def evaluate(
         )
     else:
         _warn_if_untrained(settings)
-    if settings.method in ("dpo", "kto") and not settings.ref_model:
+    has_kl_term = settings.method in ONLINE_METHODS and settings.beta > 0
+    if (settings.method in ("dpo", "kto") or has_kl_term) and not settings.ref_model:
         settings = _with_base_as_reference(settings)
     hosts.start_runtime()
     return Trainer(without_master_weights(settings), objective=objective).evaluate()
@@ -105,7 +107,8 @@ def _with_base_as_reference(config: RunConfig) -> RunConfig:
     if config.lora_model_dir and is_plain_base:
         log.info("The reference is %s, without the adapter.", config.base_model)
         return config.replace(ref_model=config.base_model)
-    log.warning("The model is its own reference, so its rewards are 0. To compare, set ref_model.")
+    figure = "KL is" if config.is_online else "rewards are"
+    log.warning("The model is its own reference, so its %s 0. To compare, set ref_model.", figure)
     return config
 
 

@@ -12,7 +12,7 @@ import pytest
 import easydel_like
 from easydel_like import Trainer, UserError
 from easydel_like.trl import DistillationConfig, DistillationTrainer, GRPOTrainer
-from support import EOS, LORA, figures, job_keys, tensors_in, write_model
+from support import EOS, LORA, figures, job_keys, tensors_in, write_model, write_rows
 
 ROWS = [{"prompt": "Say " + "a" * n, "bonus": n / 10} for n in range(1, 9)]
 STOP_IDS = [EOS, *range(30)]
@@ -184,6 +184,34 @@ def test_held_out_rewards_and_written_answers_are_metrics_like_any_other(tmp_pat
     assert len(judge.rounds[0][2]) == 12
     best = json.loads((tmp_path / "out/checkpoint-1/checkpoint.json").read_text())["best"]
     assert best["value"] == pytest.approx(judge.rounds[-1][2].mean())
+
+
+def transform(cfg):
+    return lambda row: {"prompt": row["prompt"] + "!"}
+
+
+@pytest.mark.slow
+def test_a_runs_folder_is_measured_as_the_run_was_and_its_checkpoint_opens(tmp_path, base):
+    def length(prompts, **_):
+        return [len(prompt) for prompt in prompts]  # a chat would give 1
+
+    path = write_rows(tmp_path / "prompts.jsonl", ROWS)
+    tasks = [{"path": path, "function": length, "max_new_tokens": 1}]
+    entries = [{"path": path, "type": f"{__name__}.transform"}]
+    own = {"datasets": entries, "test_datasets": entries, "eval_tasks": tasks, "rl_beta": 0.1}
+    judge = Judge()
+    result = easydel_like.train(
+        keys_for(tmp_path, base, judge, max_steps=1, save_strategy="end", **own)
+    )
+    folder = result.output_dir
+    with pytest.raises(UserError, match=r"function length from Python.*Give eval_tasks again"):
+        easydel_like.evaluate(folder, reward_funcs=[judge])
+    assert easydel_like.evaluate(folder, eval_tasks=tasks) == {"eval_prompts_length": 8.5}
+    again = easydel_like.evaluate(folder, test_datasets=entries, reward_funcs=[judge])
+    assert again["eval_kl"] == pytest.approx(result.metrics["eval_kl"], rel=1e-3)
+    assert again["eval_kl"] > 0
+    easydel_like.export(result.checkpoint, tmp_path / "exported")
+    np.testing.assert_equal(tensors_in(tmp_path / "exported"), tensors_in(folder))
 
 
 @pytest.mark.slow
