@@ -31,7 +31,6 @@ from easydel_core.kernels.blocks import (
     assert_operands,
     live_blocks,
     output_shape,
-    span,
 )
 from easydel_core.kernels.common import MASKED, capped, through_cap
 from easydel_core.precision import precision_for
@@ -61,6 +60,18 @@ class _KeyValueGradients(NamedTuple):
 
     k: Float[Array, "batch kv_heads depth keys"]
     v: Float[Array, "batch kv_heads depth keys"]
+
+
+class _Visits(NamedTuple):
+    """The blocks of keys that each block of queries sees something of."""
+
+    key_blocks: Int[Array, "query_blocks key_blocks"]  # those come first, in order
+    counts: Int[Array, " query_blocks"]
+
+
+def _visits(queries: Queries, keys: KeyIndices, options: Options) -> _Visits:
+    live = live_blocks(queries, keys, options.block_q, options.block_k).any(0)
+    return _Visits(jnp.argsort(~live, stable=True), live.sum(-1))
 
 
 def whole(
@@ -96,13 +107,14 @@ def forward(
     kv_heads = k.shape[1]
     block_q = options.block_q
     block_k = options.block_k
-    live = span(live_blocks(queries, keys, block_q, block_k).any(0))
+    visits = _visits(queries, keys, options)
 
     def query_block(i: BlockNumber) -> tuple[Array, Array]:
         q_i = _block(_grouped(q, kv_heads), i, block_q, axis=3)
         queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
 
-        def key_block(j: BlockNumber, state: _OnlineSoftmax) -> _OnlineSoftmax:
+        def key_block(visit: BlockNumber, state: _OnlineSoftmax) -> _OnlineSoftmax:
+            j = visits.key_blocks[i, visit]
             k_j = _block(k, j, block_k, axis=2)
             keys_j = _block(keys, j, block_k, axis=1)
             tile = _tile(q_i, k_j, queries_i, keys_j, options)
@@ -122,15 +134,13 @@ def forward(
         # The sum starts at 1, so that a block with no keys to visit does not divide by zero.
         # The first real score rescales that 1 to nothing.
         ones = jnp.ones((*q_i.shape[:-1], 1))
-        start = live.starts[i]
-        end = live.ends[i]
         zeros = jnp.zeros(output_shape(q_i, v))
         empty = _OnlineSoftmax(zeros, max_score=MASKED * ones, sum_exp=ones)
-        state = lax.fori_loop(start, end, key_block, empty)
+        state = lax.fori_loop(0, visits.counts[i], key_block, empty)
         out_i = (state.weighted_values / state.sum_exp).astype(q.dtype)
         return out_i, state.max_score + jnp.log(state.sum_exp)
 
-    out, lse = lax.map(query_block, jnp.arange(len(live.starts)))
+    out, lse = lax.map(query_block, jnp.arange(len(visits.counts)))
     return _joined(out, output_shape(q, v)), _joined(lse, q.shape[:-1])
 
 
@@ -152,7 +162,7 @@ def backward(
     kv_heads = k.shape[1]
     block_q = options.block_q
     block_k = options.block_k
-    live = span(live_blocks(queries, keys, block_q, block_k).any(0))
+    visits = _visits(queries, keys, options)
 
     def add_to_block(total: Array, j: BlockNumber, part: Array) -> Array:
         updated = _block(total, j, block_k, axis=3) + part
@@ -167,9 +177,10 @@ def backward(
         queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
 
         def key_block(
-            j: BlockNumber, sums: tuple[GroupedQueries, _KeyValueGradients]
+            visit: BlockNumber, sums: tuple[GroupedQueries, _KeyValueGradients]
         ) -> tuple[GroupedQueries, _KeyValueGradients]:
             d_q_i, d_kv = sums
+            j = visits.key_blocks[i, visit]
             k_j = _block(k, j, block_k, axis=2)
             v_j = _block(v, j, block_k, axis=2)
             tile = _tile(q_i, k_j, queries_i, _block(keys, j, block_k, axis=1), options)
@@ -184,13 +195,11 @@ def backward(
             d_v = add_to_block(d_kv.v, j, _dot("bhgqd,bhgqk->bhdk", d_out_i, kept_weights))
             return d_q_i, _KeyValueGradients(d_k, d_v)
 
-        d_q_i, d_kv = lax.fori_loop(
-            live.starts[i], live.ends[i], key_block, (jnp.zeros(q_i.shape), d_kv)
-        )
+        d_q_i, d_kv = lax.fori_loop(0, visits.counts[i], key_block, (jnp.zeros(q_i.shape), d_kv))
         return d_kv, d_q_i.astype(q.dtype)
 
     zeros = _KeyValueGradients(jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape))
-    d_kv, d_q = lax.scan(query_block, zeros, jnp.arange(len(live.starts)))
+    d_kv, d_q = lax.scan(query_block, zeros, jnp.arange(len(visits.counts)))
     return Gradients(_joined(d_q, q.shape), d_kv.k.mT.astype(k.dtype), d_kv.v.mT.astype(v.dtype))
 
 
