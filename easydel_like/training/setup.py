@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Self
 
 import jax
 
 from easydel_core.errors import UserError, did_you_mean
-from easydel_core.lora import Tree
+from easydel_core.lora import Tree, merge
 from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.metadata import ExportMetadata
@@ -85,6 +86,16 @@ class Setup:
     @cached_property
     def step(self) -> TrainStep:
         return TrainStep(self.job, (self.rollouts or self.feed).shape, self._total_steps)
+
+    def compile(self) -> None:
+        """Compiles the step, and any sampler beside it, since XLA leaves most cores idle."""
+        if self.rollouts is None:
+            self.step.compile()
+            return
+        with ThreadPoolExecutor(1) as thread:
+            sampler = thread.submit(self.rollouts.sampler.compile, merge(*self.job.spec.abstract))
+            self.step.compile()
+            sampler.result()
 
     def with_assembly(self, assembly: Assembly) -> Self:
         job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)

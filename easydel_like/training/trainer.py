@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_core.lora import Tree, merge
+from easydel_core.lora import Tree
 from easydel_like.api.scoring import Ids, LoadedModel
 from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.assembly.weights import TrainedOn, Weights
@@ -384,9 +384,7 @@ class Trainer:
             spec.arch, self.job.execution, spec.model.dtype, spec.mesh, self.config.decodes
         )
         with stage("Compiling the step"):  # before loading, so that a job too large fails early
-            step.compile()
-            if rollouts := self._setup.rollouts:
-                rollouts.sampler.compile(merge(*spec.abstract))
+            self._setup.compile()
         if resumed is None:
             self._set_state(step.initial_state(self._loaded_weights().trained))
         else:
