@@ -10,19 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_core.mesh import round_up
 from easydel_like.data.examples import Example, Examples
-from easydel_like.data.packing import best_fit, most_rows, pack
+from easydel_like.data.packing import most_rows, pack, row_length_for
+from easydel_like.data.pair_rows import cheapest_rows
 
 IGNORED = -100
 TARGET_WEIGHT = "target_weight"  # among a batch's numbers, if the data has weights
-LENGTH_MULTIPLE = 64
 SAMPLED_UPDATES = 256  # on which the length of a row of pairs is chosen
-
-
-def row_length_for(tokens: int) -> int:
-    """Returns the shortest usual length of a row that holds so many tokens."""
-    return math.ceil(tokens / LENGTH_MULTIPLE) * LENGTH_MULTIPLE
 
 
 class Batch(NamedTuple):
@@ -36,8 +30,8 @@ class Batch(NamedTuple):
         1 + g * group_size + s.
       numbers: float32, by name. A group's number stands at each of its positions, and 0 on padding.
         `TARGET_WEIGHT` is instead the weight of the token that each position predicts.
-      shared_lengths: int32, if prompts are shared. A group's later sequence then leaves out so many
-        of its first tokens, and sees those of the group's first sequence in their place.
+      shared_lengths: int32, if prompts are shared. A sequence leaves out so many of its first
+        tokens, and sees those of the nearest earlier sequence that is whole.
       mismatched: For an objective that asks for them, the same prompts with each other's answers.
     """
 
@@ -69,6 +63,7 @@ class Updates(abc.ABC):
       steps_per_epoch: The updates that take every example once.
       group_size: The sequences in each example.
       has_spare_rows: Whether an update often leaves its last micro-batches empty, to be skipped.
+      opening: The tokens that all prompts start with, if a row holds them only once.
       layout: Gives the indices of the examples in each row of a step.
     """
 
@@ -80,6 +75,7 @@ class Updates(abc.ABC):
         self.layout = lru_cache(maxsize=4)(self._update_layout)
         self._shared_lengths = shared_lengths
         self.has_spare_rows = False
+        self.opening = 0
         self._added_numbers: Mapping[str, np.ndarray] = {}
 
     @abc.abstractmethod
@@ -126,7 +122,9 @@ class Updates(abc.ABC):
             group_start = position
             for place, sequence in enumerate(self._sequences(index)):
                 shared = 0
-                if place and self._shared_lengths is not None:
+                if self.opening and group_start:
+                    shared = self.opening
+                elif place and self._shared_lengths is not None:
                     shared = int(self._shared_lengths[index])
                 input_ids, supervised = sequence.cut(shared, len(sequence.input_ids))
                 span = slice(position, position + len(input_ids))
@@ -206,32 +204,20 @@ class Batches(Updates):
         self._order = lru_cache(maxsize=2)(self._epoch_order)
         self.steps_per_epoch = math.ceil(self._unit_count / rows_per_update)
         self._length = limit
-        self._data_shards = data_shards
-        self._rows_per_micro_batch = rows_per_micro_batch or rows_per_update
-        self.has_spare_rows = has_pairs and self._packs_each_update
-        if self._packs_each_update:
+        self._mean_rows = 0.0
+        if self._packs_each_update and has_pairs and self._unit_count:
+            sampled = self._order(0)[: SAMPLED_UPDATES * rows_per_update]
+            self._lengths, self.opening, self._length, self._mean_rows = cheapest_rows(
+                examples,
+                shared_lengths,
+                np.split(sampled, range(rows_per_update, len(sampled), rows_per_update)),
+                limit=limit,
+                rows_per_micro_batch=rows_per_micro_batch or rows_per_update,
+                data_shards=data_shards,
+            )
+            self.has_spare_rows = True
+        elif self._packs_each_update:
             self._length = min(row_length_for(longest), limit)
-            if has_pairs and self._unit_count:
-                self._length = self._tightest_length(min(2 * self._length, limit))
-
-    def _tightest_length(self, limit: int) -> int:
-        """Returns the length up to `limit` at which an update's rows hold the least padding.
-
-        Pairs are long and few, so rows as long as the longest one would often be half empty.
-        """
-        lengths = [*range(self._length, limit, LENGTH_MULTIPLE), limit]
-        return min(lengths, key=lambda length: length * self._mean_rows_run(length))
-
-    def _mean_rows_run(self, length: int) -> float:
-        """Returns the rows in an update's micro-batches that are not empty, over some updates."""
-        updates = self._lengths_by_update(self._order(0)[: SAMPLED_UPDATES * self._rows_per_update])
-        longest_first = (filter(None, sorted(each, reverse=True)) for each in updates.tolist())
-        rows = np.array([1 + max(best_fit(each, length)) for each in longest_first])
-        micro_batches = math.ceil(
-            rows.max() / round_up(self._rows_per_micro_batch, self._data_shards)
-        )
-        in_each = round_up(math.ceil(rows.max() / micro_batches), self._data_shards)
-        return float(np.ceil(rows / in_each).mean()) * in_each
 
     def _lengths_by_update(self, examples: np.ndarray) -> np.ndarray:
         per_update = self._rows_per_update
@@ -242,12 +228,12 @@ class Batches(Updates):
     def efficiency(self) -> float:
         """The share of an epoch's positions that hold a token, the last update's filler aside."""
         rows: float = self._unit_count
-        if self.has_spare_rows and rows:
-            rows = self.steps_per_epoch * self._mean_rows_run(self._length)
+        if self._mean_rows:
+            rows = self.steps_per_epoch * self._mean_rows
         elif self._packs_each_update:
             update_rows, _ = self.shape(self.steps_per_epoch)
             rows = self.steps_per_epoch * update_rows
-        tokens = float(self._lengths.sum(dtype=np.int64))
+        tokens = float(self._lengths.sum(dtype=np.int64)) + rows * self.opening
         return tokens / max(rows * self._length, 1)
 
     def shape(self, total_steps: int) -> tuple[int, int]:
@@ -262,7 +248,8 @@ class Batches(Updates):
         )
         for epoch, first_step in enumerate(range(0, steps, self.steps_per_epoch)):
             taken = self._order(epoch)[: (steps - first_step) * per_update]
-            rows = most_rows(self._lengths_by_update(taken), self._length, at_least=rows)
+            room = self._length - self.opening
+            rows = most_rows(self._lengths_by_update(taken), room, at_least=rows)
             if rows == per_update:
                 break
         return rows, self._length
@@ -283,5 +270,5 @@ class Batches(Updates):
             return [self._packed.row(unit) for unit in units]
         if not self._packs_each_update:
             return list(units[:, None])
-        shared = pack(self._lengths[units], self._length)
+        shared = pack(self._lengths[units], self._length - self.opening)
         return [units[shared.row(number)] for number in range(shared.row_count)]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from easydel_like.data.batches import Batches, Updates, row_length_for
+from easydel_like.data.batches import Batches, Updates
 from easydel_like.data.examples import Example
-from easydel_like.data.packing import pack
+from easydel_like.data.packing import pack, row_length_for
 
 
 class MismatchedBatches(Updates):

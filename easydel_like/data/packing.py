@@ -1,11 +1,19 @@
 """Best-fit decreasing packing of examples into rows."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+
+LENGTH_MULTIPLE = 64
+
+
+def row_length_for(tokens: int) -> int:
+    """Returns the shortest usual length of a row that holds so many tokens."""
+    return math.ceil(tokens / LENGTH_MULTIPLE) * LENGTH_MULTIPLE
 
 
 class Packed(NamedTuple):

@@ -39,7 +39,7 @@ class TokenBatch:
 
     Each array has a value for each position. Positions may be reordered along a row, so do not
     shift or slice them: `targets` and `mask` are shifted already. With `rl` or
-    `reward_model`, a pair's second sequence may leave out the prompt, and see the first one's.
+    `reward_model`, a sequence may leave out its start, and see that of an earlier one.
 
     Attributes:
       tokens: The model's input. `tokens.position` counts from the start of each sequence.

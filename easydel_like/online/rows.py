@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easydel_like.data import IGNORED, Batch
-from easydel_like.data.batches import row_length_for
-from easydel_like.data.packing import pack
+from easydel_like.data.packing import pack, row_length_for
 from easydel_like.objectives.ratios import ADVANTAGE, MEAN_LENGTH, OLD_LOG_PROB
 from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job

@@ -59,7 +59,7 @@ def _header(setup: Setup) -> dict[str, str]:
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
-        **_objective_lines(job),
+        **_objective_lines(job, setup.batches.opening),
         "Batch": (
             f"effective batch {job.rows_per_update} {unit}, run as {bound}{shape.micro_batches} × "
             f"{shape.rows} rows of {shape.length} tokens; {setup.step.total_steps} updates, "
@@ -81,7 +81,7 @@ def _sampling_line(rollouts: Rollouts) -> str:
     )
 
 
-def _objective_lines(job: Job) -> dict[str, str]:
+def _objective_lines(job: Job, opening: int) -> dict[str, str]:
     """Returns what the header says of a run that is more than supervised fine-tuning."""
     config = job.config
     lines = {}
@@ -89,7 +89,11 @@ def _objective_lines(job: Job) -> dict[str, str]:
         lines["Objective"] = objective_name(job.objective)
     if config.rl and config.rl != config.method:
         lines["Objective"] += f" ({config.rl})"
-    if job.shares_prompts:
+    if opening:
+        lines["Objective"] += (
+            f"; the {opening} tokens that open every prompt are computed once a row"
+        )
+    elif job.shares_prompts:
         lines["Objective"] += (
             f"; a {'pair' if job.has_pairs else 'group'}'s prompt is computed once"
         )

@@ -200,6 +200,13 @@ def test_a_shared_prompt_is_written_once_but_for_its_last_token(base):
     assert batch.shared_lengths[0].tolist() == [0] * 8 + [3] * 4 + [0]
 
 
+@pytest.mark.parametrize(("rl", "opening"), [("dpo", 50), ("orpo", 0)])
+def test_a_common_opening_is_left_out_unless_it_is_scored(base, rl, opening):
+    rows = [PAIR | {"prompt": "x" * 49 + "." + name + "?"} for name in "abc"]
+    batches = Prepared(base, rows, rl=rl).batches(share_prompts=True)
+    assert batches.opening == opening
+
+
 def test_packing_keeps_a_pair_that_is_longer_than_sequence_len(base):
     data = Prepared(base, [{"prompt": "Q", "chosen": "a" * 50, "rejected": "b" * 50}, PAIR])
     assert data.batches(packing=True, share_prompts=True).examples_in(0) == 2

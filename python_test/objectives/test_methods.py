@@ -93,6 +93,18 @@ def test_dpo_starts_at_ln_2_and_scores_each_answer_as_if_it_were_alone(dpo, untr
     assert first["tokens"] == untrained.data.counts.tokens - shared
 
 
+def test_prompts_that_open_alike_share_the_opening_and_no_score_changes(base, untrained, tmp_path):
+    rows = [pair | {"prompt": f"Be brief, now: {n}?"} for n, pair in enumerate(PAIRS * 2)]
+    keys = keys_for(tmp_path, base, rows, rl="dpo", global_batch_size=8, max_steps=1)
+    trainer = Trainer(keys | {"sequence_len": 64, "sharding_array": [1, 1, 2, 1]})
+    assert trainer.batches.opening == len("Be brief, now: ")
+    (line,) = trainer.train().history
+    for side in ("chosen", "rejected"):
+        expected = log_probs(untrained, rows, side).mean()
+        assert line[f"logps/{side}"] == pytest.approx(expected, rel=1e-5)
+    assert line["tokens"] < trainer.data.counts.tokens - 8 * 16
+
+
 def test_the_report_shows_margins_and_what_the_reference_is(dpo):
     page = easydel_like.report(dpo.output_dir).read_text()
     for words in ("rewards/margins", "rewards/accuracies", "computed once", "the adapter off"):
