@@ -60,6 +60,11 @@ def in_use(
     return gather(as_array(weight, dtype), axes)
 
 
+def is_int8(weight: Weight) -> bool:
+    """Whether a weight, or the base of an adapted one, is multiplied in 8 bits."""
+    return isinstance(weight.w if isinstance(weight, LoraWeight) else weight, Int8Weight)
+
+
 def at_rest(weight: Weight, axes: Axes, dtype: DTypeLike) -> jax.Array:
     """Returns the array to compute with, still in the shards in which it is stored."""
     return constrain(as_array(weight, dtype), axes, stored=True)

@@ -6,6 +6,8 @@ from typing import Literal
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from easydel_core.barriers import with_gradient_written_out, written_out
+from easydel_core.projection import is_int8
 from easydel_like.models.activations import activation_named
 from easydel_like.models.feed_forward.protocol import FeedForward
 from easydel_like.models.kept import KeptValue
@@ -44,12 +46,19 @@ class Mlp(FeedForward):
             "plain": {"up_proj": self.size},
         }[self.form]
         parts = scope.linears(modules, x, axes=("embed", "mlp"), bias=self.bias)
+        down_axes = ("mlp", "embed")
+        # In 8 bits, the pass that rounds these values writes them out anyway.
+        is_rounded = is_int8(scope.kernel("down_proj", (self.size, x.shape[-1]), down_axes))
+        if not is_rounded:
+            parts = [with_gradient_written_out(part) for part in parts]
         if self.form == "fused_gated":
             parts = jnp.split(parts[0], 2, axis=-1)
         hidden = activation_named(self.activation)(checkpoint_name(parts[0], "gate"))
         if self.form != "plain":
             hidden *= checkpoint_name(parts[1], "up")
-        y = scope.linear("down_proj", hidden, x.shape[-1], axes=("mlp", "embed"), bias=self.bias)
+        if not is_rounded:
+            hidden = written_out(hidden)
+        y = scope.linear("down_proj", hidden, x.shape[-1], axes=down_axes, bias=self.bias)
         return checkpoint_name(y, "down"), None
 
     def kept_values(self, width: int) -> dict[str, KeptValue]:
