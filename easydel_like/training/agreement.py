@@ -1,13 +1,15 @@
 """What the hosts of a run must have in common before it starts."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.config import RunConfig
 from easydel_like.data import Examples, PreparedData
+from easydel_like.evaluation.answer_tasks import AnswerTask
+from easydel_like.evaluation.tasks import Task
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import FLOATS, StoredTensor, model_tensors
 from easydel_like.runtime.hosts import require_agreement, together
@@ -31,9 +33,15 @@ def require_same_settings(config: RunConfig) -> None:
     require_agreement(config.model_dump(mode="json", exclude=MAY_DIFFER))
 
 
-def require_same_inputs(assembly: Assembly, job: Job, data: PreparedData) -> None:
+def require_same_inputs(
+    assembly: Assembly, job: Job, data: PreparedData, tasks: Sequence[Task | AnswerTask]
+) -> None:
     if jax.process_count() > 1:
-        require_agreement(together(_describe_inputs, assembly, job, data))
+        of_tasks = {
+            f"the data of {task.metric_name}": hashlib.sha256(task.facts.encode()).hexdigest()[:12]
+            for task in tasks
+        }
+        require_agreement(together(_describe_inputs, assembly, job, data) | of_tasks)
 
 
 def _describe_inputs(assembly: Assembly, job: Job, data: PreparedData) -> dict[str, object]:

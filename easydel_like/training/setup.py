@@ -146,7 +146,7 @@ def set_up(
     assembly = together(assemble, config, model, params, tokenizer)
     job = together(make_job, assembly.config, assembly.spec, objective)
     setup = together(_with_data, assembly, job, objective)
-    agreement.require_same_inputs(setup.assembly, job, setup.data)
+    agreement.require_same_inputs(setup.assembly, job, setup.data, setup.tasks)
     return setup
 
 
