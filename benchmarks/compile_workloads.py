@@ -47,12 +47,41 @@ QWEN_MOE = model_config(
     head_dim=128,
     norm_topk_prob=True,
 )
+QWEN_35 = model_config(
+    "qwen3_5_text",
+    layers=64,
+    width=5120,
+    mlp=17408,
+    heads=24,
+    vocabulary=248320,
+    linear_num_value_heads=48,
+)
+GEMMA_4 = model_config(
+    "gemma4_text",
+    layers=60,
+    width=5376,
+    mlp=21504,
+    heads=32,
+    vocabulary=262144,
+    num_key_value_heads=16,
+    num_global_key_value_heads=4,
+    attention_k_eq_v=True,
+    hidden_size_per_layer_input=0,
+    sliding_window=1024,
+    final_logit_softcapping=30.0,
+)
+# The defaults of these two families are gpt-oss-120b and DeepSeek-V3.
+GPT_OSS: dict[str, object] = {"model_type": "gpt_oss"}
+DEEPSEEK: dict[str, object] = {"model_type": "deepseek_v3"}
 
 Keys = dict[str, object]
 ADAPTER: Keys = {"adapter": "lora", "lora_r": 16, "lora_alpha": 32}
 ALL_LINEAR = ADAPTER | {"lora_target_linear": True}
 Q_AND_O = ADAPTER | {"lora_target_modules": ["q_proj", "o_proj"]}
 ATTENTION = ADAPTER | {"lora_target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+EXPERTS: Keys = {"lora_target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+GRPO: Keys = {"rl": "grpo", "reward_funcs": ["never.imported"], "max_completion_length": 768}
 
 
 class Workload(NamedTuple):
@@ -75,6 +104,18 @@ WORKLOADS = {
     ),
     "llama70b-qlora": Workload("v5e-8", LLAMA_70B, 8, 2048, ALL_LINEAR | {"load_in_4bit": True}),
     "qwen3-moe-lora": Workload("v5e-8", QWEN_MOE, 8, 2048, ATTENTION),
+    "llama8b-full-offload": Workload(
+        "v4-32", LLAMA_8B, 32, 4096, {"fsdp_offload_params": True, "activation_offloading": True}
+    ),
+    "llama8b-lora-int8": Workload("v5e-8", LLAMA_8B, 8, 4096, ALL_LINEAR | {"int8_matmul": True}),
+    "llama8b-dpo": Workload("v5e-8", LLAMA_8B, 8, 4096, ALL_LINEAR | {"rl": "dpo"}),
+    "llama8b-grpo": Workload("v5e-8", LLAMA_8B, 64, 1024, ALL_LINEAR | GRPO),
+    "qwen35-27b-lora": Workload("v4-32", QWEN_35, 16, 4096, ALL_LINEAR),
+    "gemma4-31b-lora": Workload("v4-32", GEMMA_4, 16, 4096, ALL_LINEAR),
+    "gpt-oss-120b-lora": Workload("v4-32", GPT_OSS, 16, 2048, ATTENTION | EXPERTS),
+    "deepseek-v3-qlora": Workload(
+        "v4-64", DEEPSEEK, 32, 2048, ADAPTER | {"adapter": "qlora", "lora_target_modules": LATENT}
+    ),
 }
 
 
@@ -97,11 +138,13 @@ def main(names: list[str], *, auto: bool) -> None:
     for name in names or WORKLOADS:
         workload = WORKLOADS[name]
         plan = plan_of(workload, auto=auto)
-        megacycles = plan.estimates.get("megacycles", 0)
-        moved = plan.estimates.get("collective_bytes", 0)
+        figures = plan.estimates
+        token = figures.get("token_seconds")
         print(
-            f"{name} on {workload.tpu}: {plan.peak_hbm_bytes / GIB:.2f} GiB, "
-            f"{megacycles:.0f} megacycles, {moved / GIB:.0f} GiB moved",
+            f"{name} on {workload.tpu}: {plan.peak_hbm_bytes / GIB:.2f} GiB,",
+            f"{figures.get('megacycles', 0):.0f} megacycles of compute,",
+            f"{figures.get('network_megacycles', 0):.0f} of network",
+            f"and {1000 * token:.1f} ms a token" if token else "",
             plan.settings if auto else "",
             flush=True,
         )
