@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydel_core.mesh import round_up
 from easydel_like.data.examples import Examples
 from easydel_like.data.packing import LENGTH_MULTIPLE, best_fit, row_length_for
 
@@ -50,8 +49,9 @@ def cheapest_rows(
     def tried(lengths: np.ndarray, opening: int, length: int) -> PairRows:
         longest_first = (sorted(lengths[pairs].tolist(), reverse=True) for pairs in updates)
         rows = np.array([1 + max(best_fit(each, length - opening)) for each in longest_first])
-        micro_batches = math.ceil(rows.max() / round_up(rows_per_micro_batch, data_shards))
-        in_each = round_up(math.ceil(rows.max() / micro_batches), data_shards)
+        most_per_shard = math.ceil(rows.max() / data_shards)
+        micro_batches = math.ceil(most_per_shard / math.ceil(rows_per_micro_batch / data_shards))
+        in_each = math.ceil(most_per_shard / micro_batches) * data_shards
         return PairRows(lengths, opening, length, np.ceil(rows / in_each).mean() * in_each)
 
     by_opening = {0: examples.lengths}

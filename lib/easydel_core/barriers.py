@@ -25,7 +25,7 @@ def _forward_barrier(x: jax.Array) -> jax.Array:
     return lax.optimization_barrier(x)
 
 
-_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(*primals), *tangents))
+_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(primals[0]), tangents[0]))
 
 
 @jax.custom_vjp
