@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from easydel_core.errors import some_of
 from easydel_like.config import DatasetSpec
-from easydel_like.data.chat.messages import ChatReader
+from easydel_like.data.chat.messages import Chat, ChatReader
+from easydel_like.data.chat.omissions import OmissionCheck
 from easydel_like.data.chat.prompts import encode_prompt
-from easydel_like.data.chat.renderer import Renderer, TemplateFault
+from easydel_like.data.chat.renderer import TemplateFault
+from easydel_like.data.chat.template import Template
+from easydel_like.data.findings import Findings
 from easydel_like.data.reading.columns import CHAT_COLUMNS
 from easydel_like.data.reading.row import Row
 from easydel_like.data.tokenizer import Tokenizer
@@ -32,12 +35,17 @@ class PromptRow(NamedTuple):
 
 
 class PromptReader:
-    """Reads the prompts of one entry. With `chat`, a text is a user's turn."""
+    """Reads the prompts of one entry. With `chat`, a text is a user's turn.
+
+    Attributes:
+      findings: What the chat template has left out of the rows so far.
+    """
 
     def __init__(self, spec: DatasetSpec, tokenizer: Tokenizer, *, chat: bool) -> None:
         self._spec = spec
         self._tokenizer = tokenizer
         self._chat = chat
+        self.findings = Findings()
 
     def __call__(self, row: Row) -> PromptRow:
         if media := row.first_of(MEDIA_COLUMNS):
@@ -83,16 +91,32 @@ class PromptReader:
         if not messages:
             raise row.error("its prompt has no messages. Give at least one.")
         try:
-            text = self._renderer.render(messages, chat.variables, prompt=True)
+            text = self._template.render(messages, chat.variables, prompt=True)
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
+        self._check(chat._replace(messages=messages, trained=[False] * len(messages)), text, row)
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         return PromptRow(ids, messages, dict(row.fields), row.where, answer)
+
+    def _check(self, chat: Chat, text: str, row: Row) -> None:
+        try:
+            whole = self._template.render(chat.messages, chat.variables)
+            self._omissions.check_chat(chat, whole, row.where, masked=True)
+        except TemplateFault:  # it insists on an answer, so only the texts can be checked
+            pass
+        for message in chat.messages:
+            if message["content"].strip() not in text:
+                what = f"text of the role {message['role']}, which the chat template leaves out"
+                self.findings.left_out(what, row.where)
+
+    @cached_property
+    def _omissions(self) -> OmissionCheck:
+        return OmissionCheck(self._template, self.findings)
 
     @cached_property
     def _chat_reader(self) -> ChatReader:
         return ChatReader(self._spec)
 
     @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self._tokenizer, [])
+    def _template(self) -> Template:
+        return Template(self._tokenizer, [])

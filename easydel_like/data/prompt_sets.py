@@ -76,6 +76,7 @@ def read_prompt_set(
         if source.is_stream and rows_needed and len(rows) >= rows_needed:
             break
     report.counts.kept = len(rows)
+    report.notes |= read.findings.warnings(source.name)
     if not rows:
         return Stored([], report)
 

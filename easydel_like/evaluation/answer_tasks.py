@@ -14,6 +14,7 @@ from easydel_like.data.prompt_rows import PromptRow
 from easydel_like.evaluation.tasks import label_of
 from easydel_like.online.advantages import mean
 from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState, unique_names
+from easydel_like.reporting.callback import Record
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import read_prompts
 from easydel_like.sampling.text import PromptFormat, Request
@@ -41,18 +42,19 @@ class AnswerTask:
 
     def score(
         self, job: Job, params: Tree, state: TrainerState, on_progress: Callable[[], None]
-    ) -> float:
-        """Returns the mean score of the answers."""
+    ) -> Record:
+        """Returns the mean score of the answers, and any figures that the function logs."""
         sampling = Sampling(self.spec.max_new_tokens, stop=self.spec.stop)
         request = Request([row.ids for row in self.rows], sampling)
         rows = job.config.decode_batch_size
         answers = request.answers(job.spec, params, self.assets, rows, on_progress)
         if isinstance(self.judge, RewardFunctions):
-            return mean(self.judge(list(map(Sample, self.rows, answers)), state).values).item()
+            scores = self.judge(list(map(Sample, self.rows, answers)), state)
+            logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}
+            return {self.metric_name: mean(scores.values).item()} | logged
         pairs = zip(answers, self.judge, strict=True)
-        return sum(is_right(self.spec, answer.text, right) for answer, right in pairs) / len(
-            answers
-        )
+        correct = sum(is_right(self.spec, answer.text, right) for answer, right in pairs)
+        return {self.metric_name: correct / len(answers)}
 
 
 def load_answer_task(spec: TaskSpec, assets: ModelAssets, positions: int | None) -> AnswerTask:

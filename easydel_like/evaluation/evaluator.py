@@ -136,7 +136,7 @@ class Evaluator:
             record = {f"eval_{name}": value for name, value in measured.items()}
         for name, task in self._tasks.items():
             if isinstance(task, AnswerTask):
-                record[name] = task.score(self._job, params, state, between_batches)
+                record |= task.score(self._job, params, state, between_batches)
                 continue
             feed = self._task_feed(task.examples)
             score_rows = partial(self._row_log_probs, params)

@@ -117,4 +117,6 @@ def idle_keys(config: RunConfig, own: TrainingObjective | None) -> list[str]:
     if config.is_online:
         of_rows = filter(is_set, ("sample_packing", "eval_sample_packing", "pad_to_sequence_len"))
         idle += [f"{key} (completions are always packed)" for key in of_rows]
+        if config.eval_batch_size and (config.test_datasets or config.val_set_size):
+            idle.append("eval_batch_size (held-out completions are batched as in training)")
     return idle

@@ -6,8 +6,10 @@ from typing import Any
 from easydel_core.errors import UserError
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import DatasetSpec
+from easydel_like.console import log
 from easydel_like.data import read_rows
 from easydel_like.data.prompt_rows import PromptReader, PromptRow
+from easydel_like.data.terminal import printable
 from easydel_like.sampling.text import PromptFormat, tokenizer_of
 
 
@@ -20,4 +22,6 @@ def read_prompts(
     rows = [read(row) for row in read_rows(spec, evaluation=True)]
     if not rows:
         raise UserError(f"{spec.path} has no rows. Check the file, and split.")
+    for warning in read.findings.warnings(str(spec.path)).values():
+        log.warning("%s", printable(warning))
     return rows

@@ -305,6 +305,15 @@ def test_what_cannot_run_is_refused_at_once(tmp_path, base, keys, message):
         Trainer(keys_for(tmp_path, base, Judge(), **keys))
 
 
+def test_what_the_template_leaves_out_of_a_prompt_is_reported(tmp_path, base, messages):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    rows = [{"prompt": chat, "bonus": 0, "tools": [{"name": "look"}]}] * 2
+    only_last = "{{ messages[-1].content }}<done>"
+    Trainer(keys_for(tmp_path, base, Judge(), rows, chat_template_jinja=only_last))
+    assert "text of the role system, which the chat template leaves out, in 2 rows" in messages.text
+    assert "tool schemas" in messages.text
+
+
 def test_tools_and_environments_are_refused_by_name(base):
     with pytest.raises(UserError, match="environment_factory is not supported"):
         GRPOTrainer(base, Judge(), train_dataset=ROWS, environment_factory=dict)
