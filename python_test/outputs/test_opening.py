@@ -44,8 +44,8 @@ def test_evaluate_takes_the_tokenizer_and_the_quantisation_from_the_adapter(run)
 
 
 def test_options_that_would_do_nothing_are_refused(run, tmp_path):
-    with pytest.raises(UserError, match="repetition_penalty"):
-        easydel_like.generate(run.out, "a", repetition_penalty=1.1, sequence_len=8)
+    with pytest.raises(UserError, match="num_beams is no option"):
+        easydel_like.generate(run.out, "a", num_beams=2, sequence_len=8)
     with pytest.raises(UserError, match="--merge"):
         easydel_like.export(run.out, tmp_path / "adapter", export_dtype="bfloat16")
     quiz = {
