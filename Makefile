@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test
+MARKED ?= reference or tpu_compiler or slow
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 LOWEST := .venv-lowest
@@ -40,7 +41,7 @@ test-lowest: $(LOWEST)/installed
 
 # These need the other extras, as in .ci/run.
 test-marked: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "(reference or tpu_compiler or slow) and not exhaustive"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "($(MARKED)) and not exhaustive"
 
 test-exhaustive: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m exhaustive
