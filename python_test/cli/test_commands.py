@@ -41,6 +41,7 @@ assert "torch" not in sys.modules
     assert subprocess.run([sys.executable, "-c", program], env=environment()).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_user_goes_from_a_file_to_an_answer(tmp_path):
     config = tmp_path / "job.yaml"
     config.write_text(json.dumps(job_keys(tmp_path, **LORA)))

@@ -81,6 +81,7 @@ def test_weights_load_into_shards(loaded):
         loaded.model([[1, 2]])
 
 
+@pytest.mark.slow
 def test_lora_with_ring_attention_trains_the_params_that_were_passed(loaded, tmp_path):
     config, tokenizer = loaded.model.config.replace(), loaded.tokenizer
     config.add_basic_configurations(attn_mechanism="ring", block_b=1, block_q=128, block_k=128)
@@ -140,6 +141,7 @@ def test_lora_with_ring_attention_trains_the_params_that_were_passed(loaded, tmp
     assert evaluation["eval/cross_entropy"] == pytest.approx(loss_of(*reloaded, rows), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_from_a_config_trains_and_is_exported_when_time_runs_out(tmp_path):
     model, params = AutoEasyDelModelForCausalLM.from_config(
         Qwen2Config(**SMALL, use_scan_mlp=True, scan_mlp_chunk_size=10)

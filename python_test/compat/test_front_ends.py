@@ -33,6 +33,7 @@ def base(tmp_path_factory):
     return str(write_model(tmp_path_factory.mktemp("front_ends") / "base"))
 
 
+@pytest.mark.slow
 def test_one_job_written_three_ways_has_the_same_loss_at_every_step(base, tmp_path):
     devices, rows = jax.device_count(), token_rows(40)
     shared = {
@@ -113,6 +114,7 @@ def test_example_scripts_train_an_adapter(base, tmp_path, script, options, folde
     assert all(tensor.any() for tensor in tensors_in(tmp_path / folder).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["qlora", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lora", "full"))]
 )

@@ -62,6 +62,7 @@ def keys_for(folder, base, **keys):
     return job_keys(folder, base, datasets=data, global_batch_size=2, sequence_len=32, **keys)
 
 
+@pytest.mark.slow
 def test_logits_and_cached_generation_equal_the_reference(tmp_path):
     base, tensors = write_hybrid(tmp_path / "base", PATTERN)
     model, params = easydel_like.AutoEasyDelModelForCausalLM.from_pretrained(

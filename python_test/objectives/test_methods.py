@@ -93,6 +93,7 @@ def test_dpo_starts_at_ln_2_and_scores_each_answer_as_if_it_were_alone(dpo, untr
     assert first["tokens"] == untrained.data.counts.tokens - shared
 
 
+@pytest.mark.slow
 def test_prompts_that_open_alike_share_the_opening_and_no_score_changes(base, untrained, tmp_path):
     rows = [pair | {"prompt": f"Be brief, now: {n}?"} for n, pair in enumerate(PAIRS * 2)]
     keys = keys_for(tmp_path, base, rows, rl="dpo", global_batch_size=8, max_steps=1)
@@ -111,6 +112,7 @@ def test_the_report_shows_margins_and_what_the_reference_is(dpo):
         assert words in page
 
 
+@pytest.mark.slow
 def test_one_update_has_the_same_gradient_however_it_is_split(dpo, base, tmp_path):
     split = {"gradient_accumulation_steps": 2, "sharding_array": [2, 1, 1, 1]}
     keys = keys_for(tmp_path, base, rl="dpo", pad_to_sequence_len=True, **LORA, **split)
@@ -119,6 +121,7 @@ def test_one_update_has_the_same_gradient_however_it_is_split(dpo, base, tmp_pat
         assert figures(history, name) == pytest.approx(figures(dpo.history, name), 1e-4, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_trained_adapter_is_its_own_reference_after_a_resume_too(dpo, base, tmp_path):
     start = shutil.copytree(dpo.output_dir, tmp_path / "start")
     own = {"adapter": "lora", "lora_model_dir": start, "save_strategy": "steps", "save_steps": 1}
@@ -148,6 +151,7 @@ def trl_settings(folder, **more):
     return {"output_dir": str(folder), "max_length": 32, "global_batch_size": 4} | schedule | more
 
 
+@pytest.mark.slow
 def test_new_data_is_evaluated_against_the_first_weights(base, untrained, tmp_path):
     args = DPOConfig(**trl_settings(tmp_path, precompute_ref_log_probs=True))
     trainer = DPOTrainer(base, args=args, train_dataset=PAIRS)
@@ -158,6 +162,7 @@ def test_new_data_is_evaluated_against_the_first_weights(base, untrained, tmp_pa
     assert trainer.evaluate(UNSEEN)["eval_rewards/chosen"] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_kto_takes_its_estimate_from_the_whole_update(base, untrained, tmp_path):
     rows = [{"prompt": x["prompt"], "completion": x["chosen"], "label": True} for x in PAIRS[:3]]
     rows[2]["label"] = False
@@ -175,6 +180,7 @@ def test_kto_takes_its_estimate_from_the_whole_update(base, untrained, tmp_path)
     assert metrics["eval_loss"] == pytest.approx(losses.mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_reward_adapter_gives_the_same_scores_once_it_is_loaded(base, tmp_path):
     keys = keys_for(tmp_path, base, reward_model=True, **LORA)
     heads = [Trainer(keys | {"seed": seed}).params["score"]["kernel"] for seed in (1, 1, 2)]
@@ -198,6 +204,7 @@ def test_a_reward_adapter_gives_the_same_scores_once_it_is_loaded(base, tmp_path
         easydel_like.generate(out, "Hello")
 
 
+@pytest.mark.slow
 def test_a_teacher_of_another_family_is_distilled_on_the_last_answer(base, untrained, tmp_path):
     teacher = write_model(tmp_path / "teacher", "gemma2", seed=1, hidden_size=48)
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "yes"}]

@@ -89,6 +89,7 @@ def test_any_mesh_and_accumulation_give_the_plain_numbers(keys, expected, tmp_pa
         np.testing.assert_allclose(figures(result.history, name), figures(expected[:2], name), 1e-4)
 
 
+@pytest.mark.slow
 def test_its_metrics_are_evaluated_followed_reported_and_bound_to_a_resume(
     keys, expected, tmp_path
 ):

@@ -143,6 +143,7 @@ def test_steps_equal_their_replay(tmp_path, base, name):
     assert history[0]["completions/max_length"] == max(map(len, judge.rounds[0][1]))
 
 
+@pytest.mark.slow
 def test_a_failed_reward_leaves_a_checkpoint_and_any_resume_ends_on_the_same_bits(tmp_path, base):
     def keys(name, judge, **more):
         own = LORA | {"num_iterations": 2, "rl_beta": 0.1, "output_dir": str(tmp_path / name)}

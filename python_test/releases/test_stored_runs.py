@@ -27,6 +27,7 @@ def stored_metrics(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_checkpoint_goes_on_in_its_folder_as_it_did(run):
     metrics = stored_metrics(run)

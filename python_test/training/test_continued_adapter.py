@@ -49,6 +49,7 @@ def test_the_template_and_stop_tokens_are_kept(runs):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["out", "out/checkpoint-1"])
 def test_resized_tables_are_kept(runs, tmp_path, source):
     folder, tables, *_ = runs

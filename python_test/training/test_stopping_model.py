@@ -31,6 +31,7 @@ def adapter_config(folder):
     return json.loads((folder / "adapter_config.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_near_copy_is_trained_by_default_and_the_model_stops(tmp_path, messages):
     base = write_model(tmp_path / "base", "qwen2", edit=with_copies, num_hidden_layers=1)
     keys = chat_job(tmp_path, base, max_steps=40, learning_rate=0.02, save_strategy="end")
@@ -45,6 +46,7 @@ def test_a_near_copy_is_trained_by_default_and_the_model_stops(tmp_path, message
     assert adapter_config(tmp_path / "out")["trainable_token_indices"] == [DONE]
 
 
+@pytest.mark.slow
 def test_a_blank_row_of_a_separate_head_is_trained_too(tmp_path):
     def blank(tensors):
         tensors["lm_head.weight"][DONE] = 0
