@@ -81,10 +81,22 @@ def run_trl(train: str, output_dir: str) -> None:
     trainer.save_model()
 
 
-def race(train: str, test: str) -> None:
-    """Times each library as a whole process, with a cold compilation cache."""
+def adapters_loss(folder: str, test: str) -> float:
+    """Returns the test loss of an exported adapter on the unquantised base."""
     import easydel_like
 
+    record = easydel_like.evaluate(
+        base_model=MODEL,
+        test_datasets=rows_of(test, TEST_ROWS),
+        adapter="lora",
+        lora_model_dir=folder,
+        int8_matmul=False,
+    )
+    return record["eval_loss"]
+
+
+def race(train: str, test: str) -> None:
+    """Times each library as a whole process, with a cold compilation cache."""
     for runner in ("run_trl", "run_ours"):
         with tempfile.TemporaryDirectory() as folder:
             cold = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
@@ -95,11 +107,8 @@ def race(train: str, test: str) -> None:
                 check=True,
             )
             seconds = time.perf_counter() - started
-            adapter = {"adapter": "lora", "lora_model_dir": f"{folder}/out"}
-            record = easydel_like.evaluate(
-                base_model=MODEL, test_datasets=rows_of(test, TEST_ROWS), **adapter
-            )
-        print(f"{runner}: {seconds:.0f} s, test loss {record['eval_loss']:.3f}", flush=True)
+            loss = adapters_loss(f"{folder}/out", test)
+        print(f"{runner}: {seconds:.0f} s, test loss {loss:.3f}", flush=True)
 
 
 def with_nf4_base() -> dict[str, Any]:
@@ -141,7 +150,9 @@ def quantised(train: str, test: str, *bases: str) -> None:
                 keys[name] = True
             base = with_nf4_base() if name == "NF4" else {}
             result = easydel_like.Trainer(keys, **base).train()
-        print(f"{name}: test loss {result.metrics['eval_loss']:.3f}", flush=True)
+            print(f"{name}: test loss {result.metrics['eval_loss']:.3f}", flush=True)
+            if name == "int8_matmul":  # its adapter is meant for the original weights
+                print(f"on the unquantised base: {adapters_loss(folder, test):.3f}", flush=True)
 
 
 if __name__ == "__main__":
