@@ -37,7 +37,8 @@ $(LOWEST)/installed: setup.py requirements.txt
 	touch $@
 
 test-lowest: $(LOWEST)/installed
-	$(LOWEST)/bin/pytest -q -n 2 --dist loadfile $(addprefix python_test/,$(LOWEST_TESTS))
+	$(LOWEST)/bin/pytest -q -n 2 --dist loadfile -m "not (reference or tpu_compiler or exhaustive)" \
+		$(addprefix python_test/,$(LOWEST_TESTS))
 
 # These need the other extras, as in .ci/run.
 test-marked: $(INSTALLED)
