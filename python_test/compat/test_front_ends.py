@@ -115,9 +115,7 @@ def test_example_scripts_train_an_adapter(base, tmp_path, script, options, folde
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["qlora", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lora", "full"))]
-)
+@pytest.mark.parametrize("name", ["qlora", "lora", "full"])
 def test_example_configs_train(base, tmp_path, name):
     smaller = {
         "val_set_size": 0,

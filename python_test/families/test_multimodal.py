@@ -68,7 +68,6 @@ def run(tmp_path_factory):
     return SimpleNamespace(base=base, out=folder / "out", tensors=tensors)
 
 
-@pytest.mark.slow
 def test_an_export_has_the_bases_tensors_config_and_processor(run):
     exported = tensors_in(run.out)
     assert {name: x.dtype for name, x in exported.items()} == {

@@ -28,7 +28,6 @@ def run(tmp_path_factory):
     return SimpleNamespace(keys=keys, result=result, out=folder / "out")
 
 
-@pytest.mark.slow
 def test_plain_text_is_not_taken_for_chat_because_of_its_eos(run):
     assert open_model(run.out).assembly.assets.is_chat is False
 

@@ -107,7 +107,6 @@ def test_it_trains_saves_answers_and_plots_with_no_warning(session):
     assert '<p dir="auto">Hi</p>' in page
 
 
-@pytest.mark.slow
 def test_a_finished_cell_holds_no_device_memory(session):
     assert printed(session[0]["bytes-first"]) == "0\n"
 

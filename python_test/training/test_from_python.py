@@ -53,7 +53,6 @@ def test_noise_is_uniform_within_the_bound_of_each_examples_length():
         np.testing.assert_allclose(quantiles, [-1, -0.5, 0, 0.5, 1], atol=0.03)
 
 
-@pytest.mark.slow
 def test_noise_is_in_training_alone(trainer):
     """Both updates see the first weights and the very examples that are evaluated."""
     losses = [trainer.history[0]["eval_loss"], *figures(trainer.history)]
