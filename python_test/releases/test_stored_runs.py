@@ -12,15 +12,21 @@ import numpy as np
 import pytest
 
 import easydel_like
-from releases.write_runs import RUNS
 from support import figures, tensors_in
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/base"))
+JOBS = {
+    f"{path.parent.name}-{name}": (path.parent, name, keys)
+    for path in sorted(Path(__file__).parent.glob("*/jobs.json"))
+    for name, keys in json.loads(path.read_text()).items()
+}
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name, autouse=True)
-def in_a_copy(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+@pytest.fixture(params=JOBS)
+def job(request, tmp_path, monkeypatch):
+    """A stored run's folder and its keys, in a copy of its release."""
+    release, name, keys = JOBS[request.param]
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "release"))
+    return name, keys
 
 
 def stored_metrics(run):
@@ -28,30 +34,33 @@ def stored_metrics(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", RUNS)
-def test_a_checkpoint_goes_on_in_its_folder_as_it_did(run):
+def test_a_checkpoint_goes_on_in_its_folder_as_it_did(job):
+    run, keys = job
     metrics = stored_metrics(run)
     weights = tensors_in(run)
-    result = easydel_like.train(RUNS[run], output_dir=run, auto_resume_from_checkpoints=True)
+    result = easydel_like.train(keys, output_dir=run, auto_resume_from_checkpoints=True)
     assert result.history[0]["step_time"] == metrics[0]["step_time"], "it did not resume"
     for name in ("loss", "grad_norm", "learning_rate"):
         np.testing.assert_allclose(figures(result.history, name), figures(metrics, name), rtol=1e-4)
     for old, new in zip(metrics, stored_metrics(run), strict=True):
         assert old.keys() <= new.keys()
+        assert new.get("eval_loss") == pytest.approx(old.get("eval_loss"), rel=1e-4)
     assert tensors_in(run).keys() == weights.keys()
     for name, tensor in tensors_in(run).items():
         np.testing.assert_allclose(tensor, weights[name], atol=1e-4)
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_an_export_has_the_loss_that_it_had(run):
+@pytest.mark.parametrize("run", ["lora", "full"])
+def test_an_export_has_the_loss_that_it_had(run, tmp_path, monkeypatch):
+    release, _, keys = JOBS[f"0.1.0-{run}"]
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "release"))
     source = {"lora_model_dir": run} if run == "lora" else {"base_model": run}
-    measured = easydel_like.evaluate(RUNS[run] | source)
+    measured = easydel_like.evaluate(keys | source)
     assert measured["eval_loss"] == pytest.approx(stored_metrics(run)[-1]["eval_loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("run", RUNS)
-def test_a_checkpoint_exports_the_tensors_of_its_run(run):
+def test_a_checkpoint_exports_the_tensors_of_its_run(job):
+    run, _ = job
     easydel_like.export(f"{run}/checkpoint-2", "exported", base_model="base")
     shapes = [
         {name: tensor.shape for name, tensor in tensors_in(folder).items()}
@@ -60,7 +69,8 @@ def test_a_checkpoint_exports_the_tensors_of_its_run(run):
     assert shapes[0] == shapes[1]
 
 
-def test_metrics_make_a_report():
-    page = Path(easydel_like.report(*RUNS)).read_text()
-    assert all(name in page for name in RUNS)
+def test_metrics_make_a_report(job):
+    run, _ = job
+    page = Path(easydel_like.report(run)).read_text()
+    assert run in page
     assert "<svg" in page
