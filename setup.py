@@ -7,7 +7,7 @@ LINES = (ROOT / "requirements.txt").read_text().splitlines()
 
 setup(
     name="easydel-like",
-    version="0.2.0",
+    version="0.3.0",
     description="Fine-tune Hugging Face language models on TPUs with JAX",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
