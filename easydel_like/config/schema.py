@@ -3,6 +3,7 @@
 docs/configuration.md is generated from the fields and their docstrings.
 """
 
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -72,6 +73,8 @@ class TokenizerKeys(Section):
     """A named template, or Jinja text. Unset, the tokenizer's own."""
     chat_template_jinja: str | None = None
     """A template as Jinja text, or the path of a file that holds one."""
+    chat_template_date: datetime | None = None
+    """The moment that a template writes as today, such as `2025-06-30`. Unset, the run's start."""
     eot_tokens: list[str] = []
     """Tokens that end a turn. Unset, they are found from the template."""
 
@@ -112,6 +115,9 @@ class DataKeys(Section):
     """Shuffle the examples in every epoch. `false` keeps file order."""
     seed: Fixed[Annotated[int, Field(ge=0, lt=2**32)]] = 42
     """The seed of the data order, new weights and dropout."""
+    data_version: Literal[1, 2] = 2
+    """The rules by which rows become tokens and are held out. Leave it unset: a run that was
+    started before release 0.3.0 is resumed and measured with version 1."""
 
 
 class BatchKeys(Section):
