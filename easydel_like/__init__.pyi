@@ -66,6 +66,7 @@ from .reporting.page import report as report
 from .runtime.hosts import start_runtime as start_runtime
 from .sampling.choosing import Sampling as Sampling
 from .sampling.text import Answer as Answer
+from .training.result import TrainingInterrupted as TrainingInterrupted
 from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer
 from .training.verbs import evaluate as evaluate

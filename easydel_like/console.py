@@ -4,12 +4,13 @@ import contextlib
 import importlib
 import io
 import logging
+import os
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -30,6 +31,44 @@ def in_notebook() -> bool:
 def _stream() -> TextIO:
     """Returns where messages go. A notebook paints standard error red."""
     return sys.stdout if in_notebook() else sys.stderr
+
+
+class _Unbreakable:
+    """A standard stream that discards its text once the reader has gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_on_failure():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_on_failure():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _discarding_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextlib.contextmanager
+def outliving_terminal() -> Iterator[None]:
+    """While entered, printing to a closed terminal or pipe is no error, whoever prints."""
+    out, err = (cast(TextIO, _Unbreakable(stream)) for stream in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()  # or Python's own last flush would fail, and change the exit status
 
 
 class _AboveBars(logging.Handler):

@@ -11,6 +11,7 @@ from easydel_like.runtime.environment import leave_chips_free
 
 if TYPE_CHECKING:
     from easydel_like.config import RunConfig
+    from easydel_like.training.result import TrainResult
 
 HLO_START = b"HloModule "
 
@@ -91,11 +92,21 @@ def train(context: typer.Context, config: Config, as_json: Json = False) -> None
 
     Override any key after CONFIG, as in --learning-rate 1e-4 --sharding-array 1,4,2,1.
     """
+    from easydel_like.console import outliving_terminal
+
+    def show(result: "TrainResult") -> None:
+        if as_json:
+            outcome = {"output_dir": result.output_dir, "stopped_by": result.stopped_by}
+            _print(json.dumps(outcome | result.metrics))
+
     settings = _config(config, context)
-    result = easydel_like.train(settings)
-    if as_json:
-        outcome = {"output_dir": result.output_dir, "stopped_by": result.stopped_by}
-        _print(json.dumps(outcome | result.metrics))
+    easydel_like.start_runtime()  # on several hosts it replaces standard output, so it comes first
+    with outliving_terminal():
+        try:
+            show(easydel_like.train(settings))
+        except easydel_like.TrainingInterrupted as interrupted:
+            show(interrupted.result)
+            raise
 
 
 @command_with_overrides

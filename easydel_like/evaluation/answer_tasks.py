@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable
 from decimal import Decimal
 
 from easydel_core.errors import UserError
@@ -40,14 +39,12 @@ class AnswerTask:
         content = [(row.ids, row.columns) for row in self.rows]
         return hashlib.sha256(repr([settings, content]).encode()).hexdigest()
 
-    def score(
-        self, job: Job, params: Tree, state: TrainerState, on_progress: Callable[[], None]
-    ) -> Record:
+    def score(self, job: Job, params: Tree, state: TrainerState) -> Record:
         """Returns the mean score of the answers, and any figures that the function logs."""
         sampling = Sampling(self.spec.max_new_tokens, stop=self.spec.stop)
         request = Request([row.ids for row in self.rows], sampling)
         rows = job.config.decode_batch_size
-        answers = request.answers(job.spec, params, self.assets, rows, on_progress)
+        answers = request.answers(job.spec, params, self.assets, rows)
         if isinstance(self.judge, RewardFunctions):
             scores = self.judge(list(map(Sample, self.rows, answers)), state)
             logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}

@@ -23,6 +23,7 @@ from easydel_like.online.rewards import TrainerState
 from easydel_like.online.rollouts import Current, Rollouts
 from easydel_like.reporting.callback import Record
 from easydel_like.runtime.chips import compiler_options
+from easydel_like.runtime.interruption import heed_signals
 from easydel_like.step.feed import BatchShape, Feed
 from easydel_like.step.forward import (
     Totals,
@@ -37,7 +38,6 @@ from easydel_like.step.other_weights import OtherWeights, abstract_others
 from easydel_like.step.records import totals_record
 
 Result = TypeVar("Result")
-Hook = Callable[[], None]
 
 
 def _totals(job: Job, group_size: int, params: Tree, others: OtherWeights, batch: Batch) -> Totals:
@@ -126,27 +126,24 @@ class Evaluator:
         self,
         params: Tree,
         others: OtherModels,
-        between_batches: Hook = lambda: None,
         state: TrainerState = TrainerState(),  # noqa: B008
     ) -> Record:
-        """Returns the `eval_` metrics. `between_batches` may raise, to abandon the evaluation."""
+        """Returns the `eval_` metrics."""
         record: Record = {}
         if self._examples is not None:
-            measured = self._measure_held_out(params, others, between_batches, state)
+            measured = self._measure_held_out(params, others, state)
             record = {f"eval_{name}": value for name, value in measured.items()}
         for name, task in self._tasks.items():
             if isinstance(task, AnswerTask):
-                record |= task.score(self._job, params, state, between_batches)
+                record |= task.score(self._job, params, state)
                 continue
             feed = self._task_feed(task.examples)
             score_rows = partial(self._row_log_probs, params)
-            rows = self._run(score_rows, feed.batch, feed.steps, between_batches)
+            rows = self._run(score_rows, feed.batch, feed.steps)
             record[name] = task.score(np.concatenate(rows)[: len(task.examples)])
         return record
 
-    def _measure_held_out(
-        self, params: Tree, others: OtherModels, between_batches: Hook, state: TrainerState
-    ) -> Record:
+    def _measure_held_out(self, params: Tree, others: OtherModels, state: TrainerState) -> Record:
         record: Record = {}
         batch_at: Callable[[int], Batch]
         if self._rollouts is None:
@@ -155,12 +152,12 @@ class Evaluator:
             batch_at = feed.batch
             steps = feed.steps
         else:
-            drawn = self._rollouts.draw_all(Current(params, others.weights, state), between_batches)
+            drawn = self._rollouts.draw_all(Current(params, others.weights, state))
             record = drawn.metrics
             batch_at = partial(self._rollouts.batch, drawn)
             steps = self._rollouts.updates_in(drawn)
         compute = partial(self._totals, params, others.weights)
-        each = self._run(compute, batch_at, steps, between_batches)
+        each = self._run(compute, batch_at, steps)
         totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
         return record | totals_record(self._job, totals)
 
@@ -206,7 +203,6 @@ class Evaluator:
         compute: Callable[[Batch], Result],
         batch_at: Callable[[int], Batch],
         steps: int,
-        between: Hook,
     ) -> list[Result]:
         """Computes on each batch. Results are fetched one batch late, so the devices never wait."""
         mesh = self._job.mesh
@@ -215,7 +211,7 @@ class Evaluator:
         with progress("Evaluating", steps, " batches") as bar:
             bar.leave = False
             for step in range(steps):
-                between()
+                heed_signals()
                 batch = batch_at(step)
                 with jax.set_mesh(mesh):
                     latest = compute(batch)

@@ -20,6 +20,7 @@ from easydel_like.models.model import run_module
 from easydel_like.models.tokens import Tokens
 from easydel_like.online.rewards import RewardFailed, Sample
 from easydel_like.runtime.chips import compiler_options
+from easydel_like.runtime.interruption import heed_signals
 from easydel_like.step.job import Job
 
 SHORTEST_ROW = 64  # rows have this length times a power of two, which bounds the compilations
@@ -68,6 +69,7 @@ class RewardModel:
         rows = self._job.data_shards * max(TOKENS_ON_A_DEVICE // length, 1)
         scores = []
         for first in range(0, len(texts), rows):
+            heed_signals()
             ids = np.zeros((rows, length), np.int32)
             mask = np.zeros_like(ids)
             for row, text in enumerate(texts[first : first + rows]):

@@ -6,11 +6,12 @@ import dataclasses
 import inspect
 import math
 import statistics
+import threading
 import traceback
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS, is_per_tensor
 from easydel_like.runtime import hosts
 from easydel_like.runtime.importing import import_function
+from easydel_like.runtime.interruption import abandonable
 from easydel_like.sampling.text import Answer
 
 OWN_KEYWORDS = ("prompt", "completion", "prompts", "completions", "completion_ids")
@@ -107,7 +109,7 @@ class RewardFunctions:
         host = jax.process_index()
         own = _Call(samples[bounds[host] : bounds[host + 1]], state, samples)
         try:
-            values = hosts.together(self._score, own)
+            values = hosts.together(abandonable, partial(self._score, own))
         except UserError as error:
             raise RewardFailed(str(error)) from error.__cause__
         shares = hosts.from_all_hosts([values, own.metrics, own.extras])
@@ -138,17 +140,18 @@ class RewardFunctions:
         async def gathered() -> list[object]:
             return await asyncio.gather(*awaitables, return_exceptions=True)
 
-        return self._thread.submit(self._event_loop.run_until_complete, gathered()).result()
-
-    @cached_property
-    def _thread(self) -> ThreadPoolExecutor:
-        """A notebook's own thread is running an event loop already."""
-        return ThreadPoolExecutor(1)
+        return asyncio.run_coroutine_threadsafe(gathered(), self._event_loop).result()
 
     @cached_property
     def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """There is one for all calls, since a function's clients may be bound to it."""
-        return asyncio.new_event_loop()
+        """There is one for all calls, since a function's clients may be bound to it.
+
+        It has a thread of its own, since a notebook's is running a loop already.
+        """
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        return loop
 
     def _checked(self, name: str, result: Any, call: "_Call") -> list[float]:
         if isinstance(result, Exception):

@@ -1,7 +1,7 @@
 """From prompts and the current weights to a round, and from a round to its batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from easydel_like.online.rewards import Sample, TrainerState
 from easydel_like.online.round import Round
 from easydel_like.online.rows import Episode, EpisodeRows, shape_for
 from easydel_like.runtime.chips import compiler_options
+from easydel_like.runtime.interruption import heed_signals
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.sampler import Completion, Demand
 from easydel_like.sampling.text import answer_of, sampler_for
@@ -108,16 +109,15 @@ class Rollouts:
         """Those of a round, but for any that the reward functions log."""
         return figures.metric_names(self._judges.names)
 
-    def draw_all(self, current: Current, on_progress: Callable[[], None]) -> Round:
+    def draw_all(self, current: Current) -> Round:
         """Returns the one round of held-out prompts."""
-        return self.draw(range(self._prompts_in_a_round), HELD_OUT_ROUND, current, on_progress)
+        return self.draw(range(self._prompts_in_a_round), HELD_OUT_ROUND, current)
 
     def draw(
         self,
         indices: Sequence[int],
         number: int,
         current: Current,
-        on_progress: Callable[[], None] = lambda: None,
     ) -> Round:
         """Returns the round of these prompts. Its `number` seeds it, with the run's seed."""
         config = self._job.config
@@ -127,7 +127,7 @@ class Rollouts:
             return Round([self._given_episode(index) for index in indices], {})
 
         prompts = [self._prompt(index) for index in indices]
-        completions = self.sampler(current.params, prompts, [config.seed, number], on_progress)
+        completions = self.sampler(current.params, prompts, [config.seed, number])
         pad_id = self._assets.tokenizer.pad_token_id if self._assets.tokenizer else None
         is_truncated = np.array([not x.has_stopped and x.ids[-1] != pad_id for x in completions])
         is_masked = is_truncated & config.mask_truncated_completions & bool(config.rl)
@@ -227,6 +227,7 @@ class Rollouts:
         """
         by_model: list[list[np.ndarray]] = [[], []] if self._penalises_kl else [[]]
         for update in range(self.updates_in(drawn)):
+            heed_signals()
             batch = self.batch(drawn, update)
             with jax.set_mesh(self._job.mesh):
                 scores = jax.device_get(self._score(current.params, current.others, batch))

@@ -97,13 +97,17 @@ def set_aside(path: epath.Path) -> None:
 
 
 def prune(output_dir: epath.Path, limit: int, spared: set[int], inputs: Inputs) -> set[int]:
-    """Removes all but the newest `limit` checkpoints and the `spared` steps.
+    """Removes earlier interim checkpoints, and all but the newest `limit` others (all stay for 0).
 
-    Returns the steps that it had to leave, each with a warning.
+    The `spared` steps stay too. Returns the steps that it had to leave, each with a warning.
     """
+    steps = checkpoint_steps(output_dir)
+    manifests = {step: json_object(checkpoint_path(output_dir, step) / MANIFEST) for step in steps}
+    lasting = [step for step in steps if not manifests[step].get("is_interim")]
+    kept = {*lasting[-limit:], *steps[-1:], *spared}
     left = set()
-    for step in checkpoint_steps(output_dir)[:-limit]:
-        if step in spared:
+    for step in steps:
+        if step in kept:
             continue
         if reason := _try_removing(checkpoint_path(output_dir, step), inputs):
             log.warning("checkpoint-%d is kept beyond save_total_limit: %s.", step, reason)

@@ -131,7 +131,7 @@ class CheckpointWriter:
         """Waits until the last checkpoint is whole, and then prunes."""
         with self._explaining():
             self._arrays.wait()
-        if self._unfinished and jax.process_index() == 0 and self._limit:
+        if self._unfinished and jax.process_index() == 0:
             spared = set(self._unprunable)
             if self._unfinished.spared_step is not None:
                 spared.add(self._unfinished.spared_step)

@@ -1,6 +1,7 @@
 """docs/configuration.md: every key of the run configuration, from the schema."""
 
 import collections.abc
+import datetime
 import types
 import typing
 
@@ -25,6 +26,7 @@ TYPE_NAMES: dict[object, str] = {
     int: "int",
     float: "float",
     str: "str",
+    datetime.date: "date",
     typing.Any: "any",
     DatasetSpec: "[entry](#an-entry-of-datasets)",
     TaskSpec: "[entry](#an-entry-of-eval_tasks)",

@@ -172,7 +172,7 @@ def together(
 ) -> Result:
     """Runs an action on every host, and raises on all of them if it fails on any.
 
-    That covers a `UserError` and an `OSError`. The action itself must have no collectives.
+    That covers a `UserError` and an `OSError`. The action must not fail before a collective.
     """
     if jax.process_count() == 1:
         return action(*arguments, **keywords)

@@ -17,6 +17,7 @@ from easydel_core.mesh import round_up
 from easydel_like.console import progress
 from easydel_like.models.cache import Cache
 from easydel_like.models.model import LanguageModel, without_root
+from easydel_like.runtime.interruption import heed_signals
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.programs import Programs, Prompts, Rows, Until, empty_rows, reused
 
@@ -25,7 +26,7 @@ SHORTEST_BUCKET = 128  # prompts are prefilled at their longest length, a quarte
 PREFILL_TOKENS = 2048  # in one call, unless a prompt for each device has more
 CACHE_BYTES = 2 * 2**30  # on a device, unless decode_batch_size is set
 MOST_ROWS = 32  # on a device, likewise
-STEPS_IN_A_CALL = 256
+STEPS_IN_A_CALL = 64  # few enough that a signal is answered within seconds
 STEPS_BETWEEN_STOP_CHECKS = 16
 
 Ids = Sequence[int]
@@ -90,7 +91,6 @@ class Sampler:
         params: Tree,
         prompts: Sequence[Ids],
         seed: Sequence[int] = (0,),
-        on_finished: Callable[[], object] = lambda: None,
     ) -> list[Completion]:
         """Returns the samples of the first prompt, then those of the second, and so on.
 
@@ -109,7 +109,6 @@ class Sampler:
             for number, completion in _Batch(self, params, prompts, seed).completions():
                 finished[number] = completion
                 bar.update()
-                on_finished()
         return [finished[number] for number in range(len(finished))]
 
     def compile(self, params: Tree) -> CompiledSampler:
@@ -157,6 +156,7 @@ class _Batch:
         while self._waiting or self._held:
             while self._waiting and len(self._free_rows) >= self._rows_worth_a_prefill:
                 self._admit()
+            heed_signals()
             self._decode()
             for row in list(self._held):
                 if completion := self._finished(row):

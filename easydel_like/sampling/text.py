@@ -1,7 +1,7 @@
 """Generation in text: prompts are written as in training, and answers are decoded."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from easydel_core.errors import UserError
@@ -134,12 +134,11 @@ class Request:
         params: Tree,
         assets: ModelAssets,
         rows: int | None = None,
-        on_progress: Callable[[], object] = lambda: None,
     ) -> list[Answer]:
         """Returns each prompt's samples in turn. `rows` is `decode_batch_size`."""
         demand = Demand(len(self.prompts), max(map(len, self.prompts)), self.samples, rows)
         sampler = sampler_for(spec, assets, self.sampling, demand)
-        completions = sampler(params, self.prompts, [self.seed], on_progress)
+        completions = sampler(params, self.prompts, [self.seed])
         return [answer_of(each, assets, self.sampling.stop) for each in completions]
 
     def texts(self, answers: Sequence[Answer]) -> str | list[str]:

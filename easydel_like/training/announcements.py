@@ -165,6 +165,9 @@ def announce_stop(stop: Stop, progress: Progress, folder: RunFolder) -> None:
     if not stop.leaves_unfinished:
         log.info("Stopped at step %d: %s.", progress.step, cause.lower().replace("_", " "))
         return
+    if not progress.step:
+        log.warning("Stopped by %s before the first update.", cause)
+        return
     if not folder.keeps_checkpoints:
         log.warning(
             "Stopped by %s at step %d. Without shared storage, only the weights so far are kept.",

@@ -29,12 +29,14 @@ class Requests(NamedTuple):
     stop: Stop = Stop.NONE
     save: bool = False
     evaluate: bool = False
+    save_interim: bool = False
 
 
 class Decision(NamedTuple):
     stop: Stop
     save: bool
     owes_evaluation: bool = False
+    is_interim: bool = False  # the checkpoint is only a precaution, and the next one replaces it
 
 
 def evaluates_now(timeline: Timeline, step: int, requests: Requests) -> bool:
@@ -52,7 +54,7 @@ def decide(
     Args:
       timeline: The run's schedule.
       progress: With the result of this step's evaluation, if there was one.
-      requests: With the signal that cut that evaluation short, if one did.
+      requests: What the hosts have agreed on.
       callback_stops: Whether a callback asked to stop on seeing the evaluation.
     """
     config = timeline.config
@@ -66,7 +68,9 @@ def decide(
         of_callback = Stop.CALLBACK if callback_stops else Stop.NONE
         stop = max(stop, of_callback, early_stop(config, progress.best))
     saves_on_stop = stop.leaves_unfinished or (stop != Stop.NONE and config.save_strategy != "no")
-    return Decision(stop, save or saves_on_stop)
+    if save or saves_on_stop:
+        return Decision(stop, save=True)
+    return Decision(stop, requests.save_interim, is_interim=requests.save_interim)
 
 
 def early_stop(config: RunConfig, best: Best) -> Stop:

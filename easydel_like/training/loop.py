@@ -4,10 +4,9 @@ The host runs one update ahead of the metrics that it reads, so the devices neve
 online run cannot: it needs the last update's weights to make the next batch.
 """
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,20 +14,28 @@ import jax
 from easydel_like.console import Bar, log, progress
 from easydel_like.data import Batch
 from easydel_like.errors import TrainingDiverged
-from easydel_like.evaluation.evaluator import Hook
 from easydel_like.online.rewards import RewardFailed
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
 from easydel_like.reporting.metric_names import is_evaluation_result
 from easydel_like.runtime.hosts import Votes
-from easydel_like.runtime.interruption import Interruption, Stop
+from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
 from easydel_like.step.job import Job
 from easydel_like.step.records import Recorder
 from easydel_like.step.train_step import StepMetrics
-from easydel_like.training.decisions import Progress, Requests, decide, early_stop, evaluates_now
+from easydel_like.training.decisions import (
+    Decision,
+    Progress,
+    Requests,
+    decide,
+    early_stop,
+    evaluates_now,
+)
 from easydel_like.training.feeding import Feeding
 from easydel_like.training.timeline import Timeline
+
+SILENT_UPDATES = 10  # in a row without a gradient, before the run says so
 
 
 class Controls(NamedTuple):
@@ -37,9 +44,9 @@ class Controls(NamedTuple):
     progress: Callable[[], Progress]
     feeding: Feeding
     update: Callable[[Batch], StepMetrics]  # returns before the devices have finished
-    evaluate: Callable[[Hook], Record | None]  # None if there is nothing to evaluate on
+    evaluate: Callable[[], Record | None]  # None if there is nothing to evaluate on
     record: Callable[[Record], None]
-    save_checkpoint: Callable[[bool], None]  # told whether an evaluation is owed
+    save_checkpoint: Callable[[Decision], None]
 
 
 class _Pending(NamedTuple):
@@ -48,11 +55,6 @@ class _Pending(NamedTuple):
     step: int
     metrics: StepMetrics
     of_batch: Record
-
-
-class _EvaluationAbandoned(Exception):
-    def __init__(self, stop: Stop) -> None:
-        self.stop = stop
 
 
 class Loop:
@@ -68,7 +70,8 @@ class Loop:
         self._timeline = Timeline(run.config, run.steps_per_epoch)
         self._recorder = Recorder(job)
         self._votes = Votes(job.mesh)
-        self._evaluation_votes = Votes(job.mesh)
+        self._is_evaluation_due = False
+        self._updates_without_gradient = 0
         self._pending: _Pending | None = None
         self._bar: Bar | None = None
         self._timed_since = time.monotonic()
@@ -81,11 +84,26 @@ class Loop:
 
     def __call__(self, interruption: Interruption) -> Stop:
         """Trains to the end, or to the step at which all hosts agree to stop."""
+        try:
+            stop = self._train(interruption)
+        except Abandoned as abandoned:
+            stop = abandoned.stop
+            self._save_what_is_new()
+        except RewardFailed as error:
+            if not self._save_what_is_new():
+                raise
+            raise RewardFailed(
+                f"{error} The run is saved in {self._controls.progress().checkpoint}. To go on "
+                "from there, set auto_resume_from_checkpoints: true."
+            ) from error.__cause__
+        return stop
+
+    def _train(self, interruption: Interruption) -> Stop:
         controls = self._controls
         config = self._run.config
         total_steps = self._run.total_steps
         if controls.progress().owes_evaluation or (self._step == 0 and config.eval_on_start):
-            self._evaluate(interruption=None)
+            self._evaluate()
         stop = early_stop(config, controls.progress().best)
         upcoming = None
         with progress("Training", total_steps, " steps", initial=self._step) as self._bar:
@@ -94,6 +112,7 @@ class Loop:
                 batch, of_batch = upcoming or self._next_batch()
                 metrics = controls.update(batch)
                 self._run.step = self._step
+                self._is_evaluation_due = self._timeline.evaluates(self._step)
                 if self._step < total_steps and not controls.feeding.reads_weights:
                     upcoming = controls.feeding.next_batch(self._step)
                 self._report_pending()
@@ -112,79 +131,61 @@ class Loop:
 
     def _next_batch(self) -> tuple[Batch, Record]:
         self._report_pending()
-        with self._saving_if_rewards_fail(owes_evaluation=False):
-            return self._controls.feeding.next_batch(self._step)
+        return self._controls.feeding.next_batch(self._step)
 
-    @contextlib.contextmanager
-    def _saving_if_rewards_fail(self, owes_evaluation: bool) -> Iterator[None]:
-        try:
-            yield
-        except RewardFailed as error:
-            if self._step == 0 or not self._folder.keeps_checkpoints:
-                raise
-            if self._step != self._saved_step:
-                self._save(owes_evaluation)
-            self._folder.wait()
-            raise RewardFailed(
-                f"{error} The run is saved in {self._controls.progress().checkpoint}. To go on "
-                "from there, set auto_resume_from_checkpoints: true."
-            ) from error.__cause__
+    def _save_what_is_new(self) -> bool:
+        """Saves a run that ends abruptly. Returns whether a checkpoint holds it now."""
+        self._report_pending()
+        if self._step == 0 or not self._folder.keeps_checkpoints:
+            return False
+        if self._step != self._saved_step:
+            self._save(Decision(Stop.NONE, save=True, owes_evaluation=self._is_evaluation_due))
+        self._folder.wait()
+        return True
 
     def _between_updates(self, interruption: Interruption) -> Stop:
         requests = self._agree_on_requests(interruption)
         if evaluates_now(self._timeline, self._step, requests):
-            is_last = self._step == self._run.total_steps
-            signal = self._evaluate(None if is_last else interruption)
-            requests = requests._replace(stop=max(requests.stop, signal))
+            self._evaluate()
         # A single host needs no vote to follow a callback that has just seen the evaluation.
         callback_stops = bool(self._run.should_stop) and jax.process_count() == 1
         decision = decide(
             self._timeline, self._controls.progress(), requests, callback_stops=callback_stops
         )
         if decision.save and self._folder.keeps_checkpoints:
-            self._save(decision.owes_evaluation)
+            self._save(decision)
         return decision.stop
 
     def _agree_on_requests(self, interruption: Interruption) -> Requests:
         run = self._run
-        now = time.monotonic()
-        if run.is_main_host and now - self._saved_at > (run.config.save_interval or math.inf):
-            run.should_save = True
-            self._saved_at = now
+        waited = time.monotonic() - self._saved_at if run.is_main_host else 0
+        is_time = waited > (run.config.save_interval or self._timeline.interim_seconds)
+        if is_time:
+            self._saved_at = time.monotonic()
         own = Requests(
             stop=interruption.reason or (Stop.CALLBACK if run.should_stop else Stop.NONE),
-            save=bool(run.should_save),
+            save=bool(run.should_save or (is_time and run.config.save_interval)),
             evaluate=bool(run.should_evaluate),
+            save_interim=is_time,
         )
         run.should_save = False
         run.should_evaluate = False
-        stop, save, evaluate = self._votes([int(request) for request in own])
-        return Requests(Stop(stop), bool(save), bool(evaluate))
+        stop, *wishes = self._votes([int(request) for request in own])
+        return Requests(Stop(stop), *map(bool, wishes))
 
-    def _save(self, owes_evaluation: bool) -> None:
+    def _save(self, decision: Decision) -> None:
         self._report_pending()
-        self._controls.save_checkpoint(owes_evaluation)
+        self._controls.save_checkpoint(decision)
         self._notify("on_checkpoint", str(self._controls.progress().checkpoint))
         self._saved_at = time.monotonic()
         self._saved_step = self._step
         self._timed_since = self._saved_at
 
-    def _evaluate(self, interruption: Interruption | None) -> Stop:
-        """Evaluates and logs. Returns the signal that cut it short, if one did."""
+    def _evaluate(self) -> None:
         self._report_pending()
-
-        def heed_signals() -> None:
-            if interruption is None:
-                return
-            (reason,) = self._evaluation_votes([int(interruption.reason)])
-            if reason >= Stop.SIGINT:
-                raise _EvaluationAbandoned(Stop(reason))
-
-        try:
-            with self._saving_if_rewards_fail(owes_evaluation=True):
-                measured = self._controls.evaluate(heed_signals)
-        except _EvaluationAbandoned as abandoned:
-            return abandoned.stop
+        self._is_evaluation_due = True
+        measured = self._controls.evaluate()
+        self._is_evaluation_due = False
         if measured is not None:
             shown = (
                 f"{name} {measured[name]:.4f}" for name in filter(is_evaluation_result, measured)
@@ -192,7 +193,6 @@ class Loop:
             log.info("Step %d: %s", self._step, ", ".join(shown))
             self.write(self._position(self._step) | measured)
         self._timed_since = time.monotonic()
-        return Stop.NONE
 
     def _position(self, step: int) -> Record:
         return {"step": step, "epoch": step / self._run.steps_per_epoch}
@@ -221,6 +221,20 @@ class Loop:
         self._bar.update()
         if metrics.skipped_in_a_row:
             self._report_skip(record, int(metrics.skipped_in_a_row))
+        self._watch_for_no_gradient(record)
+
+    def _watch_for_no_gradient(self, record: Record) -> None:
+        """Warns after 10 updates in a row without a gradient, after 100, and so on."""
+        count = self._updates_without_gradient + 1 if record["grad_norm"] == 0 else 0
+        self._updates_without_gradient = count
+        is_whole_run = count == self._run.total_steps
+        if is_whole_run or (count and count in [SILENT_UPDATES * 10**n for n in range(8)]):
+            log.warning(
+                "The last %d update(s) had no gradient, so the model has learnt nothing from them. "
+                "With rewards, that is when all completions of a prompt score the same, or all "
+                "are masked as truncated: see frac_reward_zero_std and completions/clipped_ratio.",
+                count,
+            )
 
     def _report_skip(self, record: Record, in_a_row: int) -> None:
         not_finite = (

@@ -1,6 +1,7 @@
 """What `train` returns."""
 
 import dataclasses
+import signal
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from easydel_like.reporting.metric_names import is_per_tensor
 from easydel_like.reporting.page import notebook_html
 from easydel_like.sampling.text import Prompts
 
-UNFINISHED = ("time_limit", "sigint", "sigterm")
+UNFINISHED = ("time_limit", "sigint", "sighup", "sigterm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class TrainResult:
       step: The updates made.
       history: The lines of `metrics.jsonl`.
       stopped_by: None if the run came to its end. "callback" or "early_stopping" if it ended
-        sooner. "time_limit", "sigint" or "sigterm" if it left a checkpoint but no export.
+        sooner. "time_limit", "sigint", "sighup" or "sigterm" if it left a checkpoint but no export.
       checkpoint: The newest checkpoint's folder, if there is one.
 
     Example:
@@ -57,6 +58,26 @@ class TrainResult:
 
     def _repr_html_(self) -> str:
         return notebook_html(self.output_dir, self.history, self.stopped_by)
+
+
+class TrainingInterrupted(SystemExit):
+    """Raised when a signal has stopped a run, once its checkpoint is whole.
+
+    Uncaught, it ends the program quietly, with the status that a shell gives for that signal.
+
+    Attributes:
+      result: How far the run came.
+
+    Example:
+      >>> try:
+      ...     easydel_like.train("job.yaml")
+      ... except easydel_like.TrainingInterrupted as interrupted:
+      ...     print(interrupted.result.checkpoint)
+    """
+
+    def __init__(self, result: TrainResult) -> None:
+        super().__init__(128 + signal.Signals[str(result.stopped_by).upper()])
+        self.result = result
 
 
 def latest(history: Iterable[Record]) -> Record:

@@ -1,6 +1,7 @@
 """How long a run is, and at which updates it logs, evaluates and saves."""
 
 import dataclasses
+import math
 
 from easydel_like.config import RunConfig
 from easydel_like.evaluation.best import follows_best
@@ -9,6 +10,7 @@ from easydel_like.step.length import total_steps, whole_steps
 LOGGED_LINES = 200  # that a run aims for by default
 LONGEST_LOGGING_INTERVAL = 10
 MOST_STEPS_COUNTED = 10**5
+INTERIM_SECONDS = 15 * 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +38,25 @@ class Timeline:
         return self._is_due(step, strategy, config.save_steps, config.saves_per_epoch)
 
     @property
+    def interim_seconds(self) -> float:
+        """How long the run may go without a checkpoint, before it writes an interim one."""
+        config = self.config
+        has_own_pace = config.save_interval or config.save_strategy in ("no", "end")
+        return math.inf if has_own_pace else INTERIM_SECONDS
+
+    @property
     def most_checkpoints(self) -> int:
         """The most checkpoints that the run has on the disk at one time."""
         config = self.config
         steps = range(1, min(self.total_steps, MOST_STEPS_COUNTED) + 1)
         scheduled = sum(map(self.saves, steps))
+        has_interim = self.interim_seconds < math.inf and scheduled < len(steps)
         if not config.save_total_limit:
-            return scheduled
+            return scheduled + has_interim
         may_save_any_step = config.save_interval or config.load_best_model_at_end
         # A new one is whole before an old one goes, and the best is spared.
         kept = config.save_total_limit + 1 + follows_best(config)
-        return min(len(steps) if may_save_any_step else scheduled, kept)
+        return min(len(steps) if may_save_any_step else scheduled, kept) + has_interim
 
     def _is_due(
         self, step: int, strategy: str | None, interval: float | None, per_epoch: int | None

@@ -18,11 +18,11 @@ from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.checking.kernels import require_sound_kernels
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource, read_config
-from easydel_like.console import log, stage
+from easydel_like.console import in_notebook, log, outliving_terminal, stage
 from easydel_like.data import Batch, Batches, Examples, PreparedData
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.best import Best, followed_metric, follows_best
-from easydel_like.evaluation.evaluator import Evaluator, Hook
+from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.evaluation.samples import SamplePrompt, sample_prompts, warn_of_endless_answers
 from easydel_like.evaluation.sparsity import sparsity_record
 from easydel_like.io.ledger import Origin
@@ -44,7 +44,7 @@ from easydel_like.reporting.dispatch import Callbacks, checked_callbacks
 from easydel_like.reporting.loggers import configured_loggers
 from easydel_like.reporting.model_card import card_figures
 from easydel_like.runtime import hosts
-from easydel_like.runtime.interruption import Interruption, Stop
+from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.text import Answer, Prompt, PromptFormat, Prompts, Request, Tools
@@ -53,11 +53,11 @@ from easydel_like.step.other_models import OtherModels
 from easydel_like.step.state import TrainState
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.announcements import announce_start, announce_stop
-from easydel_like.training.decisions import Progress
+from easydel_like.training.decisions import Decision, Progress
 from easydel_like.training.exports import Exporter
 from easydel_like.training.feeding import Feeding, from_data, from_samples
 from easydel_like.training.loop import Controls, Loop
-from easydel_like.training.result import TrainResult, latest
+from easydel_like.training.result import TrainingInterrupted, TrainResult, latest
 from easydel_like.training.setup import set_up
 from easydel_like.training.token_choice import with_untrained_tokens
 
@@ -168,10 +168,13 @@ class Trainer:
 
         Returns:
           The run's metrics, and where its files are.
+
+        Raises:
+          TrainingInterrupted: A signal has stopped the run. A notebook's interrupt only returns.
         """
         self._setup.check_for_training()
         config = _resuming(self.config, resume_from_checkpoint)
-        interruption = Interruption(config.training_time)
+        interruption = Interruption(config.training_time, self.job.mesh)
         prompts = sample_prompts(config, self._setup.assembly.assets, self.data)
         callbacks = [*configured_loggers(config), *self.callbacks]
         path = as_path(config.output_dir)
@@ -179,7 +182,7 @@ class Trainer:
             hosts.together(refuse_base_folder, config, destination)
         check_upload(config, path)
 
-        with storage.held(path, self._identity), advising(self.job):
+        with outliving_terminal(), storage.held(path, self._identity), advising(self.job):
             folder = self._open_folder(config)
             try:
                 stop = self._run(folder, callbacks, interruption, prompts)
@@ -190,16 +193,19 @@ class Trainer:
                 self._drop_weights()
                 self._has_lost_weights = True
                 raise
-            if not (stop.leaves_unfinished and folder.keeps_checkpoints):
+            if self._exports(folder, stop):
                 upload_result(config, path)
         checkpoint = self._progress.checkpoint
-        return TrainResult(
+        result = TrainResult(
             output_dir=str(path),
             step=self._progress.step,
             history=self.history,
             stopped_by=stop.name.lower() if stop else None,
             checkpoint=str(checkpoint) if checkpoint else None,
         )
+        if stop.is_signal and not (stop == Stop.SIGINT and in_notebook()):
+            raise TrainingInterrupted(result)
+        return result
 
     def evaluate(self) -> Record:
         """Measures the current weights on the held-out data and the tasks.
@@ -360,12 +366,17 @@ class Trainer:
                 stop = loop(interruption)
                 if stop:
                     announce_stop(stop, self._progress, folder)
-                if not (stop.leaves_unfinished and folder.keeps_checkpoints):
+                if self._exports(folder, stop):
                     self._finish(folder, loop, resumed_from, prompts)
             finally:
                 notify("on_end")
                 folder.close()
         return stop
+
+    def _exports(self, folder: RunFolder, stop: Stop) -> bool:
+        """Whether the run ends in an export. An unfinished one does only where it cannot save."""
+        has_only_weights = not folder.keeps_checkpoints and self._progress.step > 0
+        return not stop.leaves_unfinished or has_only_weights
 
     def _start(self, folder: RunFolder, facts: Manifest) -> resume.Resumed | None:
         """Compiles the step and makes its first state, from a checkpoint if there is one."""
@@ -418,7 +429,8 @@ class Trainer:
         setup = self._setup
         if setup.rollouts:
             _ = self._others.weights
-            feed = OnlineFeed(setup.rollouts, setup.batches, saved_round)
+            has_scored = any("reward" in line for line in self.history)
+            feed = OnlineFeed(setup.rollouts, setup.batches, has_scored, saved_round)
             return from_samples(feed, self._current, folder)
         self._others.precompute(filter(None, [setup.feed, setup.evaluator.held_out]), self.params)
         _ = self._others.weights
@@ -455,11 +467,11 @@ class Trainer:
         self._advance(step=self._progress.step + 1)
         return metrics
 
-    def _evaluate_in_run(self, between_batches: Hook) -> Record | None:
+    def _evaluate_in_run(self) -> Record | None:
         self._advance(owes_evaluation=False)
         if not self._setup.evaluator.has_data:
             return None
-        record = self._setup.evaluator(self.params, self._others, between_batches, self._position)
+        record = self._setup.evaluator(self.params, self._others, self._position)
         if step := self._progress.step:  # the untrained model has no checkpoint to go back to
             self._advance(best=self._progress.best.after(record | {"step": step}, self.config))
         return record
@@ -469,7 +481,7 @@ class Trainer:
         folder.append_metrics(record)
 
     def _save_checkpoint(
-        self, folder: RunFolder, facts: Manifest, feeding: Feeding, owes_evaluation: bool
+        self, folder: RunFolder, facts: Manifest, feeding: Feeding, decision: Decision
     ) -> None:
         assert self._state is not None
         progress = self._progress
@@ -477,7 +489,8 @@ class Trainer:
             "base_checksums": self._loaded_weights().base_checksums,
             "other_checksums": self._others.checksums,
             "best": dataclasses.asdict(progress.best),
-            "owes_evaluation": owes_evaluation,
+            "owes_evaluation": decision.owes_evaluation,
+            "is_interim": decision.is_interim,
         }
         if unfinished_round := feeding.saved_after(progress.step):
             changing["round"] = unfinished_round
@@ -488,7 +501,7 @@ class Trainer:
             self._setup.assembly.files,
             spared_step=progress.best.step if follows_best(self.config) else None,
         )
-        self._advance(checkpoint=checkpoint, owes_evaluation=owes_evaluation)
+        self._advance(checkpoint=checkpoint, owes_evaluation=decision.owes_evaluation)
 
     # Finishing a run.
 
@@ -529,7 +542,10 @@ class Trainer:
         if not prompts:
             return
         sampling = Sampling(self.config.eval_max_new_tokens)
-        answers = self._answers(Request([prompt.ids for prompt in prompts], sampling))
+        try:
+            answers = self._answers(Request([prompt.ids for prompt in prompts], sampling))
+        except Abandoned:  # the loop answers the signal, or else the run is over
+            return
         pairs = zip(prompts, answers, strict=True)
         folder.write_samples(moment, {prompt.text: answer.text for prompt, answer in pairs})
         if moment == "after" and self.data.end_of_turn_ids:

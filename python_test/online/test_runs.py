@@ -318,3 +318,14 @@ def test_what_the_template_leaves_out_of_a_prompt_is_reported(tmp_path, base, me
 def test_tools_and_environments_are_refused_by_name(base):
     with pytest.raises(UserError, match="environment_factory is not supported"):
         GRPOTrainer(base, Judge(), train_dataset=ROWS, environment_factory=dict)
+
+
+def test_a_run_says_that_it_learns_nothing_and_fails_if_nothing_is_scored(tmp_path, base, messages):
+    reward = [0.0]
+    keys = keys_for(tmp_path, base, lambda completions, **_: reward * len(completions), max_steps=2)
+    trainer = Trainer(keys | {"overwrite_output_dir": True})
+    trainer.train()
+    assert "The last 2 update(s) had no gradient" in messages.text
+    reward[0] = None
+    with pytest.raises(UserError, match="Every reward of the first 4 prompt"):
+        trainer.train()

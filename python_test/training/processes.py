@@ -116,6 +116,8 @@ def _do(*, signal=None, prompt=None, fail=None, leave=None, **keys):
         )
         with mock.patch.object(StoredTensor, "read", counting), failing:
             result = trainer.train()
+    except easydel_like.TrainingInterrupted as interrupted:
+        result = interrupted.result
     except (easydel_like.UserError, OSError) as error:
         return {"error": f"{type(error).__name__}: {error}"}
     answer = prompt and trainer.generate(prompt, max_new_tokens=6)

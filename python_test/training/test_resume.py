@@ -71,9 +71,12 @@ def runs(tmp_path_factory):
     trainer = easydel_like.Trainer(keys)
     whole, epoch = trainer.train(), trainer.batches.steps_per_epoch
     assert epoch < STOP and STOP % epoch
-    stopped = easydel_like.train(
-        keys, output_dir=str(folder / "stopped"), callbacks=[Signal("SIGTERM", STOP)]
-    )
+    with pytest.raises(easydel_like.TrainingInterrupted) as interrupted:
+        easydel_like.train(
+            keys, output_dir=str(folder / "stopped"), callbacks=[Signal("SIGTERM", STOP)]
+        )
+    assert interrupted.value.code == 143
+    stopped = interrupted.value.result
     return SimpleNamespace(
         keys=keys, trainer=trainer, whole=whole, stopped=stopped, out=folder / "out"
     )
@@ -382,6 +385,19 @@ def test_saving_by_time_and_on_request(runs, out):
     assert saved(out) == [5, 7, 8, 10, 11, 12]
 
 
+def test_an_interim_checkpoint_is_replaced_by_the_next_and_displaces_none(runs, out, monkeypatch):
+    seen = []
+
+    class Look(Callback):
+        def on_checkpoint(self, run, path):
+            seen.append(run.step)
+
+    monkeypatch.setattr("easydel_like.training.timeline.INTERIM_SECONDS", 0)
+    go_on(runs, out, callbacks=[Look()], save_total_limit=3, merge_lora=False)
+    assert seen == [8, 9, 10, 11, 12]
+    assert saved(out) == [7, 10, 12]
+
+
 def test_the_stored_formats_stay_as_promised(runs):
     """Released checkpoints depend on every name here, and on how hashes are computed."""
     manifest = json.loads((runs.out / "checkpoint-5/checkpoint.json").read_text())
@@ -393,6 +409,7 @@ def test_the_stored_formats_stay_as_promised(runs):
         "rows_per_update",
         "config",
         "data_fingerprint",
+        "is_interim",
         "vocab_size",
         "base_config",
         "base_location",

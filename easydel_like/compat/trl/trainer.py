@@ -36,6 +36,7 @@ from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Stop
 from easydel_like.sampling.text import Prompts, Tools
+from easydel_like.training.result import TrainingInterrupted
 from easydel_like.training.trainer import Trainer
 
 Path = str | os.PathLike[str]
@@ -229,7 +230,10 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
             upload.check()
 
         started = time.monotonic()
-        result = self._trainer.train(resume_from_checkpoint)
+        try:
+            result = self._trainer.train(resume_from_checkpoint)
+        except TrainingInterrupted as interrupted:
+            result = interrupted.result
         seconds = time.monotonic() - started
         steps = range(result.step - len(events.losses), result.step)
         examples = sum(map(self._trainer.batches.examples_in, steps))
@@ -243,9 +247,10 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         events.log(metrics)
         events.save_state_or_warn()
         events.fire("on_train_end")
-        if result.stopped_by == "sigint":  # as in TRL, so the script does not go on as if finished
-            raise KeyboardInterrupt
-        if upload and not Stop[(result.stopped_by or "none").upper()].leaves_unfinished:
+        stop = Stop[(result.stopped_by or "none").upper()]
+        if stop.is_signal:  # Ctrl-C is as in TRL, in a notebook too
+            raise KeyboardInterrupt if stop == Stop.SIGINT else TrainingInterrupted(result)
+        if upload and not stop.leaves_unfinished:
             upload.send_result()
         return TrainOutput(result.step, metrics["train_loss"], metrics)
 
