@@ -11,7 +11,7 @@ from easydel_like.config import axolotl_keys as known
 from easydel_like.config.axolotl_plugins import Keys, translate_parallelism, translate_plugins
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
-from easydel_like.config.schema import AdapterKeys, RunConfig
+from easydel_like.config.schema import AdapterKeys, RunConfig, default_rate
 from easydel_like.config.trl_block import flattened, with_transforms
 from easydel_like.console import log
 
@@ -218,8 +218,9 @@ def _translate_schedule(keys: Keys, refusals: Refusals) -> None:
 def _translate_final_rate(keys: Keys, refusals: Refusals) -> None:
     """Turns `eta_min`, which is a rate, into a share of the peak."""
     given = keys.pop("eta_min")
+    default = default_rate(has_adapter=bool(keys.get("adapter")), has_rl=bool(keys.get("rl")))
     try:
-        peak = float(keys.get("learning_rate", RunConfig.model_fields["learning_rate"].default))
+        peak = float(keys.get("learning_rate", default))
         ratio = float(given) / peak
     except (TypeError, ValueError, ZeroDivisionError):
         ratio = -1

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 
 from easydel_like.config.online import GRPO_KEYS, REWARD_KEYS, RLOO_KEYS, SAMPLING_KEYS
-from easydel_like.config.section import Count, Fixed, Section
+from easydel_like.config.section import Fixed, Section, Tokens
 
 Method = Literal["sft", "dpo", "orpo", "cpo", "kto", "reward", "distillation", "grpo", "rloo"]
 DpoLoss = Literal[
@@ -64,7 +64,7 @@ class ObjectiveKeys(Section):
     rl_beta: Fixed[NonNegative | None] = None
     """The method's β. Unset, 0.1, but 0 in GRPO and 0.05 in RLOO. Also spelled `dpo_beta`,
     `orpo_alpha` and `trl.beta`."""
-    max_prompt_len: Fixed[Count | None] = None
+    max_prompt_len: Fixed[Tokens | None] = None
     """Where a prompt and its answer exceed `sequence_len`, first cut the prompt to its last so many
     tokens."""
     dpo_loss_type: Fixed[Annotated[list[DpoLoss], Field(min_length=1)]] = ["sigmoid"]

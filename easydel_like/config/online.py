@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, PlainSerializer
 from pydantic import PositiveFloat as Positive
 
-from easydel_like.config.section import Count, Fixed, Section
+from easydel_like.config.section import MOST_TOKENS, Count, Fixed, Rows, Section, Tokens
 
 if TYPE_CHECKING:
     from easydel_like.config.schema import RunConfig
@@ -63,15 +63,15 @@ class OnlineKeys(Section):
     Python, a function. Axolotl's `trl:` block may hold this key and those below."""
     reward_weights: Fixed[list[float] | None] = None
     """The weight of each of `reward_funcs`. Unset, 1 each."""
-    num_generations: Fixed[Annotated[int, Field(ge=2)] | None] = None
+    num_generations: Fixed[Annotated[Rows, Field(ge=2)] | None] = None
     """Completions of each prompt. Unset, 8 in GRPO and 2 in RLOO."""
-    num_generations_eval: Count | None = None
+    num_generations_eval: Rows | None = None
     """Completions of each held-out prompt. Unset, as in training."""
-    max_completion_length: Fixed[Count] = 512
+    max_completion_length: Fixed[Tokens] = 512
     """The most tokens in a completion. It and the prompt must fit `sequence_len`."""
     temperature: Fixed[Positive] = 1.0
     """It divides the logits in sampling, and in the loss of GRPO and RLOO."""
-    top_k: Fixed[Annotated[int, Field(ge=0)]] = 0
+    top_k: Fixed[Annotated[int, Field(ge=0, le=MOST_TOKENS)]] = 0
     """Sample among so many of the likeliest tokens; 0 means all."""
     top_p: Fixed[Annotated[float, Field(gt=0, le=1)]] = 1.0
     """Sample among the likeliest tokens that hold this share of the probability."""
@@ -81,9 +81,9 @@ class OnlineKeys(Section):
     """Above 1, it lowers the logits of tokens that the prompt or the completion has."""
     stop_strings: Fixed[list[Annotated[str, Field(min_length=1)]]] = []
     """Texts that end a completion, beside the model's stop tokens."""
-    generation_batch_size: Fixed[Count | None] = None
+    generation_batch_size: Fixed[Rows | None] = None
     """Completions in a round, which is a multiple of those in an update. Unset, one update's."""
-    updates_per_generation: Fixed[Count | None] = None
+    updates_per_generation: Fixed[Rows | None] = None
     """The updates that share out a round, instead of `generation_batch_size`."""
     num_iterations: Fixed[Count] = 1
     """How many times each round is trained on."""

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from easydel_like.config.schema import Recomputation, RunConfig, given_keys
-from easydel_like.config.section import Count
+from easydel_like.config.section import Count, Rows
 
 
 class ResolvedConfig(RunConfig):
@@ -13,8 +13,8 @@ class ResolvedConfig(RunConfig):
     """
 
     sharding_array: tuple[Count, Count, Count, Count]
-    micro_batch_size: Count | None = None
-    gradient_accumulation_steps: Count = 1
+    micro_batch_size: Rows | None = None
+    gradient_accumulation_steps: Rows = 1
     gradient_checkpointing: bool | Recomputation = False
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from easydel_like.config.objectives import objective_faults
 from easydel_like.config.online import online_faults
+from easydel_like.config.section import MOST_ROWS, MOST_TOKENS_IN_AN_UPDATE
 
 if TYPE_CHECKING:
     from easydel_like.config.schema import RunConfig
@@ -66,6 +67,15 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
 def _batch_faults(config: "RunConfig") -> Iterator[str]:
     size = config.micro_batch_size
     accumulation = config.gradient_accumulation_steps
+    per_device = 1 if "auto" in (size, accumulation) else int(size or 1) * int(accumulation)
+    rows = config.global_batch_size or per_device
+    rows = config.generation_batch_size or rows * (config.updates_per_generation or 1)
+    if rows > MOST_ROWS or rows * config.sequence_len > MOST_TOKENS_IN_AN_UPDATE:
+        yield (
+            f"A batch would have {rows:,} rows of sequence_len {config.sequence_len:,}, and the "
+            f"limits are {MOST_ROWS:,} rows and {MOST_TOKENS_IN_AN_UPDATE:,} tokens. Lower the "
+            "batch size or sequence_len."
+        )
     if "auto" not in (size, accumulation):
         if size and config.global_batch_size:
             yield "micro_batch_size and global_batch_size are both set. Keep one."

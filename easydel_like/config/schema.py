@@ -3,7 +3,7 @@
 docs/configuration.md is generated from the fields and their docstrings.
 """
 
-from datetime import datetime
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,12 +21,32 @@ from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.objectives import ObjectiveKeys
 from easydel_like.config.online import OnlineKeys
 from easydel_like.config.rules import broken_rules
-from easydel_like.config.section import Count, Fixed, FixedOnResume, Section, Share, TokenId
+from easydel_like.config.section import (
+    MOST_ROWS,
+    Count,
+    Fixed,
+    FixedOnResume,
+    Rank,
+    Rows,
+    Section,
+    Share,
+    Steps,
+    TokenId,
+    Tokens,
+)
 from easydel_like.config.task import TaskSpec
 
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine", "warmup_stable_decay"]
+FULL_RATE = 2e-5
+
+
+def default_rate(*, has_adapter: bool, has_rl: bool) -> float:
+    """Returns the learning rate of a job that names none. A whole model's are TRL's."""
+    if has_rl:
+        return 1e-5 if has_adapter else 1e-6
+    return 2e-4 if has_adapter else FULL_RATE
 
 
 class ModelKeys(Section):
@@ -73,8 +93,8 @@ class TokenizerKeys(Section):
     """A named template, or Jinja text. Unset, the tokenizer's own."""
     chat_template_jinja: str | None = None
     """A template as Jinja text, or the path of a file that holds one."""
-    chat_template_date: datetime | None = None
-    """The moment that a template writes as today, such as `2025-06-30`. Unset, the run's start."""
+    chat_template_date: date | None = None
+    """The day that a template writes as today, such as `2025-06-30`. Unset, the run's first."""
     eot_tokens: list[str] = []
     """Tokens that end a turn. Unset, they are found from the template."""
 
@@ -91,11 +111,11 @@ class DataKeys(Section):
     dataset_exact_deduplication: Fixed[bool] = False
     """Keep only the first of the examples that have the same tokens and mask, and train on none
     that `test_datasets` has."""
-    min_sample_len: Fixed[Count | None] = None
+    min_sample_len: Fixed[Tokens | None] = None
     """Drop the examples that have fewer tokens."""
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
-    sequence_len: Fixed[Annotated[int, Field(ge=2)]] = 512
+    sequence_len: Fixed[Annotated[Tokens, Field(ge=2)]] = 512
     """Tokens in a row. With preference data, the most tokens in a prompt with one answer."""
     excess_length_strategy: Literal["drop", "truncate", "truncate_start", "raise"] = "drop"
     """What to do with an example longer than `sequence_len`. `truncate` keeps its start, and
@@ -123,15 +143,15 @@ class DataKeys(Section):
 class BatchKeys(Section):
     """Batch and duration"""
 
-    global_batch_size: Count | None = None
+    global_batch_size: Rows | None = None
     """Rows, after packing, in an update, whatever the mesh. Instead of `micro_batch_size`."""
-    micro_batch_size: Count | Auto | None = None
+    micro_batch_size: Rows | Auto | None = None
     """Rows per data-parallel device in a micro-batch; 1 if neither size is set. `auto` needs
     `global_batch_size`."""
-    gradient_accumulation_steps: Count | Auto = 1
+    gradient_accumulation_steps: Rows | Auto = 1
     """Micro-batches in an update. It multiplies `micro_batch_size`, and splits
     `global_batch_size`."""
-    num_epochs: Positive = 1
+    num_epochs: Annotated[float, Field(gt=0, le=10**5)] = 1
     """Epochs to train for, which may be fractional."""
     max_steps: Count | None = None
     """Updates to make, instead of `num_epochs`."""
@@ -148,7 +168,7 @@ class AdapterKeys(Section):
     ends in `[a:b]` only those rows. With an adapter, only these modules get one."""
     lora_model_dir: str | None = None
     """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
-    lora_r: Fixed[Count | None] = None
+    lora_r: Fixed[Rank | None] = None
     """The adapter's rank."""
     lora_alpha: Fixed[Positive | None] = None
     """The update is scaled by `lora_alpha / lora_r`."""
@@ -166,7 +186,7 @@ class AdapterKeys(Section):
     """Modules to leave out, written like `lora_target_modules`."""
     lora_modules_to_save: Fixed[list[str]] = []
     """Modules to train whole and save with the adapter."""
-    lora_rank_pattern: Fixed[dict[str, Count]] = {}
+    lora_rank_pattern: Fixed[dict[str, Rank]] = {}
     """A rank for the modules that match each key."""
     lora_alpha_pattern: Fixed[dict[str, Positive]] = {}
     """An alpha for the modules that match each key."""
@@ -198,11 +218,11 @@ class OptimizerKeys(Section):
     optax_transform: Any = Field(default=None, exclude=True)
     """From Python, instead of `optimizer`: an optax transform, or a function from the schedule to
     one."""
-    learning_rate: Fixed[NonNegative] = 2e-5
-    """The peak learning rate."""
+    learning_rate: Fixed[NonNegative] = FULL_RATE
+    """The peak learning rate. Unset, 2e-5, or 1e-6 with `rl`; with an adapter, ten times that."""
     lr_scheduler: Fixed[Schedule] = "cosine"
     """The schedule after the warm-up. `constant` has a warm-up only if a key asks for one."""
-    warmup_steps: Fixed[Annotated[int, Field(ge=0)] | None] = None
+    warmup_steps: Fixed[Steps | None] = None
     """Updates of linear warm-up from 0. With neither warm-up key: 3% of the run, at most 100."""
     warmup_ratio: Fixed[Annotated[float, Field(ge=0, le=1)] | None] = None
     """The warm-up as a share of the run."""
@@ -270,15 +290,15 @@ class ExecutionKeys(Section):
     where there is no TPU."""
     attn_mechanism: Literal["auto", "vanilla", "flash", "splash", "ring"] = "auto"
     """The implementation of attention. All give the same numbers."""
-    block_q: Count | None = None
+    block_q: Tokens | None = None
     """Queries in an attention block."""
-    block_k: Count | None = None
+    block_k: Tokens | None = None
     """Keys in an attention block."""
-    block_k_major: Count | None = None
+    block_k_major: Tokens | None = None
     """Keys that splash attention fetches at once."""
     use_scan_mlp: bool = False
     """Run the MLP over slices of the sequence, to save memory."""
-    scan_mlp_chunk_size: Count = 1024
+    scan_mlp_chunk_size: Tokens = 1024
     """Positions in a slice of `use_scan_mlp`, per device."""
     gradient_checkpointing: bool | Recomputation | Auto = False
     """What the backward pass recomputes: everything (`true`), no matmul (`false`), or a policy
@@ -290,7 +310,7 @@ class ExecutionKeys(Section):
     expert_parallel: bool | Auto = "auto"
     """Send tokens to the devices that store their experts, instead of gathering the experts. `auto`
     takes the way that moves fewer bytes."""
-    decode_batch_size: Count | None = None
+    decode_batch_size: Rows | None = None
     """Answers that are written at once, on all devices. Unset, as many as 2 GiB of cache on each
     device hold, up to 32 for each."""
 
@@ -307,7 +327,7 @@ class EvaluationKeys(Section):
     """Evaluations in an epoch, instead of `eval_steps`."""
     eval_on_start: bool = False
     """Evaluate before the first update too."""
-    eval_batch_size: Count | None = None
+    eval_batch_size: Rows | None = None
     """Rows per data-parallel device in evaluation. Unset, as in training."""
     max_eval_steps: Count | None = None
     """Evaluate on at most this many batches."""
@@ -324,9 +344,9 @@ class EvaluationKeys(Section):
     """Keep the best checkpoint, and export it rather than the last."""
     sample_prompts: list[str] = []
     """Prompts to answer before and after training, for the report."""
-    eval_table_size: Annotated[int, Field(ge=0)] = 0
+    eval_table_size: Annotated[int, Field(ge=0, le=MOST_ROWS)] = 0
     """Also answer this many prompts from the data."""
-    eval_max_new_tokens: Count = 64
+    eval_max_new_tokens: Tokens = 64
     """The most tokens in an answer to a sample prompt."""
 
 
@@ -368,7 +388,7 @@ class OutputKeys(Section):
     """Make a new repository private, and refuse to upload to a public one."""
     profiler_steps: Count | None = None
     """Write a JAX trace of so many updates to `output_dir/profile`."""
-    profiler_steps_start: Annotated[int, Field(ge=0)] = 0
+    profiler_steps_start: Steps = 0
     """The updates to make before the trace starts."""
     use_tensorboard: bool = False
     """Log to TensorBoard, under `output_dir/runs`."""
@@ -472,6 +492,9 @@ class RunConfig(
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
+        if "learning_rate" not in self.model_fields_set:  # it stays unset, to follow later changes
+            rate = default_rate(has_adapter=bool(self.adapter), has_rl=bool(self.rl))
+            self.__dict__["learning_rate"] = rate
         if faults := list(broken_rules(self)):
             raise ValueError("\n".join(faults))
         return self

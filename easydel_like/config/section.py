@@ -17,8 +17,18 @@ class FixedOnResume:
 
 Value = TypeVar("Value")
 Fixed = Annotated[Value, FixedOnResume]  # a resumed run must have the same value
-Count = Annotated[int, BeforeValidator(_refuse_bool), Field(gt=0)]
-TokenId = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
+_Whole = Annotated[int, BeforeValidator(_refuse_bool)]
+# Every size has a limit far above any real job's, so that a slip is refused before it costs memory.
+MOST_STEPS = 10**8
+MOST_TOKENS = 2**22
+MOST_ROWS = 2**20
+MOST_TOKENS_IN_AN_UPDATE = 2**31
+Count = Annotated[_Whole, Field(gt=0, le=MOST_STEPS)]
+Steps = Annotated[_Whole, Field(ge=0, le=MOST_STEPS)]
+Tokens = Annotated[_Whole, Field(gt=0, le=MOST_TOKENS)]
+Rows = Annotated[_Whole, Field(gt=0, le=MOST_ROWS)]
+Rank = Annotated[_Whole, Field(gt=0, le=2**14)]
+TokenId = Annotated[_Whole, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from easydel_like.config.online import Function
-from easydel_like.config.section import Count, Section
+from easydel_like.config.section import Section, Tokens
 
 CHOICE_METRICS = ("acc", "len_norm")
 ANSWER_KEYS = ("max_new_tokens", "stop", "chat")
@@ -39,7 +39,7 @@ class TaskSpec(Section):
     number."""
     function: Function | None = None
     """What scores the written answers, named and called as one of `reward_funcs` is."""
-    max_new_tokens: Count = 256
+    max_new_tokens: Tokens = 256
     """The most tokens in a written answer."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a written answer."""

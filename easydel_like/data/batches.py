@@ -17,6 +17,7 @@ from easydel_like.data.pair_rows import cheapest_rows
 IGNORED = -100
 TARGET_WEIGHT = "target_weight"  # among a batch's numbers, if the data has weights
 SAMPLED_UPDATES = 256  # on which the length of a row of pairs is chosen
+MOST_EPOCHS_SEARCHED = 1000  # for the update with the most rows; a longer run assumes the worst
 
 
 class Batch(NamedTuple):
@@ -246,6 +247,8 @@ class Batches(Updates):
             if self._shuffle and self._reshuffle
             else min(total_steps, self.steps_per_epoch)
         )
+        if steps > MOST_EPOCHS_SEARCHED * self.steps_per_epoch:
+            return min(per_update, self._unit_count), self._length
         for epoch, first_step in enumerate(range(0, steps, self.steps_per_epoch)):
             taken = self._order(epoch)[: (steps - first_step) * per_update]
             room = self._length - self.opening

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from easydel_core.errors import UserError
+from easydel_like.config.section import MOST_TOKENS
 
 Logits = Float[Array, "rows vocabulary"]
 Kept = Bool[Array, "rows vocabulary"]
@@ -48,9 +49,9 @@ class Sampling:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         object.__setattr__(self, "stop", stop)
         demands = {
-            "max_new_tokens": (self.max_new_tokens >= 1, "at least 1"),
+            "max_new_tokens": (1 <= self.max_new_tokens <= MOST_TOKENS, f"1 to {MOST_TOKENS:,}"),
             "temperature": (0 <= self.temperature < math.inf, "0 or more"),
-            "top_k": (self.top_k >= 0, "0 or more"),
+            "top_k": (0 <= self.top_k <= MOST_TOKENS, f"0 to {MOST_TOKENS:,}"),
             "top_p": (0 < self.top_p <= 1, "a share above 0, up to 1"),
             "min_p": (0 <= self.min_p <= 1, "a share from 0 to 1"),
             "repetition_penalty": (self.repetition_penalty > 0, "a factor above 0"),

@@ -8,6 +8,7 @@ from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.config.section import MOST_ROWS
 from easydel_like.data import Tokenizer, encode_prompt
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.sampler import Completion, Demand, Sampler
@@ -106,9 +107,12 @@ class Request:
     def __post_init__(self) -> None:
         if not self.prompts:
             raise UserError("There is no prompt. Give at least one.")
-        if self.samples < 1 or (self.samples > 1 and not self.sampling.temperature):
+        if not 1 <= self.samples <= MOST_ROWS or (
+            self.samples > 1 and not self.sampling.temperature
+        ):
             raise UserError(
-                f"samples is {self.samples}: expected 1, or more with a temperature above 0."
+                f"samples is {self.samples}: expected 1, or up to {MOST_ROWS:,} with a "
+                "temperature above 0."
             )
 
     @classmethod

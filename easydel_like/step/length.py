@@ -2,7 +2,9 @@
 
 import math
 
+from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
+from easydel_like.config.section import MOST_STEPS
 from easydel_like.data import Batches, Examples
 from easydel_like.step.job import Job
 from easydel_like.step.rounds import PromptBatches
@@ -30,7 +32,13 @@ def batches_of(job: Job, examples: Examples) -> Batches:
 
 def total_steps(config: RunConfig, steps_per_epoch: int) -> int:
     """Counts a run's updates."""
-    return config.max_steps or max(whole_steps(config.num_epochs * steps_per_epoch), 1)
+    steps = config.max_steps or max(whole_steps(config.num_epochs * steps_per_epoch), 1)
+    if steps > MOST_STEPS:
+        raise UserError(
+            f"The run would make {steps:,} updates, and the limit is {MOST_STEPS:,}. Lower "
+            "num_epochs."
+        )
+    return steps
 
 
 def whole_steps(steps: float) -> int:
