@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from datetime import date
 from typing import Any, Self
 
 from easydel_like.data.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ class ModelAssets:
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The fields of config.json that `special_tokens` changed, such as `eos_token_id`.
     token_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    today: date | None = None  # as the chat template writes it; unset, the present day
 
     @property
     def stop_ids(self) -> list[int]:

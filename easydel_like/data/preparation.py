@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from easydel_like.console import log
 from easydel_like.data import store
 from easydel_like.data.answers.reading import reads_answers
 from easydel_like.data.answers.tokenizing import AnswerPass
+from easydel_like.data.chat.dates import writes_date
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Grouper, GroupOf
@@ -42,6 +44,7 @@ TOKENISING_KEYS = {
     "ignore_token_zero",
     "eot_tokens",
     "max_prompt_len",
+    "data_version",
 }
 # The keys of an entry that have no effect on token files.
 ROW_KEYS = (
@@ -96,6 +99,7 @@ def prepare(
     """
     if not config.datasets and not config.test_datasets:
         raise UserError("There is no data. Add datasets: [{path: FILE}].")
+    config = config.replace(chat_template_date=config.chat_template_date or date.today())
     grouper = Grouper(group_of) if group_of else None
     preparer = _Preparer(config, tokenizer, vocab_size, grouper, is_multimodal=is_multimodal)
     train, counts, terminator_ids, entry_of_part = preparer.prepare(
@@ -293,6 +297,7 @@ class _Preparer:
             self._config.method,
             self._vocab_size,
             self._tokenizer_digest,
+            writes_date(self._tokenizer) and self._config.chat_template_date,
             source.fingerprint,
         ]
         return store.cache_key(settings, source.files)
@@ -315,8 +320,6 @@ class _Preparer:
         ]
         if not counts.kept:
             raise UserError(f"Nothing is left of {name}. {' '.join([*losses, *notes.values()])}")
-        if self._cache:
-            notes.pop("date", None)
         note_unused(report.unused_keys, name)
         if counts.truncated:
             first = notes.pop("truncated")

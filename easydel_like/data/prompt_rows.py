@@ -1,6 +1,7 @@
 """Rows that hold a prompt for the model to answer. Their other columns are kept for its judge."""
 
 from collections.abc import Mapping
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,7 +42,17 @@ class PromptReader:
       findings: What the chat template has left out of the rows so far.
     """
 
-    def __init__(self, spec: DatasetSpec, tokenizer: Tokenizer, *, chat: bool) -> None:
+    def __init__(
+        self,
+        spec: DatasetSpec,
+        tokenizer: Tokenizer,
+        *,
+        chat: bool,
+        today: date | None = None,
+        data_version: int = 2,
+    ) -> None:
+        self._today = today
+        self._data_version = data_version
         self._spec = spec
         self._tokenizer = tokenizer
         self._chat = chat
@@ -119,4 +130,4 @@ class PromptReader:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self._tokenizer, [])
+        return Template(self._tokenizer, today=self._today)

@@ -55,7 +55,13 @@ def read_prompt_set(
             "chat_template. Name the prompts' column with `field`, or make them with `transform`."
         )
     vocabulary = Vocabulary(spec, config, tokenizer)
-    read = PromptReader(spec, vocabulary.tokenizer, chat=spec.type in CHAT_TYPES)
+    read = PromptReader(
+        spec,
+        vocabulary.tokenizer,
+        chat=spec.type in CHAT_TYPES,
+        today=config.chat_template_date,
+        data_version=config.data_version,
+    )
     transform = _transform(spec, config, vocabulary.tokenizer)
     room = config.sequence_len - config.max_completion_length
     report = Report(Counts(), {}, [], spec.changed(*LABEL_KEYS))

@@ -31,7 +31,7 @@ class Vocabulary:
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer, self._config.eot_tokens)
+        return Template(self.tokenizer, self._config.eot_tokens, self._config.chat_template_date)
 
     @cached_property
     def endings(self) -> tuple[str, ...]:

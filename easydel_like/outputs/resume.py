@@ -169,7 +169,8 @@ def _changed_inputs(then: Manifest, now: Manifest) -> list[str]:
     has_other_tokens = then["data_fingerprint"] != now["data_fingerprint"]
     if has_other_tokens and then["library_version"] != FIRST_RELEASE:
         changes.append(
-            "the training tokens or masks differ (check datasets, the tokenizer and chat_template)"
+            "the training tokens or masks differ (check datasets, the tokenizer, chat_template "
+            "and chat_template_date)"
         )
     return changes
 

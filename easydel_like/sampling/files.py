@@ -18,7 +18,7 @@ def read_prompts(
 ) -> list[PromptRow]:
     """Reads every row of what `entry`, with the keys of an entry of `datasets`, names."""
     spec = DatasetSpec(**entry, chat_template_kwargs=form.variables(assets))
-    read = PromptReader(spec, tokenizer_of(assets), chat=form.is_chat(assets))
+    read = PromptReader(spec, tokenizer_of(assets), chat=form.is_chat(assets), today=assets.today)
     rows = [read(row) for row in read_rows(spec, evaluation=True)]
     if not rows:
         raise UserError(f"{spec.path} has no rows. Check the file, and split.")

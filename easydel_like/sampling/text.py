@@ -73,7 +73,12 @@ def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = 
         raise UserError("chat_template_kwargs are for the chat template. Turn chat on.")
     variables = form.variables(assets)
     return encode_prompt(
-        tokenizer, prompt, chat=is_chat, tools=form.tools, chat_template_kwargs=variables
+        tokenizer,
+        prompt,
+        chat=is_chat,
+        tools=form.tools,
+        chat_template_kwargs=variables,
+        today=assets.today,
     )
 
 

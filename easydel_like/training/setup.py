@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from functools import cached_property
 from typing import Self
 
@@ -27,7 +28,7 @@ from easydel_like.online.judges import Judges
 from easydel_like.online.rollouts import Rollouts
 from easydel_like.outputs.exporting import export_bytes
 from easydel_like.outputs.run_folder import RoomNeeded
-from easydel_like.runtime.hosts import together
+from easydel_like.runtime.hosts import from_all_hosts, together
 from easydel_like.step.feed import Feed
 from easydel_like.step.job import Job, make_job
 from easydel_like.step.length import batches_of
@@ -142,6 +143,9 @@ def set_up(
     objective: TrainingObjective | None,
 ) -> Setup:
     """Describes the model and prepares the data. Every host must call this together."""
+    if config.chat_template_date is None:  # hosts may lie on either side of midnight
+        today = date.fromordinal(from_all_hosts(date.today().toordinal())[0])
+        config = config.replace(chat_template_date=today)
     agreement.require_same_settings(config)
     assembly = together(assemble, config, model, params, tokenizer)
     job = together(make_job, assembly.config, assembly.spec, objective)
@@ -199,7 +203,12 @@ def _assets_for(assembly: Assembly, data: PreparedData) -> ModelAssets:
     else:
         is_chat = _is_in_chat_template(examples, assets.tokenizer)
     variables = data.chat_template_kwargs or variables
-    return dataclasses.replace(assets, is_chat=is_chat, chat_template_kwargs=variables)
+    return dataclasses.replace(
+        assets,
+        is_chat=is_chat,
+        chat_template_kwargs=variables,
+        today=assembly.config.chat_template_date,
+    )
 
 
 def _is_in_chat_template(examples: Examples, tokenizer: Tokenizer | None) -> bool | None:

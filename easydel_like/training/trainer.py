@@ -58,6 +58,7 @@ from easydel_like.training.exports import Exporter
 from easydel_like.training.feeding import Feeding, from_data, from_samples
 from easydel_like.training.loop import Controls, Loop
 from easydel_like.training.result import TrainingInterrupted, TrainResult, latest
+from easydel_like.training.resuming import set_up_to_resume
 from easydel_like.training.setup import set_up
 from easydel_like.training.token_choice import with_untrained_tokens
 
@@ -105,7 +106,11 @@ class Trainer:
         hosts.start_runtime()
         model_config = model.config if model else None
         config = with_auto_chosen(config, model_config, tokenizer)
-        self._setup = set_up(config, model_config, params, tokenizer, objective)
+        self._given_config = config
+        self._set_up = partial(
+            set_up, model=model_config, params=params, tokenizer=tokenizer, objective=objective
+        )
+        self._setup = set_up_to_resume(config, self._set_up)
         self._given_recipe = config.recipe  # perhaps a path, where the job holds its text
         self._identity = uuid.uuid4().hex
 
@@ -172,6 +177,11 @@ class Trainer:
         Raises:
           TrainingInterrupted: A signal has stopped the run. A notebook's interrupt only returns.
         """
+        given = _resuming(self._given_config, resume_from_checkpoint)
+        if (setup := set_up_to_resume(given, self._set_up, self._setup)) is not self._setup:
+            self._setup = setup
+            self._drop_weights()
+            self._progress = Progress()
         self._setup.check_for_training()
         config = _resuming(self.config, resume_from_checkpoint)
         interruption = Interruption(config.training_time, self.job.mesh)

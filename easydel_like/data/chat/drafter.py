@@ -54,7 +54,7 @@ class ChatDrafter:
         try:
             pieces = self._pieces(chat, row.where)
             if self._is_first:
-                self._check_template(chat)
+                self._check_template()
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
         return [
@@ -149,7 +149,7 @@ class ChatDrafter:
             piece = restored or piece
         return _with_message_weights(piece, chat, turns) if chat.weights and self._masked else piece
 
-    def _check_template(self, chat: Chat) -> None:
+    def _check_template(self) -> None:
         """Says, once, what the template will do that a user may not expect."""
         self._is_first = False
         if tokens := self._template.role_tokens:
@@ -157,12 +157,6 @@ class ChatDrafter:
                 "The chat template ends an answer only with the next turn's %s, so that token is "
                 "trained, and is added after a chat's last answer.",
                 tokens.after_answer,
-            )
-        if "strftime_now" in self._template.source and "date_string" not in chat.variables:
-            self._notes["date"] = (
-                "The chat template may write today's date, and a run cannot resume on other "
-                "tokens. Set dataset_prepared_path, or fix the date in the entry's "
-                "chat_template_kwargs."
             )
         if not self._masked or self._template.terminators:
             return

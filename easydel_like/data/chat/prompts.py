@@ -1,6 +1,7 @@
 """Prompts for generation, written as the training rows were."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from easydel_core.errors import UserError
@@ -19,6 +20,7 @@ def encode_prompt(
     chat: bool,
     tools: Sequence[Any] | str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    today: date | None = None,
 ) -> list[int]:
     """Returns the token ids that a model is to continue.
 
@@ -28,6 +30,7 @@ def encode_prompt(
         chat: Whether a text is a user's turn. Messages always go through the chat template.
         tools: Tool schemas, for a chat.
         chat_template_kwargs: Variables for the template. Plain text has no use for them.
+        today: The date that the template writes, if it is not the present one.
 
     Returns:
         The ids, with BOS where training has it, and with no EOS appended.
@@ -52,7 +55,9 @@ def encode_prompt(
             raise row.error("it has no messages. Give at least one.")
         read = ChatReader(DatasetSpec(data=[], formatting_func=None)).read(row, messages, [])
         try:
-            text = Renderer(tokenizer, []).render(read.messages, read.variables, prompt=True)
+            text = Renderer(tokenizer, today=today).render(
+                read.messages, read.variables, prompt=True
+            )
         except TemplateFault as fault:
             raise row.error(f"{fault}. Mend its messages.") from None
     return tokenizer.encode(text, add_special_tokens=False)

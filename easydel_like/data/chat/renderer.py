@@ -3,11 +3,13 @@
 import itertools
 import re
 from collections.abc import Collection, Sequence
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError
 from easydel_like.data.chat.calls import CALL_FORMATS, CallFormat, with_short_ids
+from easydel_like.data.chat.dates import FIXED_CLOCK, date_variables, writes_date
 from easydel_like.data.chat.messages import Message, Variables, wrapped_tool
 from easydel_like.data.chat.probes import (
     ANSWER,
@@ -45,12 +47,16 @@ class RoleTokens(NamedTuple):
 class Renderer:
     """A tokenizer's chat template. What it needs is learnt by rendering probes, when first needed.
 
+    A template that writes the date is given `today`, or else the day on which this is made.
+
     Attributes:
       source: The template's Jinja text.
       reasoning_tags: The tags that it puts around reasoning, if it knows any.
     """
 
-    def __init__(self, tokenizer: Tokenizer, eot_tokens: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, eot_tokens: Sequence[str] = (), today: date | None = None
+    ) -> None:
         given = tokenizer.chat_template
         if not given:
             raise UserError(
@@ -61,6 +67,7 @@ class Renderer:
         self.reasoning_tags = tags_of(self.source)
         self._tokenizer = tokenizer
         self._eot_tokens = eot_tokens
+        self._clock = date_variables(today or date.today()) if writes_date(tokenizer) else {}
         self._added_token = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._has_markers = GENERATION_TAG.search(self.source) is not None
         self._knows_developer = "developer" in self.source
@@ -165,12 +172,15 @@ class Renderer:
         """Calls transformers, with the content of `part_roles` as lists of parts."""
         if part_roles:
             messages = [_with_parts(message, part_roles) for message in messages]
+        preamble = FIXED_CLOCK if self._clock else ""
+        if any(message.get("content", "") is None for message in messages):
+            preamble += RESTORE_NULLS
+            variables = variables | {"messages_with_nulls": messages}
         try:
-            if any(message.get("content", "") is None for message in messages):
+            if preamble:
                 given = variables.get("chat_template")
                 source = self._tokenizer.get_chat_template(given, variables.get("tools"))
-                nulls = {"chat_template": RESTORE_NULLS + source, "messages_with_nulls": messages}
-                variables = variables | nulls
+                variables = variables | self._clock | {"chat_template": preamble + source}
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompt, **variables
             )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -67,8 +68,10 @@ class Template(Renderer):
       skeleton: Gives the template's own text around the contents of a chat with certain roles.
     """
 
-    def __init__(self, tokenizer: Tokenizer, eot_tokens: Sequence[str]) -> None:
-        super().__init__(tokenizer, eot_tokens)
+    def __init__(
+        self, tokenizer: Tokenizer, eot_tokens: Sequence[str] = (), today: date | None = None
+    ) -> None:
+        super().__init__(tokenizer, eot_tokens, today)
         self.eos_token: str | None = tokenizer.eos_token
         self.inner_tokens: set[str] = set()
         self.skeleton = lru_cache(maxsize=256)(self._skeleton)

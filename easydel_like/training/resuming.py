@@ -1,0 +1,81 @@
+"""Sets a run up as the checkpoint that it goes on from was: on its date, and by its rules."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from datetime import date, timedelta
+from typing import Any
+
+import jax
+from etils import epath
+
+from easydel_core.errors import UserError
+from easydel_like.config import RunConfig
+from easydel_like.config.schema import FULL_RATE
+from easydel_like.data.chat.dates import writes_date
+from easydel_like.io.paths import as_path
+from easydel_like.outputs import resume
+from easydel_like.outputs.checkpoints import read_manifest
+from easydel_like.runtime import hosts
+from easydel_like.training.setup import Setup
+
+# A run may have started some days before its checkpoint, or in another time zone.
+DAYS_SEARCHED = (0, -1, 1, -2, -3, -4, -5, -6, -7)
+
+
+def set_up_to_resume(
+    config: RunConfig, set_up: Callable[[RunConfig], Setup], ready: Setup | None = None
+) -> Setup:
+    """Returns the setup that can go on from the run's checkpoint, or a new run's if it has none.
+
+    Every host must call this together.
+
+    Args:
+      config: The keys as the user gave them.
+      set_up: Makes a setup from keys.
+      ready: One that has been made already, and is returned if it will do.
+    """
+    fingerprint, attempts = hosts.from_all_hosts(
+        _checkpoints_choices(config) if jax.process_index() == 0 else None
+    )[0]
+    first = None
+    for choices in attempts:
+        wanted = config.replace(**choices)
+        if ready and all(getattr(ready.job.config, x) == getattr(wanted, x) for x in choices):
+            setup = ready
+        else:
+            setup = set_up(wanted)
+        first = first or setup
+        if setup.data.fingerprint == fingerprint or not writes_date(
+            setup.assembly.assets.tokenizer
+        ):
+            return setup
+    assert first is not None
+    return first  # resuming refuses it, and says why
+
+
+def _checkpoints_choices(config: RunConfig) -> tuple[str | None, list[dict[str, Any]]]:
+    """Returns the fingerprint of a checkpoint's data, and the keys that may give it."""
+    with contextlib.suppress(UserError, OSError):  # `train` reports them, when it resumes
+        for path in resume.candidates(config, as_path(config.output_dir)):
+            with contextlib.suppress(UserError):
+                manifest = read_manifest(path)
+                return manifest["data_fingerprint"], _choices(config, manifest["config"], path)
+    return None, [{}]
+
+
+def _choices(config: RunConfig, stored: dict[str, Any], path: epath.Path) -> list[dict[str, Any]]:
+    choices = {"data_version": stored.get("data_version", 1)}
+    if "learning_rate" not in config.model_fields_set and choices["data_version"] == 1:
+        choices["learning_rate"] = FULL_RATE  # the default for every job before release 0.3.0
+    if config.chat_template_date:
+        return [choices]
+    days = [stored["chat_template_date"]] if stored.get("chat_template_date") else _days_near(path)
+    return [choices | {"chat_template_date": day} for day in days]
+
+
+def _days_near(checkpoint: epath.Path) -> list[str]:
+    """Returns the days on which a run that did not record its date may have started."""
+    metadata = json.loads((checkpoint / "_CHECKPOINT_METADATA").read_bytes())
+    written = date.fromtimestamp(metadata["init_timestamp_nsecs"] / 1e9)
+    return [(written + timedelta(days)).isoformat() for days in DAYS_SEARCHED]
