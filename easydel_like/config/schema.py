@@ -107,10 +107,9 @@ class DataKeys(Section):
     test_datasets: list[DatasetSpec] = []
     """Evaluation data."""
     val_set_size: Fixed[NonNegative] = 0
-    """A share (below 1) or a count of the training examples to hold out for evaluation."""
+    """A share (below 1) or a count of the data's different rows to hold out for evaluation."""
     dataset_exact_deduplication: Fixed[bool] = False
-    """Keep only the first of the examples that have the same tokens and mask, and train on none
-    that `test_datasets` has."""
+    """Keep only the first of the examples that have the same tokens and mask."""
     min_sample_len: Fixed[Tokens | None] = None
     """Drop the examples that have fewer tokens."""
     dataset_prepared_path: str | None = None

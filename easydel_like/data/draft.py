@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from easydel_like.data.examples import Example
 
 # Warnings about a source, by kind, so that each is given once however many rows earn it.
@@ -41,6 +43,11 @@ class Draft(NamedTuple):
     weight: float = 1.0  # on the loss of all its tokens
 
     @property
+    def contents(self) -> list[str | np.ndarray]:
+        """Its texts, or else its token ids."""
+        return [self.tokens.input_ids] if self.tokens else [piece.text for piece in self.pieces]
+
+    @property
     def size(self) -> int:
         """The count of its characters, or of its tokens if it has no text."""
         if self.tokens:
@@ -53,4 +60,5 @@ class DraftGroup(NamedTuple):
 
     drafts: list[Draft]
     numbers: Mapping[str, float] = {}
+    origin: int = 0  # a hash of all that its row gave
     is_chat: bool = False  # of a prompt and its answers: whether a template wrote them

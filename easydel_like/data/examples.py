@@ -96,7 +96,9 @@ class Part:
     starts: np.ndarray  # [examples]
     lengths: np.ndarray  # [examples]
     supervised_counts: np.ndarray  # [examples]
+    origins: np.ndarray  # [examples] uint64, a hash of each one's source row
     summary: TokenSummary
+    is_one_text: bool = False  # whether each example goes on where the one before it ended
     ignore_token_zero: bool = False  # for files read in place, whose masks cannot be rewritten
     groups: GroupTable | None = None  # None if each example is one sequence without numbers
     weights: np.ndarray | None = None  # [tokens], on the loss; None if all are 1
@@ -120,6 +122,17 @@ class Part:
             supervised &= input_ids != 0
         supervised[:1] = False
         return Example(input_ids, supervised)
+
+
+def origin_of(contents: Iterable[str | ArrayLike]) -> int:
+    """Returns a hash of a row's texts or token ids, which is the same for its copies."""
+    state = xxhash.xxh3_64()
+    for content in contents:
+        if isinstance(content, str):
+            state.update(content.encode(errors="surrogatepass") + b"\0")
+        else:
+            state.update(np.ascontiguousarray(content, "<i8").data)
+    return state.intdigest()
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -170,7 +183,9 @@ class Examples:
         counts = np.array([example.supervised.sum() for example in examples], np.int32)
         summarizer = TokenSummarizer(int(tokens.max()) + 1)
         summarizer.add(tokens, mask, lengths)
-        return cls([Part(tokens, mask, starts_of(lengths), lengths, counts, summarizer.summary())])
+        origins = np.array([origin_of([ids]) for ids, _ in examples], np.uint64)
+        starts = starts_of(lengths)
+        return cls([Part(tokens, mask, starts, lengths, counts, origins, summarizer.summary())])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -235,6 +250,16 @@ class Examples:
     def part_numbers(self) -> np.ndarray:
         """The number of each example's part."""
         return self._selected([np.full(len(x.lengths), n) for n, x in enumerate(self._parts)])
+
+    @property
+    def origins(self) -> np.ndarray:
+        """A hash of each example's source row."""
+        return self._selected([part.origins.view(np.int64) for part in self._parts])
+
+    @property
+    def is_of_one_text(self) -> np.ndarray:
+        """Whether each example is a stretch of a token file, whose documents have no bounds."""
+        return np.array([part.is_one_text for part in self._parts], bool)[self.part_numbers]
 
     def used(self, candidates: Iterable[int]) -> set[int]:
         """Returns those of the ids that occur in the parts, outside the selection too."""

@@ -19,6 +19,7 @@ from easydel_like.data.chat.dates import writes_date
 from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Grouper, GroupOf
+from easydel_like.data.holding_out import hold_out, without_test_rows
 from easydel_like.data.prompt_sets import read_prompt_set
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.sources import (
@@ -34,7 +35,7 @@ from easydel_like.data.shapes import MEDIA_NOTE
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.terminal import printable, printable_errors
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
-from easydel_like.data.tokenizing import TokenizingPass, held_out_count
+from easydel_like.data.tokenizing import TokenizingPass
 
 # The keys of a run that change its tokens, and so belong in the cache's key.
 TOKENISING_KEYS = {
@@ -112,8 +113,10 @@ def prepare(
         evaluation = filtered(test.examples, config, test.counts)
         eval_counts = _with_totals(test.counts, evaluation)
     train = filtered(train, config, counts, evaluation)
+    if evaluation is not None and config.data_version > 1:
+        train = without_test_rows(train, evaluation, counts)
     if config.val_set_size:
-        train, evaluation = _hold_out(train, config)
+        train, evaluation = hold_out(train, config)
         counts.held_out = len(evaluation)
     if shares_of(config.datasets):  # after holding out, so that no repeat is on both sides
         mix = mixed(train, np.array(entry_of_part)[train.part_numbers], config)
@@ -149,21 +152,6 @@ def _with_totals(counts: Counts, examples: Examples) -> Counts:
         tokens=int(examples.lengths.sum(dtype=np.int64)),
         supervised_tokens=examples.supervised_tokens,
     )
-
-
-def _hold_out(examples: Examples, config: RunConfig) -> tuple[Examples, Examples]:
-    """Returns the examples to train on and the end of the shuffled data, each in file order."""
-    total = len(examples)
-    held = max(held_out_count(total, config.val_set_size), 1)
-    if held >= total:
-        raise UserError(
-            f"val_set_size takes {held:,} of {total:,} examples, and leaves none to train on. "
-            "Lower it."
-        )
-    order = np.arange(total)
-    if config.shuffle:
-        order = np.random.RandomState(config.seed).permutation(total)
-    return examples.select(np.sort(order[:-held])), examples.select(np.sort(order[-held:]))
 
 
 class _Split(NamedTuple):

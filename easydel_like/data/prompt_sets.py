@@ -13,7 +13,7 @@ import xxhash
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.counts import Counts
-from easydel_like.data.examples import Part, TokenSummarizer, starts_of
+from easydel_like.data.examples import Part, TokenSummarizer, origin_of, starts_of
 from easydel_like.data.prompt_rows import PromptReader, PromptRow
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.row import Row
@@ -109,7 +109,8 @@ def _part_of(rows: list[PromptRow], vocab_size: int, terminator_ids: list[int]) 
         digest.update(json.dumps(row.columns, default=lambda x: type(x).__name__).encode())
     summary["digest"] = digest.hexdigest()
     summary["trained_ids"] = terminator_ids  # the completions will end with them
-    part = Part(tokens, mask, starts_of(lengths), lengths, np.zeros_like(lengths), summary)
+    origins = np.array([origin_of([row.ids]) for row in rows], np.uint64)
+    part = Part(tokens, mask, starts_of(lengths), lengths, np.zeros_like(lengths), origins, summary)
     return dataclasses.replace(part, prompt_rows=rows)
 
 

@@ -22,7 +22,7 @@ from easydel_like.data.examples import Example, GroupTable, Part, TokenSummarize
 from easydel_like.data.weights import joined_weights
 
 # The files of a folder, and their dtypes. `targets` counts each example's supervised tokens.
-ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4"}
+ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4", "origins": "<u8"}
 GROUPS = "groups"  # the arrays of a `GroupTable`, as an .npz file, or else empty
 WEIGHTS = "weights"  # a float32 for each token, or else empty
 FILES = (*ARRAYS, GROUPS, WEIGHTS)
@@ -49,7 +49,7 @@ class Stored(NamedTuple):
     report: Report
 
 
-Write = Callable[[Sequence[Example]], None]
+Write = Callable[[Sequence[Example], Sequence[int]], None]  # examples, and their origins
 
 
 class Producer(Protocol):
@@ -92,6 +92,7 @@ def load(folder: Path) -> Stored | None:
             starts=starts_of(np.asarray(arrays["lengths"])),
             lengths=arrays["lengths"],
             supervised_counts=arrays["targets"],
+            origins=arrays["origins"],
             summary=manifest["tally"],
             groups=_read_groups((folder / GROUPS).read_bytes()),
             weights=np.memmap(folder / WEIGHTS, "<f4", "r") if has_weights else None,
@@ -136,7 +137,7 @@ class _Writer:
         self._tokens = 0
         self._weighted_tokens = 0
 
-    def write(self, examples: Sequence[Example]) -> None:
+    def write(self, examples: Sequence[Example], origins: Sequence[int]) -> None:
         if not examples:
             return
         tokens, mask = Example.joined(examples)
@@ -144,6 +145,7 @@ class _Writer:
         targets = np.add.reduceat(mask, starts_of(lengths), dtype=np.int64)
         self._summarizer.add(tokens, mask, lengths)
         arrays = {"tokens": tokens, "mask": mask, "lengths": lengths, "targets": targets}
+        arrays["origins"] = np.array(origins, np.uint64)
         for name, dtype in ARRAYS.items():
             self._append(name, arrays[name].astype(dtype).tobytes())
         if (weights := joined_weights(examples)) is not None:

@@ -2,7 +2,6 @@
 
 import array
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,10 +12,12 @@ from easydel_like.console import log, progress
 from easydel_like.data.counts import Counts
 from easydel_like.data.draft import DraftGroup, Notes
 from easydel_like.data.encoding import Encoder
-from easydel_like.data.examples import Example, GroupTable
+from easydel_like.data.examples import Example, GroupTable, origin_of
 from easydel_like.data.findings import Findings
 from easydel_like.data.fitting import Fitter
 from easydel_like.data.groups import Grouper, GroupLayout
+from easydel_like.data.holding_out import held_out_count
+from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import Source
 from easydel_like.data.shapes import Drafter
 from easydel_like.data.store import Report, Write
@@ -28,13 +29,6 @@ CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2_000_000
 # A stream that has this many rows dropped on end may never give another example.
 MOST_ROWS_DROPPED_ON_END = 100_000
-
-
-def held_out_count(total: int, val_set_size: float) -> int:
-    """Returns how many of `total` examples are held out. A size below 1 is a share."""
-    if val_set_size >= 1:
-        return int(val_set_size)
-    return math.ceil(round(total * val_set_size, 6))
 
 
 class TokenizingPass:
@@ -77,8 +71,8 @@ class TokenizingPass:
         read_at_last_kept = 0
         with progress("Tokenising", unit=" rows") as bar:
             for chunk in _chunks(self._draft_groups(), chunk_rows):
-                examples = self._examples_of(chunk)
-                write(examples)
+                examples, origins = self._examples_of(chunk)
+                write(examples, origins)
                 bar.update(len(chunk))
                 if self._has_enough():
                     break
@@ -118,15 +112,21 @@ class TokenizingPass:
 
     def _draft_groups(self) -> Iterator[DraftGroup]:
         for row in self._source.rows():
-            if self._grouper:
-                yield from self._grouper.draft_groups(row, self._drafter)
-            else:
-                yield from (DraftGroup([draft]) for draft in self._drafter.drafts(row))
+            groups = list(self._groups_of(row))
+            origin = origin_of(x for group in groups for d in group.drafts for x in d.contents)
+            yield from (group._replace(origin=origin) for group in groups)
 
-    def _examples_of(self, chunk: list[DraftGroup]) -> list[Example]:
-        """Returns each kept group of a chunk as one example, and counts them."""
+    def _groups_of(self, row: Row) -> Iterator[DraftGroup]:
+        if self._grouper:
+            yield from self._grouper.draft_groups(row, self._drafter)
+        else:
+            yield from (DraftGroup([draft]) for draft in self._drafter.drafts(row))
+
+    def _examples_of(self, chunk: list[DraftGroup]) -> tuple[list[Example], list[int]]:
+        """Returns each kept group of a chunk as one example, with its origin, and counts them."""
         encoded = self._encoder.encode([draft for group in chunk for draft in group.drafts])
         examples = []
+        origins = []
         for group in chunk:
             if group.drafts[0].is_extra:
                 self._counts.added += 1
@@ -134,11 +134,12 @@ class TokenizingPass:
                 self._counts.read += 1
             for example in self._kept(group, encoded):
                 examples.append(example)
+                origins.append(group.origin)
                 self._counts.kept += 1
                 self._counts.tokens += len(example.input_ids)
             if self._has_enough():
                 break
-        return examples
+        return examples, origins
 
     def _kept(self, group: DraftGroup, encoded: Iterator[Example | None]) -> Iterator[Example]:
         """Yields what is kept of a group, whose tokens are the next ones in `encoded`."""

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import string
 import subprocess
 import sys
 
@@ -118,7 +119,8 @@ def test_the_fingerprint_follows_tokens_and_masks_alone(tmp_path):
     [({}, 7), ({"val_set_size": 3}, 7), ({"sample_packing": True, "sequence_len": 8}, 14)],
 )
 def test_an_endless_stream_is_read_as_far_as_needed(settings, expected):
-    assert len(run(itertools.repeat(SHORT), rows_needed=7, **settings)[0].train) == expected
+    stream = (SHORT | {"prompt": letter} for letter in itertools.cycle(string.ascii_letters))
+    assert len(run(stream, rows_needed=7, **settings)[0].train) == expected
 
 
 def test_a_list_is_read_whole_whatever_is_needed():

@@ -88,7 +88,7 @@ def test_duplicates_go_across_entries_and_the_test_data_stays():
     assert ids(data.train) == [(1, 11), (1, 12), (1, 13), (1, 2, 3), (1, 2, 3)]
     assert ids(data.eval) == [(1, 10)]
     assert data.counts.dropped == {"the same as an earlier one": 3, "also in test_datasets": 1}
-    assert len(run([], **keys)[0].train) == 9
+    assert len(run([], **keys)[0].train) == 7
 
 
 def test_short_examples_are_dropped_on_request():

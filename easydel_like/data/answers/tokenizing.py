@@ -17,6 +17,7 @@ from easydel_like.data.draft import Draft, DraftGroup, Piece
 from easydel_like.data.examples import Example, GroupTable
 from easydel_like.data.groups import GroupLayout
 from easydel_like.data.reading.columns import CHAT_KEYS
+from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import Source
 from easydel_like.data.tokenizer import Tokenizer, framing, scoring_pad_id
 from easydel_like.data.tokenizing import TokenizingPass
@@ -76,15 +77,14 @@ class AnswerPass(TokenizingPass):
         of_other_shape = ("append_eos",) if self._has_chats else CHAT_KEYS
         return self._spec.changed(*dict.fromkeys([*UNUSED_KEYS, *of_other_shape]))
 
-    def _draft_groups(self) -> Iterator[DraftGroup]:
-        for row in self._source.rows():
-            exchange = self._reader.read(row)
-            texts = self._writer.texts(exchange, row)
-            self._drafter.report_columns(row.fields.unused(), row.where)
-            is_chat = not isinstance(exchange.prompt, str)
-            self._has_chats |= is_chat
-            drafts = [Draft(row.where, [Piece(text, [])], framed=False) for text in texts]
-            yield DraftGroup(drafts, exchange.numbers, is_chat=is_chat)
+    def _groups_of(self, row: Row) -> Iterator[DraftGroup]:
+        exchange = self._reader.read(row)
+        texts = self._writer.texts(exchange, row)
+        self._drafter.report_columns(row.fields.unused(), row.where)
+        is_chat = not isinstance(exchange.prompt, str)
+        self._has_chats |= is_chat
+        drafts = [Draft(row.where, [Piece(text, [])], framed=False) for text in texts]
+        yield DraftGroup(drafts, exchange.numbers, is_chat=is_chat)
 
     def _kept(self, group: DraftGroup, encoded: Iterator[Example | None]) -> Iterator[Example]:
         where = group.drafts[0].where

@@ -11,7 +11,7 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import progress
 from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
-from easydel_like.data.examples import Part, TokenSummarizer
+from easydel_like.data.examples import Part, TokenSummarizer, origin_of
 from easydel_like.data.reading.files import matching
 
 CHUNK_TOKENS = 1 << 22
@@ -145,6 +145,7 @@ def _scan(
     length = config.sequence_len
     summarizer = TokenSummarizer(vocab_size)
     chunk_counts = []
+    origins = []
     for ids, supervised in _chunks(tokens, mask, length):
         if ids.min() < 0 or ids.max() >= vocab_size:
             wrong = ids.min() if ids.min() < 0 else ids.max()
@@ -156,6 +157,7 @@ def _scan(
             supervised &= ids != 0
         supervised[:, 0] = False
         chunk_counts.append(supervised.sum(axis=1, dtype=np.int32))
+        origins += [origin_of([example]) for example in ids]
         summarizer.add(ids.ravel(), supervised.ravel(), np.full(len(ids), length))
     supervised_counts = np.concatenate(chunk_counts)
     kept = np.flatnonzero(supervised_counts)
@@ -168,6 +170,8 @@ def _scan(
         starts=kept * length,
         lengths=np.full(len(kept), length, np.int32),
         supervised_counts=supervised_counts[kept],
+        origins=np.array(origins, np.uint64)[kept],
         summary=summarizer.summary(),
+        is_one_text=True,
         ignore_token_zero=config.ignore_token_zero,
     )
