@@ -154,7 +154,7 @@ class DatasetSpec(BaseModel):
     """The older spelling of `message_property_mappings.content`."""
     message_field_training: str | None = None
     """A message's key that says whether to supervise it, over `roles_to_train`, or with what
-    weight. Unset, `weight` or `loss`."""
+    weight. Unset, `weight`, `loss` or another usual name."""
     roles: dict[str, list[str]] = {}
     """The data's names for each role, such as `{user: [customer]}`, beside the usual ones."""
     roles_to_train: list[str] = ["assistant"]

@@ -30,6 +30,11 @@ class Piece(NamedTuple):
         """Returns a piece that is supervised throughout, or not at all."""
         return cls(text, [Span(0, len(text))] if supervised else [])
 
+    def without_end_space(self) -> "Piece":
+        text = self.text.rstrip()
+        spans = [Span(start, min(end, len(text))) for start, end in self.spans if start < len(text)]
+        return Piece(text, spans)
+
 
 class Draft(NamedTuple):
     """One sequence, as pieces of text or as the tokens that its row gave."""

@@ -14,10 +14,10 @@ from easydel_like.data.chat.renderer import TemplateFault
 from easydel_like.data.chat.template import Template
 from easydel_like.data.findings import Findings
 from easydel_like.data.reading.columns import CHAT_COLUMNS
-from easydel_like.data.reading.row import Row
+from easydel_like.data.reading.prompts import PROMPT_COLUMNS, prompt_of, with_transcript_split
+from easydel_like.data.reading.row import Fields, Row
 from easydel_like.data.tokenizer import Tokenizer
 
-PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS, "question")
 MEDIA_COLUMNS = ("image", "images")
 
 
@@ -65,13 +65,16 @@ class PromptReader:
         prompt = row.required(column)
         if column in CHAT_COLUMNS or column == self._spec.field_messages:
             prompt = row.parsed(column, prompt)
+        elif self._data_version > 1:
+            prompt = prompt_of(row, column)
+            prompt = with_transcript_split(prompt) if self._chat else prompt
         if not isinstance(prompt, list):
             prompt = row.as_text(column, prompt)
             if not prompt.strip():
                 raise row.error(f"{column} is empty. Fill it in, or remove the row.")
             if not self._chat:
                 ids = encode_prompt(self._tokenizer, prompt, chat=False)
-                return PromptRow(ids, prompt, dict(row.fields), row.where)
+                return PromptRow(ids, prompt, Fields(row.fields), row.where)
             prompt = [{"role": "user", "content": prompt}]
         return self._of_chat(row, column, prompt)
 
@@ -107,7 +110,7 @@ class PromptReader:
             raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
         self._check(chat._replace(messages=messages, trained=[False] * len(messages)), text, row)
         ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return PromptRow(ids, messages, dict(row.fields), row.where, answer)
+        return PromptRow(ids, messages, Fields(row.fields), row.where, answer)
 
     def _check(self, chat: Chat, text: str, row: Row) -> None:
         try:

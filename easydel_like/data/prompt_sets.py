@@ -16,7 +16,7 @@ from easydel_like.data.counts import Counts
 from easydel_like.data.examples import Part, TokenSummarizer, origin_of, starts_of
 from easydel_like.data.prompt_rows import PromptReader, PromptRow
 from easydel_like.data.reading.columns import CHAT_KEYS
-from easydel_like.data.reading.row import Row
+from easydel_like.data.reading.row import Fields, Row
 from easydel_like.data.reading.sources import Source, as_row
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.tokenizer import Tokenizer
@@ -126,7 +126,7 @@ def _transform(spec: DatasetSpec, config: RunConfig, tokenizer: Tokenizer) -> Ca
 
     def transformed(row: Row) -> Row:
         try:
-            result = function(dict(row.fields))
+            result = function(Fields(row.fields))
         except Exception as error:
             raise row.error(f"the entry's function raised {error!r}. Mend either.") from error
         changes = as_row({"prompt": result} if isinstance(result, str) else result, row.where)

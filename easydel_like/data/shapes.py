@@ -8,7 +8,7 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data.chat.drafter import ChatDrafter
-from easydel_like.data.chat.messages import Chat, ChatReader
+from easydel_like.data.chat.messages import ROLES, Chat, ChatReader, speaker_of
 from easydel_like.data.draft import Draft, Notes, Piece, Span
 from easydel_like.data.findings import Findings, holds_something, other_fields
 from easydel_like.data.pretokenized import pretokenized_example
@@ -18,6 +18,7 @@ from easydel_like.data.reading.columns import (
     declared_shape,
     matching_shapes,
 )
+from easydel_like.data.reading.prompts import Content, as_content, as_messages, content_of
 from easydel_like.data.reading.row import Fields, Row, folded
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.vocabulary import Vocabulary
@@ -75,7 +76,8 @@ class Drafter:
         on_inputs = config.train_on_inputs if spec.train_on_inputs is None else spec.train_on_inputs
         # A response template does its own masking afterwards.
         self._train_on_inputs = on_inputs or spec.response_template is not None
-        self._chat_reader = ChatReader(spec)
+        self._chat_reader = ChatReader(spec, config.data_version)
+        self._data_version = config.data_version
         self._keys_used: set[str] = set()
         self._first_special_token: str | None = None
         self._shape_at: dict[int, str] = {}  # by the sequence's place in its group
@@ -83,6 +85,7 @@ class Drafter:
         self._readers: dict[str, Callable[[Row], Draft | Chat]] = {
             "chat_template": self._chat,
             "prompt_completion": self._prompt_completion,
+            "question_answer": self._question_answer,
             "alpaca": partial(self._instruction, mapping=ALPACA),
             "mapping": partial(self._instruction, mapping=mapping),
             "input_output": self._segments,
@@ -172,12 +175,17 @@ class Drafter:
         return Draft(row.where, [Piece.whole(text, True)] if text.strip() else [], splittable=split)
 
     def _prompt_completion(self, row: Row) -> Draft | Chat:
-        if any(isinstance(row.required(name), list) for name in ("prompt", "completion")):
-            return self._chat_pair(row)
+        if any(isinstance(content, list) for content in self._pair_of(row, "prompt", "completion")):
+            return self._chat_pair(row, "prompt", "completion")
         prompt = row.text("prompt")
         text = prompt + self._answer(row, "completion")
         supervised = Span(0 if self._train_on_inputs else len(prompt), len(text))
         return Draft(row.where, [Piece(text, [supervised])] if text else [])
+
+    def _question_answer(self, row: Row) -> Draft | Chat:
+        if self._vocabulary.tokenizer.chat_template:
+            return self._chat_pair(row, "question", "answer")
+        return self._instruction(row, {"field_instruction": "question", "field_output": "answer"})
 
     def _instruction(self, row: Row, mapping: dict[str, str]) -> Draft:
         """Drafts a prompt and an output, which are tokenised apart, as axolotl does."""
@@ -248,29 +256,38 @@ class Drafter:
             self._spec,
             self._vocabulary.template,
             masked=not self._train_on_inputs,
-            notes=self._notes,
             findings=self._findings,
+            data_version=self._data_version,
         )
 
     def _chat(self, row: Row) -> Chat:
         column = self._spec.field_messages or row.first_of(CHAT_COLUMNS)
-        if column is None and "prompt" in row.fields and "completion" in row.fields:
-            return self._chat_pair(row)
+        for pair in (("prompt", "completion"), ("question", "answer")):
+            if column is None and all(name in row.fields for name in pair):
+                return self._chat_pair(row, *pair)
         column = column or "messages"
         turns = row.parsed(column, row.required(column)) or []
         if not isinstance(turns, list):
             raise row.error(f"{column} is {turns!r:.60}. Expected a list of messages.")
         return self._chat_reader.read(row, [], turns)
 
-    def _chat_pair(self, row: Row) -> Chat:
-        """Reads a prompt and a completion, of which at least one is a list of messages."""
+    def _chat_pair(self, row: Row, prompt_column: str, answer_column: str) -> Chat:
+        """Reads two columns as a chat, in which a text is one turn."""
+        prompt, answer = self._pair_of(row, prompt_column, answer_column)
+        turns = as_messages(answer, "assistant")
+        return self._chat_reader.read(row, as_messages(prompt, "user"), turns)
 
-        def turns(column: str, role: str) -> list[Any]:
-            value = row.required(column)
-            return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-        context = turns("prompt", "user")
-        return self._chat_reader.read(row, context, turns("completion", "assistant"))
+    def _pair_of(self, row: Row, prompt_column: str, answer_column: str) -> tuple[Content, Content]:
+        prompt, answer = (
+            as_content(row, x, row.required(x)) for x in (prompt_column, answer_column)
+        )
+        if self._data_version == 1:
+            return prompt, answer
+        prompt = content_of(row, prompt_column)
+        turns = content_of(row, answer_column)
+        # After a text, an answer that spells out a whole chat is what the model is to write.
+        is_reply = isinstance(turns, list) and turns and speaker_of(turns[0]) in ROLES["assistant"]
+        return prompt, turns if is_reply or isinstance(prompt, list) else answer
 
 
 def _recognised_shape(row: Row) -> str:

@@ -20,6 +20,7 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_like.config.online import Function, function_name
 from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.data.reading.row import folded
 from easydel_like.data.terminal import printable
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS, is_per_tensor
@@ -88,8 +89,9 @@ class RewardFunctions:
 
     def check_columns(self, rows: Sequence[PromptRow]) -> None:
         """Refuses a function that cannot take these rows' keywords, before anything is sampled."""
-        given = [*_column_names(rows), *_Call([], TrainerState()).keywords()]
         for name, function in self._functions.items():
+            columns = _spelt_for(function, dict.fromkeys(_column_names(rows)))
+            given = [*columns, *_Call([], TrainerState()).keywords(function)]
             try:
                 inspect.signature(function).bind(**dict.fromkeys(given))
             except ValueError:  # it has no signature
@@ -199,6 +201,22 @@ def _column_names(rows: Sequence[PromptRow]) -> list[str]:
     return [name for name in names if name not in OWN_KEYWORDS]
 
 
+def _spelt_for(function: Callable[..., Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """Returns the columns under the names that a function knows them by, whatever their case."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # it has no signature
+        return columns
+    own = {folded(name): name for name in parameters if name not in OWN_KEYWORDS}
+    spelt = {}
+    for name, values in columns.items():
+        parameter = own.get(folded(name), name)
+        spelt[name if name in parameters or parameter in columns else parameter] = values
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return {folded(name): values for name, values in spelt.items()} | spelt
+    return spelt
+
+
 @dataclasses.dataclass
 class _Call:
     """The arguments of the functions for some samples, and what they log."""
@@ -212,14 +230,14 @@ class _Call:
     def result_of(self, function: Callable[..., Any]) -> object:
         """Returns what a function returns, or else the error that it raises."""
         try:
-            return function(**self.keywords())
+            return function(**self.keywords(function))
         except Exception as error:
             return error
 
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self, function: Callable[..., Any]) -> dict[str, Any]:
         rows = [sample.row for sample in self.samples]
         names = _column_names([sample.row for sample in self.whole_round])
-        data: dict[str, list[Any]] = {name: [x.columns.get(name) for x in rows] for name in names}
+        data = _spelt_for(function, {name: [x.columns.get(name) for x in rows] for name in names})
         data |= {
             "prompts": [row.prompt for row in rows],
             "completions": [sample.completion for sample in self.samples],

@@ -204,7 +204,7 @@ class Rollouts:
     def _sample(self, index: int, completion: Completion) -> Sample:
         """Its row has all the data's columns, and as in TRL its text keeps any stop string."""
         row = self._examples.prompt_row(index)
-        row = row._replace(columns={**self._no_columns, **row.columns})
+        row = row._replace(columns=self._no_columns | dict(row.columns))
         return Sample(row, answer_of(completion, self._assets))
 
     @property

@@ -99,18 +99,21 @@ def test_one_ending_is_trained_and_never_the_next_header(ending, expected):
     assert trained_parts([dialogue("a", "b", "c", "d")], tokenizer) == [expected]
 
 
-def test_an_ending_that_is_no_token_is_trained_and_reported(messages):
-    assert trained_parts([dialogue("a", "b")], chat_template="chatml") == [["b<|im_end|>"]]
-    assert "'<|im_end|>', which is not a token" in messages.text
+def test_an_ending_that_is_no_token_is_refused_with_the_key_that_makes_it_one():
+    tokenizer = make_tokenizer(TEMPLATE.replace("<close>", "<done>"))
+    with pytest.raises(UserError, match="special_tokens: {eos_token: '<done>'}"):
+        trained_parts([dialogue("a", "b")], tokenizer)
+    keys = {"special_tokens": {"eos_token": "<done>"}}
+    assert trained_parts([dialogue("a", "b")], tokenizer, **keys) == [["b<done>"]]
 
 
-def test_eot_tokens_name_the_terminator_of_a_template_that_has_none(messages):
+def test_eot_tokens_name_the_terminator_of_a_template_that_has_none():
     tokenizer, chats = (
         make_tokenizer(TEMPLATE.replace("<close>{{ '\\n' }}", "")),
         [dialogue("a", "b", "c")],
     )
-    assert trained_parts(chats, tokenizer) == [["b"]]
-    assert "will not learn to stop" in messages.text
+    with pytest.raises(UserError, match="could not learn to stop"):
+        trained_parts(chats, tokenizer)
     assert trained_parts(chats, tokenizer, eot_tokens=["<open>"]) == [["b<open>"]]
 
 

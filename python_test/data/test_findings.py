@@ -30,7 +30,7 @@ WITH_SYSTEM = {"messages": [SYSTEM, *CHAT["messages"]]}
         (WITH_SYSTEM, TEMPLATE.replace("messages", "messages if turn.role != 'system'"), "system"),
         (changed(CHAT, 0, name="a"), TEMPLATE, "message field 'name'"),
         (changed(CHAT, 1, reasoning_content="a"), TEMPLATE, "reasoning_content"),
-        (changed(CHAT, 1, loss=0.5), TEMPLATE, "message field 'loss'"),
+        (changed(CHAT, 1, score=0.5), TEMPLATE, "message field 'score'"),
         (changed(CHAT, 0, content=[{"text": "a", "lang": "en"}]), TEMPLATE, "'lang' of a text"),
         (CHAT | {"chat_template_kwargs": {"mood": "glad"}}, TEMPLATE, "variable 'mood'"),
         (CHAT | {"functions": [{"name": "add"}]}, TEMPLATE, "tool schemas"),

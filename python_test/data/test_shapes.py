@@ -143,7 +143,7 @@ def test_given_masks_and_token_zero(mask):
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "zeros between"),
         ({"prompt": "a", "completion": None}, "completion is null"),
         ({"prompt": "a", "completion": 1.50}, "Put it in quotes"),
-        ({"question": "a", "answer": "b"}, "field_instruction: question, field_output: answer"),
+        ({"ask": "a", "reply": "b"}, "field_instruction: ask, field_output: reply"),
         ({"text": "\ud83d"}, "half of"),
     ],
 )

@@ -20,14 +20,18 @@ class Answered(NamedTuple):
 
     ids: list[int]
     prompt_length: int
+    may_score: list[bool]  # false in a user's turn or a tool's result
 
     def without_start(self, count: int) -> "Answered":
-        return Answered(self.ids[count:], max(self.prompt_length - count, 0))
+        return Answered(
+            self.ids[count:], max(self.prompt_length - count, 0), self.may_score[count:]
+        )
 
     def example(self, length: int) -> Example:
         """Returns the first `length` tokens, with the answer's supervised."""
         ids = np.array(self.ids[:length], np.int64)
-        return Example(ids, np.arange(len(ids)) >= max(self.prompt_length, 1))
+        is_answer = np.arange(len(ids)) >= max(self.prompt_length, 1)
+        return Example(ids, is_answer & np.array(self.may_score[:length], bool))
 
 
 class Fitted(NamedTuple):
@@ -50,14 +54,14 @@ class AnswerFitter:
         self._notes = notes
 
     def fit(
-        self, prompt: list[int], sequences: list[list[int]], numbers: dict[str, float], where: str
+        self, prompt: list[int], sequences: list[Answered], numbers: dict[str, float], where: str
     ) -> list[Fitted]:
         """Returns the examples of a row, given its prompt alone and with each answer."""
         method = self._config.method
-        if len(sequences) == 2 and sequences[0] == sequences[1]:
+        if len(sequences) == 2 and sequences[0].ids == sequences[1].ids:
             return self._drop(reasons.SAME_ANSWERS, where)
         # Tokens may merge across the prompt's end, and differently for each answer.
-        answers = [Answered(ids, common_prefix_length(prompt, ids)) for ids in sequences]
+        answers = [x._replace(prompt_length=common_prefix_length(prompt, x.ids)) for x in sequences]
         if method == "dpo":
             common = min(answer.prompt_length for answer in answers)
             answers = [answer._replace(prompt_length=common) for answer in answers]
@@ -96,6 +100,9 @@ class AnswerFitter:
         sequences = [answer.example(self._limit) for answer in answers]
         if not all(sequence.supervised.any() for sequence in sequences):
             return self._drop(reasons.LONG_PROMPT if is_cut else reasons.UNSUPERVISED, where)
+        is_same = len(sequences) == 2 and np.array_equal(*(x.input_ids for x in sequences))
+        if is_same and config.data_version > 1:
+            return self._drop(reasons.SAME_ANSWERS, where, ", once it is cut to sequence_len")
         if is_cut:
             self._counts.truncated += 1
             self._notes.setdefault("truncated", f"The first is {where}.")
@@ -108,7 +115,7 @@ class AnswerFitter:
         """
         ids = answer.ids[: self._limit]
         positions = [position for position, token in enumerate(ids) if token != self._pad_id]
-        return Answered(ids, positions[-1] if positions else 0)
+        return Answered(ids, positions[-1] if positions else 0, [True] * len(ids))
 
     def _for_method(
         self, answers: list[Answered], sequences: list[Example], numbers: dict[str, float]
@@ -117,7 +124,7 @@ class AnswerFitter:
         chosen = answers[0]
         rejected = answers[-1]
         if method == "orpo":  # its cross-entropy covers the prompt too
-            sequences[0].supervised[1:] = True
+            sequences[0].supervised[1 : chosen.prompt_length] = True
             numbers = numbers | {layout.PROMPT_LENGTH: chosen.prompt_length}
         if method == "reward":
             for answer, sequence in zip(answers, sequences, strict=True):

@@ -1,10 +1,11 @@
 """A row's prompt and answers, from TRL's columns or from one of axolotl's types."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from easydel_core.errors import UserError
-from easydel_like.config import DatasetSpec
+from easydel_core.errors import UserError, some_of
+from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.config.dataset import (
     PREFERENCE_CHAT_TYPES,
     PREFERENCE_MAPPING_KEYS,
@@ -13,12 +14,16 @@ from easydel_like.config.dataset import (
 )
 from easydel_like.config.objectives import Method
 from easydel_like.data.answers.layout import LABEL, LAYOUTS, MARGIN
+from easydel_like.data.chat.messages import ChatReader, speaker_of
 from easydel_like.data.findings import Findings
 from easydel_like.data.matching import common_prefix_length
+from easydel_like.data.reading import prompts
 from easydel_like.data.reading.columns import CHAT_COLUMNS
-from easydel_like.data.reading.row import Row
+from easydel_like.data.reading.prompts import Content, as_messages
+from easydel_like.data.reading.row import Fields, Row
 
-Content = str | list[Any]  # text, or messages
+LABEL_COLUMNS = (LABEL, "kto_tag")
+OPENAI_ANSWERS = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 LABELS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
 
 
@@ -49,6 +54,18 @@ class Exchange(NamedTuple):
     numbers: dict[str, float]
 
 
+def with_usual_columns(row: Row) -> Row:
+    """Returns a row of OpenAI's preference format as `prompt`, `chosen` and `rejected`."""
+    if "preferred_output" not in row.fields:
+        return row
+    request = row.parsed("input", row.required("input"))
+    if not isinstance(request, dict) or "messages" not in request:
+        raise row.error(f'input is {request!r:.60}. Expected {{"messages": [...]}}.')
+    columns = {name: row.required(given) for given, name in OPENAI_ANSWERS.items()}
+    columns |= {"prompt" if name == "messages" else name: x for name, x in request.items()}
+    return Row(Fields(row.fields.unused() | columns), row.where)
+
+
 def reads_answers(spec: DatasetSpec, method: Method) -> bool:
     """Returns whether an entry's rows are read here. Refuses a type that the method cannot use."""
     if isinstance(spec.type, dict):
@@ -77,10 +94,15 @@ def reads_answers(spec: DatasetSpec, method: Method) -> bool:
 class AnswerReader:
     """Reads the rows of one entry for one method."""
 
-    def __init__(self, spec: DatasetSpec, method: Method, findings: Findings) -> None:
+    def __init__(
+        self, spec: DatasetSpec, config: RunConfig, findings: Findings, *, has_template: bool
+    ) -> None:
         self._spec = spec
-        self._method = method
+        self._method = config.method
+        self._is_first_version = config.data_version == 1
+        self._has_template = has_template
         self._findings = findings
+        self._chat_reader = ChatReader(spec)
         self._mapping = spec.type if isinstance(spec.type, dict) else {}
         self._type = spec.type if isinstance(spec.type, str) else ""
 
@@ -91,18 +113,42 @@ class AnswerReader:
         numbers = self._numbers(row, is_pair=len(columns) == 2)
         if self._mapping:
             return self._mapped(row, columns, numbers)
-        answers = [_content(row, column) for column in columns.values()]
+        if not columns:
+            return self._last_answer(row)._replace(numbers=numbers)
+        answers = [self._content(row, column) for column in columns.values()]
         if self._type.partition(".")[0] in MARKUPS:
             return self._marked_up(row, answers, numbers)
-        prompt = self._prompt(row)
+        exchange = self._exchange(row, answers, numbers)
+        if not exchange.prompt and not self._is_first_version:
+            self._refuse_lost_prompt(row)
+        return exchange
+
+    def _exchange(self, row: Row, answers: list[Content], numbers: dict[str, float]) -> Exchange:
+        prompt = self._prompt(row, answers)
         if self._type or any(isinstance(content, list) for content in (prompt, *answers)):
             return self._chat(row, prompt, answers, numbers)
         if prompt is None:
             return _with_implicit_prompt(answers, numbers)
         return Exchange(prompt, answers, numbers)
 
+    def _content(self, row: Row, column: str) -> Content:
+        if self._is_first_version:
+            return prompts.as_content(row, column, row.required(column))
+        content = prompts.content_of(row, column)
+        is_for_template = self._type.startswith("chat_template")
+        return prompts.with_transcript_split(content) if is_for_template else content
+
+    def _refuse_lost_prompt(self, row: Row) -> None:
+        """Refuses a row with no prompt, if one of its other columns may be that."""
+        unused = row.fields.unused().items()
+        if names := [name for name, value in unused if isinstance(value, str | list) and value]:
+            raise row.error(
+                f"it has no prompt, and its answers share no start. If {some_of(names, 4)} holds "
+                f"the prompt, call that column prompt, or set type: {{field_prompt: {names[0]}}}."
+            )
+
     def _answer_columns(self, row: Row) -> dict[str, str]:
-        """Returns the column of each answer, by its role."""
+        """Returns the column of each answer, by its role. A rated chat has none."""
         pair = {
             "chosen": self._mapping.get("field_chosen", self._spec.field_chosen),
             "rejected": self._mapping.get("field_rejected", self._spec.field_rejected),
@@ -111,27 +157,34 @@ class AnswerReader:
             return {role: f"{role}_response" for role in pair}
         completion = self._mapping.get("field_completion", "completion")
         has_pair = any(column in row.fields for column in pair.values())
+        is_rated = not has_pair and row.first_of(LABEL_COLUMNS)
+        is_rated_chat = is_rated and completion not in row.fields and self._chat_column(row)
+        if self._method == "kto" and is_rated_chat and not self._mapping:
+            return {}
         if self._method == "kto" and (completion in row.fields or not has_pair):
             return {"completion": completion}
-        if not has_pair and completion in row.fields and LABEL in row.fields:
+        if is_rated_chat or (is_rated and completion in row.fields):
             raise row.error("it has one answer and a label, where a pair is needed. Set rl: kto.")
         return pair
+
+    def _chat_column(self, row: Row) -> str | None:
+        return self._spec.field_messages or row.first_of(CHAT_COLUMNS)
 
     def _numbers(self, row: Row, *, is_pair: bool) -> dict[str, float]:
         if self._method == "reward":
             return {MARGIN: _margin(row)}
         if is_pair:
             return {}
-        column = self._mapping.get("field_label", LABEL)
+        column = self._mapping.get("field_label") or row.first_of(LABEL_COLUMNS) or LABEL
         label = row.required(column)
         if (number := LABELS.get(str(label).strip().lower())) is None:
             raise row.error(f"{column} is {label!r:.60}. Expected true or false.")
         return {LABEL: number}
 
-    def _prompt(self, row: Row) -> Content | None:
+    def _prompt(self, row: Row, answers: list[Content]) -> Content | None:
         """Returns the row's prompt, or None if it is left within the answers."""
-        if self._spec.field_messages:
-            return row.parsed(self._spec.field_messages, row.required(self._spec.field_messages))
+        if column := self._spec.field_messages:
+            return self._before_answer(row, row.parsed(column, row.required(column)), answers)
         if self._type == "bradley_terry.chat_template":
             return row.text("input")
         if self._type.startswith("chat_template.argilla"):
@@ -140,18 +193,56 @@ class AnswerReader:
         column = row.first_of(("prompt", *CHAT_COLUMNS))
         if self._type == "chat_template.default":
             column = row.first_of(CHAT_COLUMNS) or column
-        if column in CHAT_COLUMNS and not _are_whole_chats(row, self._spec):
-            return row.parsed(column, row.required(column))
-        return _content(row, "prompt") if row.first_of(["prompt"]) else None
+        are_whole_chats = len(answers) == 2 and _are_whole_chats(answers)
+        if column in CHAT_COLUMNS and not are_whole_chats:
+            return self._before_answer(row, prompts.prompt_of(row, column), answers)
+        prompt = self._content(row, "prompt") if row.first_of(["prompt"]) else None
+        if are_whole_chats or self._is_first_version:
+            return prompt
+        return prompt or self._question(row, answers)
+
+    def _question(self, row: Row, answers: list[Content]) -> Content | None:
+        """Returns what a user asks in another column: as a turn, if there is a chat template."""
+        column = next(filter(row.fields.get, prompts.QUESTION_COLUMNS), None)
+        if column is None:
+            present = [name for name in prompts.PROMPT_COLUMNS if name in row.fields]
+            if present and not _are_whole_chats(answers):
+                raise row.error(f"{present[0]} is empty. Fill it in, or remove the row.")
+            return None
+        question = prompts.prompt_of(row, column)
+        if not isinstance(question, str):
+            return question
+        if len(answers) == 2 and question.strip() in _with_implicit_prompt(answers, {}).prompt:
+            return None
+        if self._has_template or any(isinstance(answer, list) for answer in answers):
+            return as_messages(question, "user")
+        system = row.text(self._spec.field_system, optional=True)
+        return "".join(f"{text}\n\n" for text in (system, question) if text)
+
+    def _before_answer(self, row: Row, chat: Any, answers: list[Content]) -> Any:
+        """Returns a chat without its last turn, if that is a copy of one of the answers."""
+        if self._is_first_version or not isinstance(chat, list):
+            return chat
+        [last] = self._chat_reader.read(row, [], chat[-1:]).messages[-1:] or [None]
+        if last is None or last["role"] != "assistant":
+            return chat
+        for answer in answers:
+            first = self._chat_reader.read(row, [], as_messages(answer, "assistant")).messages[-1:]
+            if first and first[0]["content"].strip() == last["content"].strip():
+                return chat[:-1]
+        raise row.error(
+            "its chat ends with a turn of the assistant's that is none of its answers. End the "
+            "chat with the user's turn."
+        )
 
     def _chat(
         self, row: Row, prompt: Content | None, answers: list[Content], numbers: dict[str, float]
     ) -> Exchange:
-        turns = [_as_messages(answer, "assistant") for answer in answers]
-        context = _as_messages(prompt or [], "user")
+        turns = [as_messages(answer, "assistant") for answer in answers]
+        context = as_messages(prompt or [], "user")
         if context and all(each[: len(context)] == context for each in turns):
             return Exchange(context, [each[len(context) :] for each in turns], numbers)
-        if not context or _open_alike(turns):
+        if not context or _are_whole_chats(turns):
             if context and isinstance(prompt, list):
                 self._findings.left_out("the prompt, since the answers hold their own", row.where)
             return _with_implicit_prompt(list(turns), numbers)
@@ -191,7 +282,7 @@ class AnswerReader:
         return Exchange(prompt, [text + markup.end for text in texts], numbers)
 
     def _last_answer(self, row: Row) -> Exchange:
-        column = self._spec.field_messages or row.first_of(CHAT_COLUMNS) or "messages"
+        column = self._chat_column(row) or "messages"
         turns = row.parsed(column, row.required(column))
         if not isinstance(turns, list):
             raise row.error(f"{column} is {turns!r:.60}. Expected a list of messages.")
@@ -203,17 +294,6 @@ def is_axolotls_chat(spec: DatasetSpec) -> bool:
     return spec.type in PREFERENCE_CHAT_TYPES and spec.type != "bradley_terry.chat_template"
 
 
-def _content(row: Row, column: str) -> Content:
-    value = row.required(column)
-    if isinstance(value, dict):
-        return [value]
-    return value if isinstance(value, list) else row.as_text(column, value)
-
-
-def _as_messages(content: Content, role: str) -> list[Any]:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
 def _message_text(row: Row, chat: Content, number: int) -> str:
     message = chat[number] if isinstance(chat, list) and len(chat) > number else None
     if not isinstance(message, dict) or "content" not in message:
@@ -223,18 +303,11 @@ def _message_text(row: Row, chat: Content, number: int) -> str:
     return row.as_text("content", message["content"])
 
 
-def _open_alike(chats: list[list[Any]]) -> bool:
-    """Whether the answers are whole chats, which start with a turn that is not the assistant's."""
-    if not all(len(chat) > 1 and chat[0] == chats[0][0] for chat in chats):
+def _are_whole_chats(answers: Sequence[Content]) -> bool:
+    """Whether the answers are chats that start alike, with a turn that is not the assistant's."""
+    if not all(isinstance(x, list) and len(x) > 1 and x[0] == answers[0][0] for x in answers):
         return False
-    first = chats[0][0]
-    speaker = first.get("role", first.get("from")) if isinstance(first, dict) else None
-    return speaker in ("system", "developer", "user", "human")
-
-
-def _are_whole_chats(row: Row, spec: DatasetSpec) -> bool:
-    chats = [row.fields.get(column) for column in (spec.field_chosen, spec.field_rejected)]
-    return all(isinstance(chat, list) for chat in chats) and _open_alike(chats)
+    return speaker_of(answers[0][0]) in ("system", "developer", "user", "human")
 
 
 def _with_implicit_prompt(answers: list[Content], numbers: dict[str, float]) -> Exchange:

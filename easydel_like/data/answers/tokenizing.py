@@ -10,10 +10,10 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.answers.drafting import AnswerWriter
-from easydel_like.data.answers.fitting import AnswerFitter, Fitted
+from easydel_like.data.answers.fitting import Answered, AnswerFitter, Fitted
 from easydel_like.data.answers.layout import layout_of
-from easydel_like.data.answers.reading import AnswerReader
-from easydel_like.data.draft import Draft, DraftGroup, Piece
+from easydel_like.data.answers.reading import AnswerReader, with_usual_columns
+from easydel_like.data.draft import Draft, DraftGroup
 from easydel_like.data.examples import Example, GroupTable
 from easydel_like.data.groups import GroupLayout
 from easydel_like.data.reading.columns import CHAT_KEYS
@@ -58,8 +58,15 @@ class AnswerPass(TokenizingPass):
             spec, source, config, tokenizer, vocab_size=vocab_size, rows_needed=rows_needed
         )
         self._spec = spec
-        self._reader = AnswerReader(spec, config.method, self._findings)
-        self._writer = AnswerWriter(spec, self._vocabulary, self._drafter, self._findings)
+        self._reader = AnswerReader(
+            spec,
+            config,
+            self._findings,
+            has_template=bool(self._vocabulary.tokenizer.chat_template),
+        )
+        self._writer = AnswerWriter(
+            spec, self._vocabulary, self._drafter, self._findings, config.data_version
+        )
         pad_id = scoring_pad_id(self._vocabulary.tokenizer)
         self._answer_fitter = AnswerFitter(config, pad_id, self._counts, self._notes)
         self._prompt_lengths = array.array("i")
@@ -78,12 +85,13 @@ class AnswerPass(TokenizingPass):
         return self._spec.changed(*dict.fromkeys([*UNUSED_KEYS, *of_other_shape]))
 
     def _groups_of(self, row: Row) -> Iterator[DraftGroup]:
+        row = with_usual_columns(row)
         exchange = self._reader.read(row)
-        texts = self._writer.texts(exchange, row)
+        pieces = self._writer.pieces(exchange, row)
         self._drafter.report_columns(row.fields.unused(), row.where)
         is_chat = not isinstance(exchange.prompt, str)
         self._has_chats |= is_chat
-        drafts = [Draft(row.where, [Piece(text, [])], framed=False) for text in texts]
+        drafts = [Draft(row.where, [piece], framed=False) for piece in pieces]
         yield DraftGroup(drafts, exchange.numbers, is_chat=is_chat)
 
     def _kept(self, group: DraftGroup, encoded: Iterator[Example | None]) -> Iterator[Example]:
@@ -93,9 +101,11 @@ class AnswerPass(TokenizingPass):
         for example in itertools.islice(encoded, len(group.drafts)):
             assert example is not None
             ids = example.input_ids.tolist()
-            texts.append(ids if ids[: len(opening)] == opening else opening + ids)
+            added = [] if ids[: len(opening)] == opening else opening
+            may_score = [False] * len(added) + example.supervised.tolist()
+            texts.append(Answered(added + ids, 0, may_score))
         prompt, *sequences = texts
-        for fitted in self._answer_fitter.fit(prompt, sequences, dict(group.numbers), where):
+        for fitted in self._answer_fitter.fit(prompt.ids, sequences, dict(group.numbers), where):
             example = self._recorded(fitted)
             self._fitter.check_ids(example.input_ids, where)
             yield example

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
 from easydel_like.console import log
 from easydel_like.data.chat.masks import Masker
@@ -12,7 +13,7 @@ from easydel_like.data.chat.restoring import restorable_tags, with_reasoning
 from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind, Text, Trace, trace
 from easydel_like.data.chat.turns import Turn, find_turns
-from easydel_like.data.draft import Draft, Notes, Piece, Span
+from easydel_like.data.draft import Draft, Piece, Span
 from easydel_like.data.findings import Findings
 from easydel_like.data.reading.row import Row
 
@@ -36,12 +37,12 @@ class ChatDrafter:
         spec: DatasetSpec,
         template: Template,
         masked: bool,
-        notes: Notes,
         findings: Findings,
+        data_version: int = 2,
     ) -> None:
+        self._wants_to_stop = data_version > 1 and spec.train_on_eos != "none"
         self._template = template
         self._masked = masked
-        self._notes = notes
         self._findings = findings
         self._masker = Masker(spec, template)
         self._omissions = OmissionCheck(template, findings)
@@ -62,7 +63,11 @@ class ChatDrafter:
             for number, piece in enumerate(pieces)
         ]
 
-    def _pieces(self, chat: Chat, where: str) -> list[Piece]:
+    def single_piece(self, chat: Chat, where: str) -> Piece:
+        """Returns the whole chat alone. What its earlier answers lose in it is reported."""
+        return self._pieces(chat, where, may_defer=False)[0]
+
+    def _pieces(self, chat: Chat, where: str, may_defer: bool = True) -> list[Piece]:
         text = self._template.render(chat.messages, chat.variables)
         self._omissions.check_chat(chat, text, where, self._masked)
         try:
@@ -75,6 +80,8 @@ class ChatDrafter:
 
         trained = {index for index, is_trained in enumerate(chat.trained) if is_trained}
         view = self._view(chat, text, traced, trained, is_whole=True)
+        if not may_defer:
+            view = view._replace(trained=trained, deferred=set())
         whole = self._piece(view, where)
         pieces = [whole]
         if view.deferred and not whole.spans:
@@ -150,7 +157,7 @@ class ChatDrafter:
         return _with_message_weights(piece, chat, turns) if chat.weights and self._masked else piece
 
     def _check_template(self) -> None:
-        """Says, once, what the template will do that a user may not expect."""
+        """Refuses a template with which the model cannot stop, and says how an odd one does."""
         self._is_first = False
         if tokens := self._template.role_tokens:
             log.info(
@@ -158,18 +165,17 @@ class ChatDrafter:
                 "trained, and is added after a chat's last answer.",
                 tokens.after_answer,
             )
-        if not self._masked or self._template.terminators:
+        if not self._masked or self._template.terminators or not self._wants_to_stop:
             return
         if closing := self._template.answer_closings.last.strip():
-            self._notes["terminator"] = (
-                f"The chat template ends an answer with {closing!r}, which is not a token, so "
-                "generation will not stop at it. Add it under special_tokens."
+            raise UserError(
+                f"The chat template ends an answer with {closing!r}, which is not a token, so the "
+                f"model could not stop. Set special_tokens: {{eos_token: {closing!r}}}."
             )
-        else:
-            self._notes["terminator"] = (
-                "The chat template ends an answer with no token, so the model will not learn to "
-                "stop. Add {{ eos_token }} to it, or name the tokens that end a turn in eot_tokens."
-            )
+        raise UserError(
+            "The chat template ends an answer with no token, so the model could not learn to stop. "
+            "Add {{ eos_token }} to it, or name the tokens that end a turn in eot_tokens."
+        )
 
 
 def _with_message_weights(piece: Piece, chat: Chat, turns: list[Turn]) -> Piece:

@@ -35,7 +35,8 @@ CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's turns whose text is
 SHAREGPT_KEYS = {"role": "from", "content": "value"}
 TEXT_PARTS = ("text", "input_text", "output_text")
 TEXT_KEYS = ("text", "value", "content")  # of a text part
-FLAG_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask")
+FIRST_FLAG_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask")
+FLAG_KEYS = (*FIRST_FLAG_KEYS, "loss_weight", "loss_scale")
 CALL_KEYS = {"id", "type", "index", "function", "name", "arguments", "parameters"}
 
 
@@ -53,8 +54,9 @@ class Chat(NamedTuple):
 class ChatReader:
     """Reads the chats of one entry, under its names for roles and keys."""
 
-    def __init__(self, spec: DatasetSpec) -> None:
+    def __init__(self, spec: DatasetSpec, data_version: int = 2) -> None:
         self._spec = spec
+        self._data_version = data_version
         own_roles = {role: (role, *names) for role, names in spec.roles.items()}
         self._roles = {
             folded(name): role
@@ -179,11 +181,17 @@ class ChatReader:
     def _pop_flag(self, message: Message, row: Row) -> float | None:
         """Takes the training flags and the weight out of a message, and returns their product."""
         named = self._spec.message_field_training
-        keys = [named] if named else FLAG_KEYS
-        flags = [float(message.pop(key)) for key in keys if message.get(key) in (0, 1)]
-        if (weight := message.pop(keys[0], None)) is not None:
-            flags.append(checked_weight(weight, f"its {keys[0]}", row))
-        return math.prod(flags) if flags else None
+        keys = [named] if named else list(FLAG_KEYS)
+        if self._data_version == 1 and not named:  # only `weight` could hold a fraction
+            keys = [x for x in FIRST_FLAG_KEYS if x == "weight" or message.get(x) in (0, 1)]
+        given = {key: message.pop(key) for key in keys if message.get(key) is not None}
+        flags = [checked_weight(value, f"its {key}", row) for key, value in given.items()]
+        return math.prod(set(flags)) if flags else None  # one weight may stand under two names
+
+
+def speaker_of(message: object) -> object:
+    """Returns the role that a message names, as the row spells it."""
+    return message.get("role", message.get("from")) if isinstance(message, dict) else None
 
 
 def wrapped_tool(tool: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,10 @@ SIGNATURES = [
     ("alpaca", ("instruction", "output")),
     ("input_output", ("segments",)),
     ("completion", ("text",)),
+    ("question_answer", ("question", "answer")),
 ]
+# Beside a question, these are part of the prompt, in a layout that only the user knows.
+CONTEXT_COLUMNS = ("context", "passage", "input", "choices", "options")
 # The keys of an entry that apply only to chats.
 CHAT_KEYS = (
     "field_messages",
@@ -49,6 +52,7 @@ def matching_shapes(row: Row) -> list[str]:
         (shape, columns)
         for shape, columns in SIGNATURES
         if all(name in row.fields for name in columns)
+        and not (shape == "question_answer" and row.first_of(CONTEXT_COLUMNS))
     ]
     filled = [
         (shape, columns)
@@ -62,8 +66,8 @@ def matching_shapes(row: Row) -> list[str]:
     question, answer = names if len(names) == 2 else ("COLUMN", "COLUMN")
     raise row.error(
         f"no known shape has the columns {some_of(names, 8)}. Use messages; prompt and completion; "
-        "instruction and output; text; or input_ids. Or map them in the entry: "
-        f"type: {{field_instruction: {question}, field_output: {answer}}}. "
+        "question and answer; instruction and output; text; or input_ids. Or map them in the "
+        f"entry: type: {{field_instruction: {question}, field_output: {answer}}}. "
         "A table needs a header line."
     )
 
