@@ -64,8 +64,8 @@ from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
 from .reporting.page import report as report
 from .runtime.hosts import start_runtime as start_runtime
+from .sampling.answers import Answer as Answer
 from .sampling.choosing import Sampling as Sampling
-from .sampling.text import Answer as Answer
 from .training.result import TrainingInterrupted as TrainingInterrupted
 from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer

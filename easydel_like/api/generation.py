@@ -13,10 +13,11 @@ from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import read_prompts
 from easydel_like.sampling.sampler import refuse_reward_model
-from easydel_like.sampling.text import Answer, PromptFormat, Prompts, Request, Tools
+from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import make_job
 
 OPTIONS = (

@@ -8,7 +8,7 @@ import jax
 
 from easydel_core.errors import UserError
 from easydel_like.data.prompt_rows import PromptRow
-from easydel_like.sampling.text import Answer
+from easydel_like.sampling.answers import Answer
 
 
 def require_new_file(path: Path | None) -> None:

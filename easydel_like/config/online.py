@@ -24,6 +24,7 @@ SAMPLING_KEYS = (
 REWARD_KEYS = (
     "reward_funcs",
     "reward_weights",
+    "keep_reasoning_in_content",
     "num_generations",
     "num_generations_eval",
     "generation_batch_size",
@@ -63,6 +64,9 @@ class OnlineKeys(Section):
     Python, a function. Axolotl's `trl:` block may hold this key and those below."""
     reward_weights: Fixed[list[float] | None] = None
     """The weight of each of `reward_funcs`. Unset, 1 each."""
+    keep_reasoning_in_content: Fixed[bool] = False
+    """Leave reasoning between plain tags, such as `<think>`, in the `content` that rewards get. It
+    is on in TRL's classes."""
     num_generations: Fixed[Annotated[Rows, Field(ge=2)] | None] = None
     """Completions of each prompt. Unset, 8 in GRPO and 2 in RLOO."""
     num_generations_eval: Rows | None = None

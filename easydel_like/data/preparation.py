@@ -204,7 +204,6 @@ class _Preparer:
             parts += own_parts
             reports.append(report)
         terminator_ids = {token for report in reports for token in report.terminator_ids}
-        terminator_ids -= {token for report in reports for token in report.inner_ids}
         counts = Counts.total(report.counts for report in reports)
         return _Split(Examples(parts), counts, terminator_ids, entry_of_part)
 

@@ -88,7 +88,6 @@ def read_prompt_set(
 
     if any(row.is_chat for row in rows):
         report.terminator_ids = sorted(vocabulary.terminator_ids())
-        report.inner_ids = sorted(vocabulary.inner_ids())
     else:
         report.unused_keys += spec.changed(*(key for key in CHAT_KEYS if key not in LABEL_KEYS))
         if vocabulary.tokenizer.eos_token_id is not None:

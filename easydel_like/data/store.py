@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -39,7 +39,6 @@ class Report:
     notes: Notes
     terminator_ids: list[int]
     unused_keys: list[str]
-    inner_ids: list[int] = field(default_factory=list)  # terminators that do not end every answer
 
 
 class Stored(NamedTuple):

@@ -88,7 +88,6 @@ class TokenizingPass:
             notes=self._notes | self._findings.warnings(name),
             terminator_ids=sorted(self._vocabulary.terminator_ids()),
             unused_keys=self._unused_keys(),
-            inner_ids=sorted(self._vocabulary.inner_ids()),
         )
 
     def group_table(self) -> GroupTable | None:

@@ -43,23 +43,14 @@ class Vocabulary:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def terminator_ids(self) -> set[int]:
-        """Returns the ids that may end an example or a turn."""
+        """Returns the ids that may end an example or a turn, and after which no answer goes on."""
         if self._tokenizer is None:
             return set()
         tokens = {self.tokenizer.eos_token, *self._config.eot_tokens}
         if self.tokenizer.chat_template and self._turn_terminators:
-            tokens |= self._turn_terminators | self.template.call_terminators
+            of_template = self._turn_terminators | self.template.call_terminators
+            tokens |= of_template - self.template.inner_tokens
         return {self._id_of(token) for token in tokens if token}
-
-    def inner_ids(self) -> set[int]:
-        """Returns the terminators after which some answer goes on, so generation must not stop."""
-        if self._tokenizer is None or not self.tokenizer.chat_template:
-            return set()
-        named = {self.tokenizer.eos_token, *self._config.eot_tokens}
-        inner = self.template.inner_tokens - named
-        if inner >= self._turn_terminators:  # nothing else would stop it
-            return set()
-        return {self._id_of(token) for token in inner}
 
     def special_token_in(self, text: str) -> str | None:
         """Returns the first special token that a text spells out, the tags of reasoning aside."""

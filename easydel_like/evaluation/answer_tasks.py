@@ -2,14 +2,13 @@
 
 import dataclasses
 import hashlib
-import re
-from decimal import Decimal
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import TaskSpec
 from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.evaluation.matching import is_right
 from easydel_like.evaluation.tasks import label_of
 from easydel_like.online.advantages import mean
 from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState, unique_names
@@ -18,8 +17,6 @@ from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import read_prompts
 from easydel_like.sampling.text import PromptFormat, Request
 from easydel_like.step.job import Job
-
-NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,7 @@ class AnswerTask:
             logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}
             return {self.metric_name: mean(scores.values).item()} | logged
         pairs = zip(answers, self.judge, strict=True)
-        correct = sum(is_right(self.spec, answer.text, right) for answer, right in pairs)
+        correct = sum(is_right(self.spec, answer.content, right) for answer, right in pairs)
         return {self.metric_name: correct / len(answers)}
 
 
@@ -83,24 +80,3 @@ def _right_answer(row: PromptRow, spec: TaskSpec) -> str:
             f"of {list(row.columns)}."
         )
     return str(answer)
-
-
-def is_right(spec: TaskSpec, answer: str, right: str) -> bool:
-    """Compares an answer with the right one, which may be bare or be written as an answer is."""
-    if spec.metric == "exact_match":
-        return answer.strip() == right.strip()
-    pattern = spec.pattern or NUMBER
-    found = _last_match(pattern, answer)
-    return found is not None and _value(found) == _value(_last_match(pattern, right) or right)
-
-
-def _last_match(pattern: str, text: str) -> str | None:
-    """Returns the last match's first group, or all of it if the pattern has no group."""
-    matches = list(re.finditer(pattern, text))
-    return matches[-1][1 if matches[-1].re.groups else 0] if matches else None
-
-
-def _value(text: str) -> Decimal | str:
-    """Returns a number's value, so that 1,000 equals 1000.0, and any other text as it is."""
-    text = text.strip()
-    return Decimal(text.replace(",", "")) if re.fullmatch(NUMBER, text) else text

@@ -8,7 +8,8 @@ from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.data import Example, PreparedData
-from easydel_like.sampling.text import Answer, prompt_ids
+from easydel_like.sampling.answers import Answer
+from easydel_like.sampling.text import prompt_ids
 
 
 class SamplePrompt(NamedTuple):

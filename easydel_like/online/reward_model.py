@@ -14,6 +14,9 @@ from easydel_core.lora import Tree
 from easydel_core.precision import precision_for
 from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.config.online import Function
+from easydel_like.data import encode_prompt
+from easydel_like.data.chat.messages import Message
+from easydel_like.data.chat.renderer import Renderer
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.decoder import CausalLM
 from easydel_like.models.model import run_module
@@ -80,14 +83,24 @@ class RewardModel:
                 scores.append(self._score(params, ids, mask))
         return np.concatenate(jax.device_get(scores))[: len(texts)]
 
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, today=self._job.config.chat_template_date)
+
+    def _encoded(self, whole: str | list[Message]) -> list[int]:
+        """Returns a text with the BOS that a reward model is trained on, or a rendered chat."""
+        if isinstance(whole, list):
+            whole = self._renderer.render(whole, {})
+        elif self._job.config.data_version > 1:
+            return encode_prompt(self.tokenizer, whole, chat=False)
+        return self.tokenizer.encode(whole, add_special_tokens=False)
+
     def _ids(self, sample: Sample) -> list[int]:
         """Returns the tokens up to the last that is no padding, at which transformers scores."""
         name = self.model.files.name
         whole = sample.row.prompt + sample.completion  # type: ignore[operator]
         try:
-            if not isinstance(whole, str):
-                whole = self.tokenizer.apply_chat_template(whole, tokenize=False)
-            ids = self.tokenizer.encode(whole, add_special_tokens=False)
+            ids = self._encoded(whole)
             self.model.spec.model.check_input(np.array([ids]), np.ones((1, len(ids)), int))
         except Exception as error:  # a template raises what it likes
             raise RewardFailed(f"The reward model {name} cannot read {sample}: {error}") from error

@@ -27,7 +27,7 @@ from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS, is_
 from easydel_like.runtime import hosts
 from easydel_like.runtime.importing import import_function
 from easydel_like.runtime.interruption import abandonable
-from easydel_like.sampling.text import Answer
+from easydel_like.sampling.answers import Answer
 
 OWN_KEYWORDS = ("prompt", "completion", "prompts", "completions", "completion_ids")
 
@@ -44,8 +44,10 @@ class Sample(NamedTuple):
 
     @property
     def completion(self) -> str | list[dict[str, str]]:
-        text = self.answer.text
-        return [{"role": "assistant", "content": text}] if self.row.is_chat else text
+        answer = self.answer
+        reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+        message = {"role": "assistant", "content": answer.content} | reasoning
+        return [message] if self.row.is_chat else answer.text
 
     def __str__(self) -> str:
         return printable(f"the completion {self.answer.text!r:.200} of {self.row.where}")

@@ -27,9 +27,10 @@ from easydel_like.online.round import Round
 from easydel_like.online.rows import Episode, EpisodeRows, shape_for
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.interruption import heed_signals
+from easydel_like.sampling.answers import AnswerDecoder
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.sampler import Completion, Demand
-from easydel_like.sampling.text import answer_of, sampler_for
+from easydel_like.sampling.text import decoder_for, sampler_for, tokenizer_of
 from easydel_like.step.feed import device_batch
 from easydel_like.step.forward import token_batch
 from easydel_like.step.job import Job
@@ -205,7 +206,19 @@ class Rollouts:
         """Its row has all the data's columns, and as in TRL its text keeps any stop string."""
         row = self._examples.prompt_row(index)
         row = row._replace(columns=self._no_columns | dict(row.columns))
-        return Sample(row, answer_of(completion, self._assets))
+        answer = self._decoder(row.ids, completion)
+        config = self._job.config
+        if config.data_version == 1:  # its rewards were given the reasoning too, with no marks
+            ids = [token for token in answer.ids if token not in self._assets.stop_ids]
+            text = tokenizer_of(self._assets).decode(ids, skip_special_tokens=True)
+            answer = answer._replace(text=text, content=text, reasoning="")
+        elif config.keep_reasoning_in_content and self._decoder.has_plain_marks:
+            answer = answer._replace(content=answer.text, reasoning="")
+        return Sample(row, answer)
+
+    @cached_property
+    def _decoder(self) -> AnswerDecoder:
+        return decoder_for(self._assets)
 
     @property
     def _penalises_kl(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
@@ -10,8 +10,9 @@ from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config.section import MOST_ROWS
 from easydel_like.data import Tokenizer, encode_prompt
+from easydel_like.sampling.answers import Answer, AnswerDecoder
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.sampler import Completion, Demand, Sampler
+from easydel_like.sampling.sampler import Demand, Sampler
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a list of messages
 Prompts = Prompt | Sequence[Prompt]
@@ -33,27 +34,6 @@ class PromptFormat:
 
     def variables(self, assets: ModelAssets) -> dict[str, Any]:
         return {**assets.chat_template_kwargs, **(self.chat_template_kwargs or {})}
-
-
-class Answer(NamedTuple):
-    """What a model wrote after a prompt.
-
-    Attributes:
-      text: The answer, without special tokens, and up to any stop text.
-      ids: Its tokens, with the one that ended it.
-      log_probs: Each one's log-probability at the temperature, or at 1 if it is greedy, before
-        any filter or penalty.
-      has_stopped: Whether it ended at a stop token or text, and not at the length limit.
-
-    Example:
-      >>> answer = easydel_like.sample("model-out", ["Hello!"])[0]
-      >>> answer.text, sum(answer.log_probs)
-    """
-
-    text: str
-    ids: list[int]
-    log_probs: list[float]
-    has_stopped: bool
 
 
 def tokenizer_of(assets: ModelAssets) -> Tokenizer:
@@ -90,13 +70,8 @@ def sampler_for(
     return Sampler.of(spec.model, spec.mesh, sampling, demand, assets.stop_ids, decode)
 
 
-def answer_of(completion: Completion, assets: ModelAssets, stops: Sequence[str] = ()) -> Answer:
-    """Decodes a completion, up to the first of `stops`."""
-    ids = completion.ids
-    without_stop = ids[:-1] if ids[-1] in assets.stop_ids else ids
-    text = tokenizer_of(assets).decode(without_stop, skip_special_tokens=True)
-    end = min((text.index(stop) for stop in stops if stop in text), default=None)
-    return Answer(text[:end], ids, completion.log_probs, completion.has_stopped)
+def decoder_for(assets: ModelAssets) -> AnswerDecoder:
+    return AnswerDecoder(tokenizer_of(assets), assets.stop_ids)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +123,11 @@ class Request:
         demand = Demand(len(self.prompts), max(map(len, self.prompts)), self.samples, rows)
         sampler = sampler_for(spec, assets, self.sampling, demand)
         completions = sampler(params, self.prompts, [self.seed])
-        return [answer_of(each, assets, self.sampling.stop) for each in completions]
+        decode = decoder_for(assets)
+        return [
+            decode(self.prompts[place // self.samples], completion, self.sampling.stop)
+            for place, completion in enumerate(completions)
+        ]
 
     def texts(self, answers: Sequence[Answer]) -> str | list[str]:
         """Returns the answers' texts as the prompts were given: one, or a list."""

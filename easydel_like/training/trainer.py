@@ -46,8 +46,9 @@ from easydel_like.reporting.model_card import card_figures
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
 from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.text import Answer, Prompt, PromptFormat, Prompts, Request, Tools
+from easydel_like.sampling.text import Prompt, PromptFormat, Prompts, Request, Tools
 from easydel_like.step.job import Job, check_objective
 from easydel_like.step.other_models import OtherModels
 from easydel_like.step.state import TrainState

@@ -101,7 +101,7 @@ def test_one_ending_is_trained_and_never_the_next_header(ending, expected):
 
 def test_an_ending_that_is_no_token_is_refused_with_the_key_that_makes_it_one():
     tokenizer = make_tokenizer(TEMPLATE.replace("<close>", "<done>"))
-    with pytest.raises(UserError, match="special_tokens: {eos_token: '<done>'}"):
+    with pytest.raises(UserError, match="eos_token: '<done>'"):
         trained_parts([dialogue("a", "b")], tokenizer)
     keys = {"special_tokens": {"eos_token": "<done>"}}
     assert trained_parts([dialogue("a", "b")], tokenizer, **keys) == [["b<done>"]]

@@ -7,13 +7,19 @@ import pytest
 from easydel_like import Answer, UserError, load_config
 from easydel_like.config import TaskSpec
 from easydel_like.data.prompt_rows import PromptRow
-from easydel_like.evaluation.answer_tasks import is_right
+from easydel_like.evaluation.matching import is_right
 from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState
 
 CHAT = [{"role": "user", "content": "b?"}]
 SAMPLES = [
-    Sample(PromptRow([1], "a?", {"prompt": "a?", "n": 1}, "line 1"), Answer("x", [5, 2], [], True)),
-    Sample(PromptRow([2], CHAT, {"prompt": CHAT, "m": 2}, "line 2"), Answer("yy", [6], [], False)),
+    Sample(
+        PromptRow([1], "a?", {"prompt": "a?", "n": 1}, "line 1"),
+        Answer("x", [5, 2], [], True, "x", ""),
+    ),
+    Sample(
+        PromptRow([2], CHAT, {"prompt": CHAT, "m": 2}, "line 2"),
+        Answer("yy", [6], [], False, "yy", ""),
+    ),
 ]
 
 
@@ -116,3 +122,18 @@ def test_axolotls_block_is_honoured_noted_or_refused(messages):
     assert "trl.use_vllm, vllm" in messages.text
     with pytest.raises(UserError, match=r"trl\.rollout_func is not supported.*no tool calls"):
         load_config(keys | {"trl": block | {"rollout_func": "a.c"}})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda right_answer, **_: right_answer,
+        lambda **keywords: keywords["right_answer"],
+        lambda **keywords: keywords["Right Answer"],
+    ],
+)
+def test_a_headers_spelling_keeps_no_column_from_a_function(function):
+    row = SAMPLES[0].row._replace(columns={"Prompt": "a?", "Right Answer": 4})
+    functions = RewardFunctions({"f": function}, "reward_funcs")
+    functions.check_columns([row])
+    assert functions([SAMPLES[0]._replace(row=row)], TrainerState()).values.tolist() == [[4]]

@@ -78,7 +78,9 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
         return batch(feed, step)
 
     monkeypatch.setattr(Feed, "batch", interrupted)
-    result = trainer.train()
+    with pytest.raises(easydel_like.TrainingInterrupted) as interruption:
+        trainer.train()
+    result = interruption.value.result
     assert (result.stopped_by, result.step, len(calls)) == ("sigterm", 2, 1)
     open_model(tmp_path / "out")
     assert "checkpoint-2, which is the newest" in messages.text

@@ -65,7 +65,8 @@ class _RewardedTrainer(_SamplingTrainer):
                 require_name("reward_funcs", function)
                 function = str(function)
             functions.append(function)
-        return super()._own_keys(no_effect, refusals) | {"reward_funcs": functions}
+        own = {"reward_funcs": functions, "keep_reasoning_in_content": True}
+        return super()._own_keys(no_effect, refusals) | own
 
 
 class GRPOTrainer(_RewardedTrainer):

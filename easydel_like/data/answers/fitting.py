@@ -100,7 +100,9 @@ class AnswerFitter:
         sequences = [answer.example(self._limit) for answer in answers]
         if not all(sequence.supervised.any() for sequence in sequences):
             return self._drop(reasons.LONG_PROMPT if is_cut else reasons.UNSUPERVISED, where)
-        is_same = len(sequences) == 2 and np.array_equal(*(x.input_ids for x in sequences))
+        is_same = len(sequences) == 2 and np.array_equal(
+            sequences[0].input_ids, sequences[1].input_ids
+        )
         if is_same and config.data_version > 1:
             return self._drop(reasons.SAME_ANSWERS, where, ", once it is cut to sequence_len")
         if is_cut:

@@ -223,12 +223,12 @@ class AnswerReader:
         """Returns a chat without its last turn, if that is a copy of one of the answers."""
         if self._is_first_version or not isinstance(chat, list):
             return chat
-        [last] = self._chat_reader.read(row, [], chat[-1:]).messages[-1:] or [None]
-        if last is None or last["role"] != "assistant":
+        last = self._chat_reader.read(row, [], chat).messages[-1:]
+        if not last or last[0]["role"] != "assistant":
             return chat
         for answer in answers:
             first = self._chat_reader.read(row, [], as_messages(answer, "assistant")).messages[-1:]
-            if first and first[0]["content"].strip() == last["content"].strip():
+            if first and first[0]["content"].strip() == last[0]["content"].strip():
                 return chat[:-1]
         raise row.error(
             "its chat ends with a turn of the assistant's that is none of its answers. End the "

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from easydel_like.config import DatasetSpec
-from easydel_like.data.chat.messages import Chat, Message
+from easydel_like.data.chat.messages import Chat
 from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.turns import Turn
 from easydel_like.data.draft import Span
@@ -69,8 +69,8 @@ class Masker:
                 mask.set(turn.body_end, turn.end, True)
             elif policy == "none" or (policy == "last" and turn.message != last_trained):
                 mask.set(turn.body_end, turn.end, False)
-            if is_trained and role == "assistant":
-                self._handle_inner_terminators(mask, text, turn, chat.messages[turn.message])
+            if is_trained and "tool_responses" in chat.messages[turn.message]:
+                self._leave_out_results(mask, text, turn)
         return mask.spans()
 
     def all_but(self, text: str, turns: list[Turn], left_out: set[int]) -> list[Span]:
@@ -105,15 +105,9 @@ class Masker:
         for turn in unwanted:
             mask.set(turn.start, turn.end, False)
 
-    def _handle_inner_terminators(
-        self, mask: _Mask, text: str, turn: Turn, message: Message
-    ) -> None:
-        """Handles terminators that the template writes between the texts of one answer."""
-        holds_results = "tool_responses" in message  # Gemma's own form
-        pattern = self._template.terminator_pattern(of_calls=holds_results)
+    def _leave_out_results(self, mask: _Mask, text: str, turn: Turn) -> None:
+        """Unsets the results that an answer holds itself, as in Gemma's own form."""
+        pattern = self._template.terminator_pattern(of_calls=True)
         for before, after in itertools.pairwise(turn.places):
-            found = pattern.search(text, before.end, after.start)
-            if found and holds_results:
+            if found := pattern.search(text, before.end, after.start):
                 mask.set(found.end(), after.start, False)
-            elif found:  # gpt-oss ends its reasoning as it ends an earlier answer
-                self._template.inner_tokens.add(found[0])

@@ -52,3 +52,22 @@ def split_reasoning(content: str, tags: Tags | None) -> Split:
     is_opened = before.lstrip().startswith(tags.opening)
     start = before.index(tags.opening) + len(tags.opening) if is_opened else 0
     return Split(before[:start], before[start:], closing, answer)
+
+
+class Marks(NamedTuple):
+    """What a model writes around its reasoning, and before an answer that has none."""
+
+    opening: str
+    closing: str
+    direct: str = ""
+
+    def split(self, text: str, *, is_open: bool) -> Split:
+        """Splits what a model wrote. With `is_open`, it is reasoning until that is closed."""
+        if self.closing in text:
+            return split_reasoning(text, Tags(self.opening, self.closing, after=""))
+        before, opening, after = text.partition(self.opening)
+        if opening and not before.strip():
+            return Split(before + opening, after, "", "")
+        if is_open:
+            return Split("", text, "", "")
+        return Split("", "", "", text.removeprefix(self.direct))

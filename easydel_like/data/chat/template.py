@@ -16,9 +16,12 @@ from easydel_like.data.chat.probes import (
     RESULT,
     RESULT_MARK,
 )
+from easydel_like.data.chat.reasoning import REASONING_KEYS, Marks
 from easydel_like.data.chat.renderer import Renderer, TemplateFault
 from easydel_like.data.matching import any_of, common_prefix_length
 from easydel_like.data.tokenizer import Tokenizer
+
+TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
 class Header(NamedTuple):
@@ -64,7 +67,6 @@ class Template(Renderer):
     A terminator is a token that ends a turn, such as `<|im_end|>`.
 
     Attributes:
-      inner_tokens: The terminators after which some trained answer goes on. Masking fills it.
       skeleton: Gives the template's own text around the contents of a chat with certain roles.
     """
 
@@ -73,7 +75,6 @@ class Template(Renderer):
     ) -> None:
         super().__init__(tokenizer, eot_tokens, today)
         self.eos_token: str | None = tokenizer.eos_token
-        self.inner_tokens: set[str] = set()
         self.skeleton = lru_cache(maxsize=256)(self._skeleton)
         self._cached_headers: Headers | None = None
         self._cached_variables: Variables = {}
@@ -120,6 +121,35 @@ class Template(Renderer):
         closing = self.call_ending.closing
         last_tokens = self._added_token.findall(closing)[-1:]
         return {token for token in last_tokens if closing.endswith(token)}
+
+    @cached_property
+    def reasoning_marks(self) -> Marks | None:
+        """What parts reasoning from content in an answer, if the template has a place for it."""
+        if self.reasoning_tags:
+            return Marks(self.reasoning_tags.opening, self.reasoning_tags.closing)
+        if not self.writes_reasoning:
+            return None
+        prompt = self._probe([QUESTION], prompt=True)
+        reasoned = self._try(ANSWER | dict.fromkeys(REASONING_KEYS, RESULT_MARK))
+        before, _, after = reasoned.partition(RESULT_MARK)
+        closing, has_answer, _ = after.partition(ANSWER_MARK)
+        # The prompt may end with the opening itself.
+        opening = before.removeprefix(prompt).strip() or "".join(re.findall(TAG, prompt)[-1:])
+        if not (has_answer and closing.strip() and opening and before.startswith(prompt)):
+            return None
+        direct = self._try(ANSWER).partition(ANSWER_MARK)[0].removeprefix(prompt)
+        return Marks(before.removeprefix(prompt).rstrip() or opening, closing.strip(), direct)
+
+    @cached_property
+    def inner_tokens(self) -> set[str]:
+        """The tokens that close reasoning, unless the last answer ends with nothing else.
+
+        gpt-oss closes its reasoning with the token that ends an earlier answer.
+        """
+        marks = self.reasoning_marks
+        inner = set(self._added_token.findall(marks.closing if marks else ""))
+        endings = set(self._added_token.findall(self._gaps.after_last_answer))
+        return inner if endings - inner else set()
 
     def terminator_pattern(self, of_calls: bool = False) -> re.Pattern[str]:
         """Returns a pattern of the tokens that end an answer or, with `of_calls`, a call too."""
