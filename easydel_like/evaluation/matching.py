@@ -8,6 +8,7 @@ from easydel_like.config import TaskSpec
 DECIMAL = r"(?:\d+(?:(?:,|\{,\}|,\\!|\\,)\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
 FRACTION = rf"\\[dt]?frac\s*(?:\{{\s*[-−]?{DECIMAL}\s*\}}|\d)\s*(?:\{{\s*[-−]?{DECIMAL}\s*\}}|\d)"
 NUMBER = rf"[-−]?(?:\d*{FRACTION}|{DECIMAL}(?:/{DECIMAL})?)"
+THIN_SPACE = "\\,"
 SECONDS_TO_COMPARE = 5  # a model can write a power that has no end
 
 
@@ -28,7 +29,7 @@ def _last_match(pattern: str, text: str) -> str | None:
 
 def _are_equal(found: str, right: str) -> bool:
     """Compares mathematics by value, so that 1/2 equals 0.5, and any other text as it is."""
-    texts = [text.strip().replace("−", "-") for text in (right, found)]
+    texts = [text.strip().replace("−", "-").replace(THIN_SPACE, "") for text in (right, found)]
     if texts[0] == texts[1] or not all(re.search(r"\d", text) for text in texts):
         return texts[0] == texts[1]
     import math_verify  # it imports SymPy, which takes a second

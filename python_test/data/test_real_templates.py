@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from data.data_helpers import changed, dialogue, make_tokenizer, marked
-from easydel_like.config import load_config
+from easydel_like.config import UserError, load_config
 from easydel_like.data import encode_prompt, prepare
 
 pytestmark = pytest.mark.reference
 
-TAGS = re.compile(r"""<[|｜][^<>\s'"{}]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]""")
+TAGS = re.compile(r"""<[|｜][^<>\s'"{}]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</s>""")
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe", "llama3_1"]
 WITH_REASONING = ["qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe", "deepseek_r1_distill"]
 CHAT = dialogue("QUESTION1", "ANSWER1", "QUESTION2", "ANSWER2")
@@ -112,7 +112,15 @@ def test_generation_markers_give_the_mask_of_transformers(name):
     np.testing.assert_array_equal(supervised, expected["assistant_masks"])
 
 
-def test_gpt_oss_stops_at_each_of_its_endings():
+def test_gpt_oss_stops_after_a_call_and_an_answer_but_not_after_reasoning():
     tokenizer = tokenizer_for("gptoss")
     stops = prepared(chat_with_a_call(), tokenizer).end_of_turn_ids
-    assert set(tokenizer.convert_ids_to_tokens(stops)) == {"<|call|>", "<|end|>", "<|return|>"}
+    assert set(tokenizer.convert_ids_to_tokens(stops)) == {"<|call|>", "<|return|>"}
+
+
+def test_calls_side_by_side_are_refused_where_generation_would_stop_at_the_first():
+    row = chat_with_a_call()
+    row["messages"][1]["tool_calls"] *= 2
+    assert len(prepared(row, tokenizer_for("qwen3")).train) == 1
+    with pytest.raises(UserError, match="Give each call a turn of its own"):
+        prepared(row, tokenizer_for("deepseek_r1_distill"))

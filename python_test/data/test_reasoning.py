@@ -77,7 +77,7 @@ def test_a_token_that_also_ends_reasoning_does_not_stop_generation():
     tokenizer = make_tokenizer(template)
     plain = dialogue("a", "b", "c", "d")
     thoughtful = changed(plain, 3, thinking="why")
-    close, stop = tokenizer.convert_tokens_to_ids(["<close>", "<stop>"])
+    stop = tokenizer.convert_tokens_to_ids("<stop>")
     assert trained_parts([thoughtful], tokenizer) == [["b<close>", "why<close>d<stop>"]]
-    assert run([plain], tokenizer)[0].end_of_turn_ids == [close, stop]
+    assert run([plain], tokenizer)[0].end_of_turn_ids == [stop]
     assert run([thoughtful], tokenizer)[0].end_of_turn_ids == [stop]

@@ -1,5 +1,6 @@
 """A chat as one or more texts, with the spans to supervise."""
 
+from itertools import compress
 from typing import NamedTuple
 
 from easydel_core.errors import UserError
@@ -68,6 +69,12 @@ class ChatDrafter:
         return self._pieces(chat, where, may_defer=False)[0]
 
     def _pieces(self, chat: Chat, where: str, may_defer: bool = True) -> list[Piece]:
+        calls = (len(x.get("tool_calls", ())) for x in compress(chat.messages, chat.trained))
+        if self._wants_to_stop and max(calls, default=0) > 1 and self._template.stops_between_calls:
+            raise TemplateFault(
+                "an answer has several calls, and with this chat template generation stops after "
+                "the first. Give each call a turn of its own"
+            )
         text = self._template.render(chat.messages, chat.variables)
         self._omissions.check_chat(chat, text, where, self._masked)
         try:

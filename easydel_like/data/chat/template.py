@@ -151,6 +151,13 @@ class Template(Renderer):
         endings = set(self._added_token.findall(self._gaps.after_last_answer))
         return inner if endings - inner else set()
 
+    @cached_property
+    def stops_between_calls(self) -> bool:
+        """Whether the token that ends a lone call also stands after the first of two."""
+        text = self._try(self._call | {"tool_calls": self._call["tool_calls"] * 2})
+        between = "".join(text.split(ANSWER_MARK)[1:-1])
+        return any(token in between for token in self.call_terminators - self.terminators)
+
     def terminator_pattern(self, of_calls: bool = False) -> re.Pattern[str]:
         """Returns a pattern of the tokens that end an answer or, with `of_calls`, a call too."""
         return self._call_terminator if of_calls else self._terminator
