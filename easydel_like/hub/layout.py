@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from easydel_core.errors import UserError
+from easydel_core.rounding import round_stochastically, seed_of
 from easydel_like.hub.expanding import expanded
 from easydel_like.hub.raw import raw_dtype, read_raw
 from easydel_like.hub.tensors import StoredTensor
@@ -84,7 +85,9 @@ class Layout:
             listed = [names] if isinstance(names, str) else names
             keys = (self._stored_names.get(name, name) for name in listed)
             dtypes = {self._stored[key].dtype for key in keys if key in self._stored}
-            yield names, array.astype(dtypes.pop()) if len(dtypes) == 1 else array
+            if len(dtypes) == 1 and array.dtype not in dtypes:
+                array = round_stochastically(array, dtypes.pop(), seed_of(listed[0]))
+            yield names, array
 
     def with_stored_names(self, tensors: Iterable[NamedArray]) -> Iterator[NamedArray]:
         """Gives each tensor the name that it has here, or would have."""

@@ -1,10 +1,8 @@
 """A trained model as Hugging Face tensors, a piece at a time, with adapters merged in float32."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +10,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from easydel_core.lora import ABSENT, Adapter, Weight, as_array, with_shared_factors
-from easydel_like.console import log, progress
+from easydel_core.rounding import round_stochastically, seed_of
+from easydel_like.console import progress
 from easydel_like.hub.loading import Form
 from easydel_like.hub.weights import WeightSource
 from easydel_like.models.declaration import EVERY_EXPERT, Parameter
 from easydel_like.models.weight_mapping import PendingTensor, WeightMapping
-
-TOLERABLE_LOSS = 0.05
-
-
-class _Rounding(NamedTuple):
-    """The squared sizes of an adapter's update, and of the error that casting the sum adds."""
-
-    update: jax.Array
-    error: jax.Array
 
 
 def model_tensors(
@@ -36,14 +26,16 @@ def model_tensors(
     base: WeightSource | None,
     mesh: Mesh,
     mappings: Sequence[WeightMapping],
+    *,
+    has_trained: bool,
 ) -> Iterator[tuple[str | list[str], jax.Array]]:
     """Yields each tensor with its name, or with a name for each entry of its first axis.
 
     Frozen weights come from `base` again: on the devices they may be rounded, or not loaded at all.
-    Buffers keep the dtype that they have there. `mappings` are the family's.
+    Buffers keep the dtype that they have there. `mappings` are the family's. Without
+    `has_trained`, the weights that are not frozen hold no update either, and are simply cast.
     """
     weights = with_shared_factors(weights)
-    roundings: list[_Rounding] = []
 
     def tensor(parameter: Parameter, layer: int | None) -> jax.Array:
         path = parameter.path
@@ -58,11 +50,10 @@ def model_tensors(
             dtype = dtype if parameter.trained else piece.dtype
             if isinstance(weight, Adapter):
                 adapter = parameter.piece_of(dataclasses.replace(weight, w=ABSENT), layer)
+        is_changed = adapter is not None or (forms[path].trained and has_trained)
+        seed = seed_of(parameter.name(layer)) if is_changed else None
         bits = forms[path].bits
-        merged, rounding = _merged(piece, adapter, bits, jnp.dtype(dtype), parameter.transposed)
-        if rounding is not None:
-            roundings.append(jax.device_get(rounding))
-        return merged
+        return _merged(piece, adapter, seed, bits, jnp.dtype(dtype), parameter.transposed)
 
     pending: Mapping[str, PendingTensor] = {
         parameter.name(layer): partial(tensor, parameter, layer)
@@ -79,33 +70,22 @@ def model_tensors(
             else:
                 yield name, array
             bar.update()
-    _warn_of_rounding(roundings)
 
 
-def _warn_of_rounding(roundings: Sequence[_Rounding]) -> None:
-    update = sum(float(rounding.update) for rounding in roundings)
-    error = sum(float(rounding.error) for rounding in roundings)
-    if update and (lost := math.sqrt(error / update)) > TOLERABLE_LOSS:
-        log.warning(
-            "Rounding the merged weights to 16 bits changed the adapter's update by %.0f%% of its "
-            "size. To keep it whole, export with export_dtype: float32 "
-            "(`export --merge --dtype float32`), or use the adapter itself.",
-            100 * lost,
-        )
-
-
-@partial(jax.jit, static_argnums=(2, 3, 4))
+@partial(jax.jit, static_argnums=(3, 4, 5))
 def _merged(
-    piece: jax.Array, adapter: Adapter | None, bits: int | None, dtype: DTypeLike, transposed: bool
-) -> tuple[jax.Array, _Rounding | None]:
-    """Returns a piece as it is stored, and what the cast costs its adapter, if it has one."""
+    piece: jax.Array,
+    adapter: Adapter | None,
+    seed: int | None,
+    bits: int | None,
+    dtype: DTypeLike,
+    transposed: bool,
+) -> jax.Array:
+    """Returns a piece as it is stored. With a `seed`, what training changed is kept on average."""
     if bits:  # the adapter learnt beside the quantised weight
         piece = as_array(Form(jnp.float32, bits).convert(piece), jnp.float32)
-    rounding = None
+    merged = piece if adapter is None else dataclasses.replace(adapter, w=piece).materialize()
+    stored = merged.astype(dtype) if seed is None else round_stochastically(merged, dtype, seed)
     if adapter is not None:
-        base = piece.astype(jnp.float32)
-        piece = dataclasses.replace(adapter, w=piece).materialize()
-        precision = jnp.finfo(dtype)  # XLA may drop a cast down and up again
-        rounded = jax.lax.reduce_precision(piece, precision.nexp, precision.nmant)
-        rounding = _Rounding(jnp.square(piece - base).sum(), jnp.square(rounded - piece).sum())
-    return (piece.mT if transposed else piece).astype(dtype), rounding
+        stored = jnp.where(merged == piece, piece.astype(dtype), stored)
+    return stored.mT if transposed else stored

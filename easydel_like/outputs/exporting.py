@@ -67,7 +67,7 @@ def export(
       results: Figures for the model card.
     """
     is_adapter = assembly.spec.adaptation is not None and not merge
-    contents = (_adapter if is_adapter else _whole_model)(assembly, weights)
+    contents = _adapter(assembly, weights) if is_adapter else _whole_model(assembly, weights, step)
     files = portable(assembly.files) | contents.files
 
     # Arrays that a user gave may have been cast, so their checksums say nothing of any files.
@@ -181,7 +181,7 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
     return _Contents(tensors, {peft.CONFIG: as_json(fields)}, notes, model.is_multimodal)
 
 
-def _whole_model(assembly: Assembly, weights: Weights) -> _Contents:
+def _whole_model(assembly: Assembly, weights: Weights, step: int | None) -> _Contents:
     spec = assembly.spec
     source = assembly.source
     stored = together(lambda: source.stored_base)
@@ -190,7 +190,17 @@ def _whole_model(assembly: Assembly, weights: Weights) -> _Contents:
     base = source.base_weights(spec) if spec.frozen_paths else None
     by_path = named_weights(weights.params)
     mappings = followed.layout.mappings if followed else spec.model.config.weight_mappings()
-    own = model_tensors(by_path, spec.formats, dtypes, spec.parameters, base, spec.mesh, mappings)
+    has_trained = bool(step) or spec.adaptation is not None
+    own = model_tensors(
+        by_path,
+        spec.formats,
+        dtypes,
+        spec.parameters,
+        base,
+        spec.mesh,
+        mappings,
+        has_trained=has_trained,
+    )
     if stored and _keeps_dtypes(assembly.config):
         own = stored.layout.with_stored_dtypes(own)
     files = _model_files(assembly, dtypes[EMBEDDINGS], followed)

@@ -120,19 +120,6 @@ def test_a_pruned_model_keeps_its_zeros_through_resume_and_export(tmp_path, keys
 
 
 @pytest.mark.slow
-def test_a_merge_that_rounds_the_update_away_says_so_and_offers_float32(tmp_path, messages):
-    base = write_model(tmp_path / "base", dtype="bfloat16")
-    easydel_like.train(job_keys(tmp_path, base, **LORA, merge_lora=True, learning_rate=1e-5))
-    assert "export_dtype: float32" in messages.text
-    messages.clear()
-    easydel_like.export(tmp_path / "out", tmp_path / "exact", merge=True, export_dtype="float32")
-    assert "Rounding" not in messages.text
-    np.testing.assert_allclose(
-        logits_of(tmp_path / "exact"), logits_of(tmp_path / "out"), atol=2e-5
-    )
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("added", "rows"), [(2, 264), (9, 269)])
 def test_new_tokens_are_trained_and_exported_and_a_padded_table_never_shrinks(
     tmp_path, added, rows
