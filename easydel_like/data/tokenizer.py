@@ -11,7 +11,7 @@ import xxhash
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import RunConfig
 from easydel_like.config.special_tokens import NAMED_TOKENS
-from easydel_like.data.chat.named_templates import chosen_template
+from easydel_like.data.chat.named_templates import TEMPLATES, able_to_stop, chosen_template
 from easydel_like.runtime.environment import importing_transformers
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ def load_tokenizer(config: RunConfig, tokenizer: Tokenizer | None = None) -> Tok
         tokenizer = _load(config) if tokenizer is None else copy.deepcopy(tokenizer)
     _add_tokens(tokenizer, config)
     if template := chosen_template(config, tokenizer.chat_template):
+        if isinstance(template, str) and template in TEMPLATES.values() and config.data_version > 1:
+            template = able_to_stop(template, tokenizer.get_vocab(), tokenizer.eos_token)
         tokenizer.chat_template = template
     for token in config.eot_tokens:
         ids = tokenizer.encode(token, add_special_tokens=False)

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.config.text_file import open_text
+from easydel_like.console import log
 
 # A tokenizer has one template, several by name, or none.
 TemplateSource = str | dict[str, str] | None
@@ -135,6 +137,25 @@ TEMPLATES = {
     ),
 }
 TEMPLATES |= {"gemma3": TEMPLATES["gemma"], "mistral_v1": TEMPLATES["mistral"]}
+# What ends a turn in the templates that do not write EOS. Each is always inside a quoted text.
+ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>")
+
+
+def able_to_stop(template: str, vocabulary: Container[str], eos_token: str | None) -> str:
+    """Returns a named template with EOS in place of an end of turn that is no token.
+
+    Generation stops only at a token. The model knows EOS already, so no embedding has to be added.
+    """
+    for end in ENDS_OF_TURN:
+        if end in template and end not in vocabulary:
+            if eos_token is None:
+                raise UserError(
+                    f"chat_template ends a turn with {end}, and the tokenizer has neither that "
+                    f"token nor an EOS. Add special_tokens: {{eos_token: '{end}'}}."
+                )
+            log.info("The tokenizer has no %s, so turns end with %s.", end, eos_token)
+            return template.replace(end, "' + eos_token + '")
+    return template
 
 
 def chosen_template(config: RunConfig, own: TemplateSource) -> TemplateSource:
