@@ -27,6 +27,7 @@ class FrozenModel:
     key: str  # of the configuration, which names it
     files: ModelFiles
     spec: ModelSpec
+    trained_rows: int  # of the trained model's table, which may be padded to another size
 
     @classmethod
     def named(cls, key: str, name: str, trained: ModelSpec, bits: int | None) -> Self:
@@ -46,7 +47,7 @@ class FrozenModel:
             bits,
             adaptation=NOTHING_TRAINED,
         )
-        return cls(key, files, spec)
+        return cls(key, files, spec, trained.arch.vocab_size)
 
     @classmethod
     def beside(cls, trained: ModelSpec, config: RunConfig, key: str, bits: int | None) -> Self:
@@ -55,11 +56,6 @@ class FrozenModel:
         arch = model.spec.arch
         if arch.gives_score:
             raise UserError(f"{key} is a reward model. Name one that predicts tokens.")
-        if arch.vocab_size != trained.arch.vocab_size:
-            raise UserError(
-                f"{key} has a vocabulary of {arch.vocab_size:,}, and the trained model one of "
-                f"{trained.arch.vocab_size:,}. Choose models with the same vocabulary."
-            )
         if arch.learned_positions and config.sequence_len > arch.learned_positions:
             raise UserError(
                 f"sequence_len is {config.sequence_len}, but {key} has {arch.learned_positions} "
@@ -82,6 +78,14 @@ class FrozenModel:
     def check_tokenizer(self, tokenizer: Tokenizer | None) -> None:
         """Refuses a model that reads other words in the run's token ids."""
         own = self.own_tokenizer()
+        rows = self.spec.arch.vocab_size
+        # Without a tokenizer, nothing shows that the rows which only one model has are padding.
+        lacks_tokens = min(len(tokenizer or ()), self.trained_rows) > rows
+        if lacks_tokens or ((own is None or tokenizer is None) and rows != self.trained_rows):
+            raise UserError(
+                f"{self.key} has a vocabulary of {rows:,}, and the trained model one of "
+                f"{self.trained_rows:,}. Choose models with the same tokenizer, and add no tokens."
+            )
         if own is None or tokenizer is None:
             return
         vocabulary = tokenizer.get_vocab().items()

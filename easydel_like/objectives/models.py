@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from easydel_core.divergence import Factors, linear_divergence
 from easydel_core.errors import UserError
@@ -56,7 +56,7 @@ class Prediction:
         return log_probs_and_scores(
             self.output.hidden,
             self.output.head,
-            self.batch.targets,
+            _within_table(self.spec, self.batch.targets),
             self.batch.mask,
             soft_cap=self.soft_cap,
             pallas=self.spec.model.config.execution.pallas_loss,
@@ -78,7 +78,7 @@ class Prediction:
         return linear_cross_entropy(
             self.output.hidden,
             self.output.head,
-            self.batch.targets,
+            _within_table(self.spec, self.batch.targets),
             weights,
             form or Objective(),
             soft_cap=self.soft_cap,
@@ -92,9 +92,10 @@ class Prediction:
           teacher: Another model's prediction for the same batch. It gets no gradient.
           beta: 0 gives KL(teacher, self), 1 gives KL(self, teacher), and 0.5 is symmetric.
         """
+        rows = min(len(self.output.head), len(teacher.output.head))  # any others are padding
         return linear_divergence(
-            Factors(self.output.hidden, self.output.head),
-            Factors(teacher.output.hidden, teacher.output.head),
+            Factors(self.output.hidden, self.output.head[:rows]),
+            Factors(teacher.output.hidden, teacher.output.head[:rows]),
             self.batch.weights,
             beta,
             student_cap=self.soft_cap,
@@ -124,11 +125,20 @@ class BoundModel:
             if earlier.batch is batch:
                 return earlier
         tokens = batch.tokens if self._with_dropout else batch.tokens._replace(seeds=None)
+        tokens = tokens._replace(ids=_within_table(self._spec, tokens.ids))
         output = run_module(self._spec.model.module, self._params, tokens)
         self.predictions.append(
             Prediction(self._spec, batch, output, self._spec.arch.logit_soft_cap)
         )
         return self.predictions[-1]
+
+
+def _within_table(spec: ModelSpec, ids: Int[Array, "rows length"]) -> Int[Array, "rows length"]:
+    """Returns ids that a model has rows for.
+
+    The policy may sample a padding row that a frozen model lacks. Its own last row stands in.
+    """
+    return ids if spec.abstract.trained else jnp.minimum(ids, spec.arch.vocab_size - 1)
 
 
 def no_reference(batch: TokenBatch) -> Prediction:
