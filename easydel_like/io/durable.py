@@ -9,9 +9,9 @@ from etils import epath
 from easydel_like.io.paths import is_remote
 
 
-def as_json(content: object) -> bytes:
-    """Returns the bytes of a JSON file, indented and with its keys sorted."""
-    text = json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False, default=str)
+def as_json(content: object, *, sort_keys: bool = False) -> bytes:
+    """Returns the bytes of an indented JSON file. Keys keep their order, which may have meaning."""
+    text = json.dumps(content, indent=2, sort_keys=sort_keys, ensure_ascii=False, default=str)
     return (text + "\n").encode()
 
 

@@ -18,6 +18,7 @@ from easydel_core.checksum import checksum
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Tensors
 from easydel_like.hub.export_files import RECIPE
+from easydel_like.io import migrations
 from easydel_like.io.durable import as_json
 from easydel_like.outputs.checkpoint_folders import ASSETS, MANIFEST, checkpoint_path, prune
 from easydel_like.outputs.inputs import Inputs
@@ -189,7 +190,7 @@ def _reading(path: epath.Path) -> Iterator[None]:
 
 
 def read_manifest(path: epath.Path) -> Manifest:
-    """Reads and verifies a checkpoint's manifest."""
+    """Reads and verifies a checkpoint's manifest, and gives it the keys that its release lacked."""
     with _reading(path):
         if not (path / MANIFEST).exists():
             raise ValueError(f"it has no {MANIFEST}")
@@ -202,7 +203,7 @@ def read_manifest(path: epath.Path) -> Manifest:
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade "
             "easydel-like."
         )
-    return manifest
+    return migrations.current_manifest(manifest)
 
 
 def read_assets(path: epath.Path, manifest: Manifest) -> dict[str, bytes]:
@@ -210,6 +211,8 @@ def read_assets(path: epath.Path, manifest: Manifest) -> dict[str, bytes]:
     assets = {}
     with _reading(path):
         for name, digest in manifest["assets"].items():
+            if name.startswith("/") or ".." in name.split("/"):  # an export would write it there
+                raise ValueError(f"{name} lies outside it")
             assets[name] = (path / ASSETS / name).read_bytes()
             if _sha256(assets[name]) != digest:
                 raise ValueError(f"{name} fails its checksum")

@@ -11,9 +11,6 @@ from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.step.train_step import TrainStep
 
 Manifest = Mapping[str, Any]
-SFT = "sft"
-# Later releases correct this one's masks and examples, so the same data may give other tokens.
-FIRST_RELEASE = "0.1.0"
 
 
 class DataFingerprints(NamedTuple):

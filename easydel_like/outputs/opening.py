@@ -26,15 +26,13 @@ from easydel_like.console import log
 from easydel_like.hub import peft
 from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
-from easydel_like.io.durable import json_object
+from easydel_like.io import migrations
 from easydel_like.io.paths import as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
-from easydel_like.models.parameters import EMBEDDINGS
 from easydel_like.outputs.checkpoint_folders import MANIFEST, checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import read_assets, read_manifest, restore_trained
-from easydel_like.outputs.manifest import FIRST_RELEASE, SFT, Manifest
+from easydel_like.outputs.manifest import Manifest
 from easydel_like.reporting.metrics_file import stream_metrics
-from easydel_like.reporting.runs import RUN_FILE
 from easydel_like.runtime.filesystems import stop_caching_listings
 
 # The keys of a checkpoint's run that make its model, and those that the model card shows.
@@ -116,23 +114,17 @@ def _keys_of_adapter(files: ModelFiles, metadata: ExportMetadata) -> dict[str, A
 
 def _base_in_checkpoints(folder: epath.Path, steps: list[int]) -> TrainedOn | None:
     """Returns what a run's checkpoints know of its base, which the first release's exports lack."""
-    manifest = json_object(checkpoint_path(folder, steps[-1]) / MANIFEST) if steps else {}
-    if not manifest.get("base_checksums") or manifest.get("base_is_given"):
-        return None
-    return TrainedOn(manifest["base_checksums"], str(folder), is_binding=False)
+    checksums = steps and migrations.base_checksums_beside(checkpoint_path(folder, steps[-1]))
+    return TrainedOn(checksums, str(folder), is_binding=False) if checksums else None
 
 
 def _exported_step(folder: epath.Path) -> float:
     """Returns how far the run had come at its export, which a resume may have left behind."""
     if not holds_export(folder):
         return -1
-    step = ExportMetadata.read(ModelFiles(folder)).step or math.inf
-    if json_object(folder / RUN_FILE).get("library_version") == FIRST_RELEASE and step < math.inf:
-        # That release recorded the last logged step. Each resume rewrites the run's file.
-        exported_at = (folder / METADATA_FILE).stat().mtime
-        is_of_last_attempt = exported_at >= (folder / RUN_FILE).stat().mtime
-        if is_of_last_attempt and all(line["step"] <= step for line in stream_metrics(folder)):
-            return math.inf
+    step = ExportMetadata.read(ModelFiles(folder)).step
+    if not step or migrations.is_final_export(folder, step, stream_metrics(folder)):
+        return math.inf
     return step
 
 
@@ -169,7 +161,7 @@ def _open_checkpoint(path: epath.Path, overrides: Mapping[str, Any]) -> OpenedMo
         stored_files=files,
     )
     trained = restore_trained(path, manifest, spec.abstract.trained)
-    return OpenedModel(assembly, trained, manifest["step"], manifest.get("objective", SFT))
+    return OpenedModel(assembly, trained, manifest["step"], manifest["objective"])
 
 
 def _base_files(checkpoint: epath.Path, config: RunConfig) -> ModelFiles | None:
@@ -187,10 +179,7 @@ def _carrying_adapter(
     checkpoint: epath.Path, manifest: Manifest, spec: ModelSpec, base: PretrainedConfig
 ) -> ModelFiles | None:
     """Returns the adapter that the run started from, if frozen tensors came from it."""
-    location = manifest.get("carried_from")
-    has_grown_frozen = spec.arch.vocab_size > base.vocab_size and EMBEDDINGS in spec.frozen_paths
-    if "carried_from" not in manifest and has_grown_frozen:  # all that the first release recorded
-        location = manifest["config"]["lora_model_dir"]
+    location = manifest["carried_from"]
     if location is None:
         return None
     try:

@@ -13,11 +13,12 @@ from easydel_like.config import RunConfig
 from easydel_like.config.schema import KEYS_FIXED_ON_RESUME
 from easydel_like.console import log
 from easydel_like.evaluation.best import Best
+from easydel_like.io import migrations
 from easydel_like.io.durable import as_json
 from easydel_like.io.paths import as_path
 from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps
 from easydel_like.outputs.checkpoints import DamagedCheckpoint, read_manifest, restore
-from easydel_like.outputs.manifest import FIRST_RELEASE, SFT, Manifest
+from easydel_like.outputs.manifest import Manifest
 from easydel_like.runtime.filesystems import stop_caching_listings
 from easydel_like.step.state import TrainState
 
@@ -83,19 +84,13 @@ def run_identity(
     settings = config.model_dump(mode="json", include=set(keys), exclude_defaults=True)
     folder = str(as_path(config.output_dir))
     facts = [settings, folder, data_fingerprint, rows_per_update, objective]
-    return hashlib.sha256(as_json(facts)).hexdigest()[:32]
+    return hashlib.sha256(as_json(facts, sort_keys=True)).hexdigest()[:32]
 
 
 def comparable_best(then: Manifest, now: Manifest) -> Best:
     """Returns a manifest's best evaluation, or none if this run's would not compare with it."""
     best = Best(**then["best"])
-    if "evaluation_fingerprint" in then:
-        is_same = then["evaluation_fingerprint"] == now["evaluation_fingerprint"]
-    else:  # all that the first release recorded
-        keys = ("test_datasets", "eval_tasks", "max_eval_steps")
-        has_same_keys = all(_agree(then["config"].get(key), now["config"][key]) for key in keys)
-        is_same = has_same_keys and then["data_fingerprint"] == now["data_fingerprint"]
-    if is_same or best.step is None:
+    if migrations.has_same_evaluation(then, now) or best.step is None:
         return best
     log.warning(
         "The evaluation data differs from the checkpoint's, so its best evaluation (step %d) is "
@@ -103,15 +98,6 @@ def comparable_best(then: Manifest, now: Manifest) -> Best:
         best.step,
     )
     return Best()
-
-
-def _agree(old: object, new: object) -> bool:
-    """Whether two settings are equal, but for fields that are newer than the old one."""
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_agree, old, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(_agree(value, new.get(key)) for key, value in old.items())
-    return old == new
 
 
 def _check_same_run(path: epath.Path, then: Manifest, now: Manifest) -> None:
@@ -131,7 +117,7 @@ def _check_same_run(path: epath.Path, then: Manifest, now: Manifest) -> None:
             "masks and examples have been corrected since, so the run goes on with the new ones. "
             "If you have changed datasets, the tokenizer or chat_template, restore them.",
             path,
-            FIRST_RELEASE,
+            then["library_version"],
         )
     if then["total_steps"] != now["total_steps"]:
         log.warning(
@@ -147,9 +133,13 @@ def _changed_settings(then: Manifest, now: Manifest) -> list[str]:
 
     def settings(manifest: Manifest) -> dict[str, Any]:
         config = defaults | manifest["config"]
-        return config | {TOKENS: config[TOKENS] or [], "objective": manifest.get("objective", SFT)}
+        return config | {TOKENS: config[TOKENS] or [], "objective": manifest["objective"]}
 
     changes = _differences({*KEYS_FIXED_ON_RESUME, "objective"}, settings(then), settings(now))
+    for key in ("lora_rank_pattern", "lora_alpha_pattern") if migrations.keeps_order(then) else ():
+        old, new = then["config"][key], now["config"][key]
+        if old == new and list(old) != list(new):  # the first pattern that matches wins
+            changes.append(f"{key} was in the order {list(old)}")
     has_ref_model = [bool(manifest["config"].get("ref_model")) for manifest in (then, now)]
     if any(has_ref_model) and not all(has_ref_model):
         changes += _differences(["ref_model"], then["config"], now["config"])
@@ -167,7 +157,7 @@ def _changed_inputs(then: Manifest, now: Manifest) -> list[str]:
     of_base = _differences(fields, then["base_config"], now["base_config"])
     changes = [f"base_model's {change}" for change in of_base]
     has_other_tokens = then["data_fingerprint"] != now["data_fingerprint"]
-    if has_other_tokens and then["library_version"] != FIRST_RELEASE:
+    if has_other_tokens and migrations.fixes_its_tokens(then):
         changes.append(
             "the training tokens or masks differ (check datasets, the tokenizer, chat_template "
             "and chat_template_date)"

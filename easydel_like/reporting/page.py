@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Sequence
 
 import jinja2
@@ -10,6 +9,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like import __version__
+from easydel_like.io import migrations
 from easydel_like.io.durable import write_atomically
 from easydel_like.reporting import heat_map, tables
 from easydel_like.reporting.callback import Record
@@ -17,8 +17,6 @@ from easydel_like.reporting.charts import charts_of, colour_of
 from easydel_like.reporting.runs import RunSummary
 
 REPORT = "report.html"
-# Pages of release 0.1.0 have no seal, and end like this.
-FIRST_ENDING = re.compile(rb"<small>easydel-like 0\.1\.0</small></footer>(\s*</\w+>)*\s*\Z")
 
 
 def report(
@@ -70,7 +68,7 @@ def _sealed(page: bytes) -> bytes:
 
 def _is_our_page(content: bytes) -> bool:
     page = content.rpartition(b"\n<!-- sha256 ")[0]
-    return content == _sealed(page) or bool(FIRST_ENDING.search(content))
+    return content == _sealed(page) or migrations.is_unsealed_report(content)
 
 
 def notebook_html(name: str, history: Iterable[Record], stopped_by: str | None) -> str:
