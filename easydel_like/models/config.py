@@ -41,6 +41,8 @@ OPTIONAL = (
     "rope_parameters",
     "original_max_position_embeddings",
     "num_local_experts",
+    "bos_token_id",
+    "use_cache",
 )
 # EasyDeL's switches for choices that are made for you here.
 WITHOUT_EFFECT = re.compile(
@@ -174,8 +176,9 @@ class PretrainedConfig:
         return any(name.endswith(SCORING_CLASS) for name in self.fields.get("architectures") or ())
 
     def knows(self, name: str) -> bool:
-        """Returns whether the family reads a field of this name."""
-        return hasattr(self, name) or name in (*NEVER_SUPPORTED, *OPTIONAL)
+        """Returns whether the config has a field of this name, or its family reads one."""
+        common = (*COMMON_DEFAULTS, *NEVER_SUPPORTED, *OPTIONAL, *execution.FIELDS)
+        return name in (*common, *self.fields, *self.defaults)
 
     def get(self, name: str, default: Any = None) -> Any:
         """Returns a field, or `default` if neither the config nor its family has it."""
@@ -262,6 +265,10 @@ class PretrainedConfig:
         if fields["rope_type"] in SCALED_FROM_ORIGINAL and original:
             fields["original_max_position_embeddings"] = original
         return fields
+
+    def sliding_rope_fields(self) -> dict[str, Any] | None:
+        """Returns the settings of the layers with a window, if those have a RoPE of their own."""
+        return None
 
     def rope(self, fields: Mapping[str, Any]) -> Rope:
         """Returns the RoPE for this model's heads, from settings like `rope_fields()`."""

@@ -41,15 +41,15 @@ class Gemma3TextConfig(Gemma2Config):
             sliding=self.sliding_layers(
                 [layer % self.sliding_window_pattern != 0 for layer in layers]
             ),
-            sliding_rope=self.rope(self._sliding_rope_fields()),
+            sliding_rope=self.rope(self.sliding_rope_fields()),
         )
 
-    def _sliding_rope_fields(self) -> dict[str, Any]:
+    def sliding_rope_fields(self) -> dict[str, Any]:
         return fields_of_layer_type(self.fields, "sliding_attention", self.rope_local_base_freq)
 
     def rope_fields(self) -> dict[str, Any]:
         return fields_of_layer_type(self.fields, "full_attention", self.rope_theta)
 
     def to_dict(self) -> dict[str, Any]:
-        local = self._sliding_rope_fields()
+        local = self.sliding_rope_fields()
         return super().to_dict() | {"rope_local_base_freq": local["rope_theta"]}

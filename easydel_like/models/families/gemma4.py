@@ -146,6 +146,9 @@ class Gemma4UnifiedTextConfig(PretrainedConfig):
     def rope_fields(self) -> dict[str, Any]:
         return self._rope_of(FULL)
 
+    def sliding_rope_fields(self) -> dict[str, Any]:
+        return self._rope_of(SLIDING)
+
     def standard_name(self, stored: str) -> str | None:
         """Releases keep the unused key and value tensors of the layers that share another's."""
         match = re.search(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", stored)

@@ -20,13 +20,15 @@ class Olmo3Config(Olmo2Config):
     defaults: ClassVar = Olmo2Config.defaults | {"sliding_window": 4096, "rope_theta": THETA}
 
     def architecture(self) -> Architecture:
-        sliding_rope = fields_of_layer_type(self.fields, "sliding_attention", THETA)
         return replace(
             super().architecture(),
             window=self.sliding_window,
             sliding=self.sliding_layers([n % 4 != 3 for n in range(self.num_hidden_layers)]),
-            sliding_rope=self.rope(sliding_rope),
+            sliding_rope=self.rope(self.sliding_rope_fields()),
         )
 
     def rope_fields(self) -> dict[str, Any]:
         return fields_of_layer_type(self.fields, "full_attention", self.rope_theta)
+
+    def sliding_rope_fields(self) -> dict[str, Any]:
+        return fields_of_layer_type(self.fields, "sliding_attention", THETA)
