@@ -6,7 +6,6 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.api.uploading import check_upload, upload_result
-from easydel_like.console import log
 from easydel_like.io.paths import as_path
 from easydel_like.outputs import exporting, storage
 from easydel_like.outputs.destination import exporting_to
@@ -48,8 +47,7 @@ def export(
     hosts.start_runtime()
     opened = open_model(source, **keys)
     assembly = opened.assembly
-    is_adapter = assembly.spec.adaptation is not None and not merge
-    if is_adapter and "export_dtype" in keys:
+    if assembly.exports_adapter(merge=merge) and "export_dtype" in keys:
         raise UserError(
             "An adapter is always written in float32. Add --merge, or leave the dtype out."
         )
@@ -67,5 +65,5 @@ def export(
         exporting.export(
             assembly, weights, folder, merge=merge, step=opened.step, objective=opened.objective
         )
-    log.info("Saved the %s to %s.", "adapter" if is_adapter else "model", folder)
+    exporting.announce_saved(assembly, folder, merge=merge)
     upload_result(assembly.config, folder)

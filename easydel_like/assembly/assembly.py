@@ -1,22 +1,32 @@
 """Puts a model's spec, source and assets together from a run configuration."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
+from easydel_core.errors import UserError
 from easydel_core.lora import Tensors, Tree
 from easydel_like.assembly import weights
+from easydel_like.assembly.adapter_limits import obstacle_to_peft, obstacle_to_serving
 from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets, as_id_list
-from easydel_like.assembly.metadata import BASE_KEYS, ExportMetadata
+from easydel_like.assembly.base import open_base
+from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.resolving import resolve, with_tokens
 from easydel_like.assembly.source import ModelSource
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.assembly.stored_keys import (
+    BASE_KEYS,
+    LOCATION_KEYS,
+    REFERENCE_KEYS,
+    keys_of_adapter,
+    restored,
+)
 from easydel_like.assembly.tokenizer import tokenizer_for, tokenizer_source
 from easydel_like.assembly.untrained_tokens import with_tokens_at_mean
 from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig
-from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import log
 from easydel_like.data.tokenizer import Tokenizer, scoring_pad_id
@@ -42,6 +52,7 @@ class Assembly:
     stored_files: Mapping[str, bytes] | None = None  # a checkpoint's copy of `files`
     # The ids that start at the mean of the other tokens' vectors, by the table's path.
     reset_tokens: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
+    reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its keys, to export
 
     def load(self, *, trained: Tensors | None = None, with_frozen: bool = True) -> Weights:
         """Reads the weights, as `weights.load` does, and checks that the base is the right one."""
@@ -57,9 +68,37 @@ class Assembly:
     def with_trainable_tokens(self, indices: list[int] | dict[str, list[int]]) -> Self:
         """Returns the same model, with `peft_trainable_token_indices` set."""
         config = ResolvedConfig.of(self.config, peft_trainable_token_indices=indices)
-        return dataclasses.replace(self, config=config, spec=with_tokens(self.spec, config))
+        spec = with_tokens(self.spec, config)
+        return dataclasses.replace(self, config=config, spec=spec).servable()
 
-    # These two are kept, so that a run can export after the files that it started from have gone.
+    def servable(self) -> Self:
+        """Returns the same model, with `merge_lora` set if it is unset and a server needs it."""
+        if "merge_lora" in self.config.model_fields_set or not self.obstacle_to_serving:
+            return self
+        if self.obstacle_to_peft:  # the result is a whole model already
+            return self
+        return dataclasses.replace(self, config=ResolvedConfig.of(self.config, merge_lora=True))
+
+    @property
+    def obstacle_to_serving(self) -> str | None:
+        return obstacle_to_serving(self.config, self.spec, self.source)
+
+    def exports_adapter(self, *, merge: bool = False) -> bool:
+        """Whether an export is a PEFT adapter, and not a whole model. All hosts call it."""
+        return self.spec.adaptation is not None and not merge and not self.obstacle_to_peft
+
+    # These are kept, so that a run can export after the files that it started from have gone.
+
+    @cached_property
+    def obstacle_to_peft(self) -> str | None:
+        if self.base_differs_from_files:
+            return "its base was given in memory, and is not stored"
+        return obstacle_to_peft(self.spec)
+
+    @cached_property
+    def base_differs_from_files(self) -> bool:
+        """Whether an adapter's base is not the stored one. Every host must ask together."""
+        return self.spec.adaptation is not None and self.source.differs_from_files(self.spec.mesh)
 
     @cached_property
     def base_dtypes(self) -> Mapping[str, str]:
@@ -81,7 +120,8 @@ class Assembly:
             chat=assets.is_chat,
             chat_template_kwargs=assets.chat_template_kwargs,
             token_ids=assets.token_ids,
-            config=self.config.model_dump(include=BASE_KEYS),
+            config=self.config.model_dump(include={"adapter", *BASE_KEYS}),
+            reference=self.reference,
         )
         files = {
             GENERATION_CONFIG: as_json(assets.generation_config),
@@ -115,16 +155,16 @@ def assemble(
       params: Stand in for the base's weights.
       tokenizer: Stands in for the base's tokenizer. It is copied.
     """
-    is_in_memory = model is not None and params is not None and not config.base_model
-    files = None if is_in_memory else ModelFiles(config.base_model, config.revision_of_model)
-    if model is None:
-        assert files is not None
-        model = files.model_config()
-    base = _with_overrides(model, config)
+    keys, files, base = open_base(config, model)
+    config = config.replace(**keys)
+    if files is None and params is None:
+        raise UserError("base_model is missing. Add it, or give params too.")
     adapter = ModelFiles(config.lora_model_dir) if config.lora_model_dir else None
-    source = ModelSource(base, files, params, adapter)
-    metadata = ExportMetadata.read(adapter) if adapter else ExportMetadata()
-    _warn_of_other_settings(config, metadata)
+    is_altered = bool(config.adapter and model and files and not _describes(files, model))
+    source = ModelSource(base, files, params, adapter, is_altered=is_altered)
+    # Without data, a whole model's prompts are written as those of its own run were.
+    described = adapter or (None if config.datasets else files)
+    metadata = ExportMetadata.read(described) if described else ExportMetadata()
     if isinstance(base, MultimodalConfig):
         log.info("This is a multimodal checkpoint. Only its text model is loaded and trained.")
         if adapter:
@@ -134,37 +174,34 @@ def assemble(
     resolved, spec = resolve(config, base, grown_vocabulary=loaded.grown_length)
     trained_on = None
     if adapter and metadata.base_checksums:
-        trained_on = TrainedOn(metadata.base_checksums, adapter.name, is_binding=False)
+        # A user may choose another base on purpose. The adapter's own must not have changed.
+        named = keys_of_adapter(adapter, {})
+        is_own = [*map(named.get, LOCATION_KEYS)] == [source.location, config.revision_of_model]
+        trained_on = TrainedOn(metadata.base_checksums, adapter.name, is_binding=is_own)
     assets = _assets(config, source, loaded.tokenizer, metadata)
-    return Assembly(resolved, spec, source, assets, trained_on, tokenizer is not None)
+    reference = _reference_keys(resolved, source) if config.rl or config.ref_model else {}
+    is_given = tokenizer is not None
+    return Assembly(resolved, spec, source, assets, trained_on, is_given, reference=reference)
 
 
-def _with_overrides(model: PretrainedConfig, config: RunConfig) -> PretrainedConfig:
-    unread = [
-        f"overrides_of_model_config.{name} ({model.model_type} has no such field)"
-        for name in config.overrides_of_model_config
-        if not model.knows(name)
-    ]
-    if unread:
-        note_no_effect(unread)
-    return model.replace(**config.overrides_of_model_config)
+def _describes(files: ModelFiles, model: PretrainedConfig) -> bool:
+    """Whether a config that was given in memory makes the model that the files' own does."""
+    try:
+        return files.model_config().architecture() == model.architecture()
+    except UserError:
+        return False
 
 
-def _warn_of_other_settings(config: RunConfig, adapter: ExportMetadata) -> None:
-    """Warns of settings that changed the adapter's model, and that this run lacks."""
-    for key in ("overrides_of_model_config", "recipe"):
-        if adapter.config.get(key) and key not in config.model_fields_set:
-            log.warning(
-                "%s was trained with %s, and this run sets none. To use it again, copy it from "
-                "that folder's %s.",
-                config.lora_model_dir,
-                key,
-                METADATA_FILE,
-            )
+def _reference_keys(config: RunConfig, source: ModelSource) -> dict[str, Any]:
+    """Returns the keys that make the run's reference again, from any working directory."""
+    keys: dict[str, Any] = config.model_dump(mode="json") | {"base_model": source.location}
+    for key in filter(keys.get, ("lora_model_dir", "ref_model")):
+        keys[key] = os.path.abspath(keys[key]) if os.path.isdir(keys[key]) else keys[key]
+    return restored(keys, REFERENCE_KEYS, {})
 
 
 def _assets(
-    config: RunConfig, source: ModelSource, tokenizer: Tokenizer | None, adapter: ExportMetadata
+    config: RunConfig, source: ModelSource, tokenizer: Tokenizer | None, stored: ExportMetadata
 ) -> ModelAssets:
     generation: dict[str, object] = {}
     for files in filter(None, (source.files, source.adapter)):
@@ -176,9 +213,9 @@ def _assets(
     assets = ModelAssets(
         tokenizer,
         generation,
-        is_chat=adapter.chat,
-        chat_template_kwargs=adapter.chat_template_kwargs,
-        token_ids={**adapter.token_ids, **token_ids},
+        is_chat=stored.chat,
+        chat_template_kwargs=stored.chat_template_kwargs,
+        token_ids={**stored.token_ids, **token_ids},
     )
     of_model = as_id_list(source.base_config.eos_token_id)
     of_tokenizer = as_id_list(getattr(tokenizer, "eos_token_id", None))

@@ -26,6 +26,7 @@ class FrozenModel:
 
     key: str  # of the configuration, which names it
     files: ModelFiles
+    source: ModelSource
     spec: ModelSpec
     trained_rows: int  # of the trained model's table, which may be padded to another size
 
@@ -47,7 +48,7 @@ class FrozenModel:
             bits,
             adaptation=NOTHING_TRAINED,
         )
-        return cls(key, files, spec, trained.arch.vocab_size)
+        return cls(key, files, ModelSource(model, files), spec, trained.arch.vocab_size)
 
     @classmethod
     def beside(cls, trained: ModelSpec, config: RunConfig, key: str, bits: int | None) -> Self:
@@ -62,10 +63,6 @@ class FrozenModel:
                 "positions. Lower it."
             )
         return model
-
-    @property
-    def source(self) -> ModelSource:
-        return ModelSource(self.spec.model.config, self.files)
 
     def load(self) -> Weights:
         return weights.load(self.spec, self.source)

@@ -9,8 +9,6 @@ from easydel_like.hub.export_files import METADATA_FILE
 from easydel_like.hub.files import ModelFiles
 
 FORMAT_VERSION = 1
-# The keys that make the base what an adapter was trained beside.
-BASE_KEYS = {"overrides_of_model_config", "load_in_4bit", "load_in_8bit", "adapter", "recipe"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +19,7 @@ class ExportMetadata:
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     token_ids: Mapping[str, int] = dataclasses.field(default_factory=dict)
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     step: int | None = None
     base_checksums: Mapping[str, int] | None = None
 

@@ -75,7 +75,10 @@ def resolve(
     gives_score = config.reward_model or base.is_reward_model
     if config.lora_model_dir:
         start = StoredAdapter(ModelFiles(config.lora_model_dir))
-        config = config.replace(**start.keys_for(base), unfrozen_parameters=[])
+        keys = start.keys_for(base)
+        if config.peft_trainable_token_indices == [] and not keys["peft_trainable_token_indices"]:
+            keys = keys | {"peft_trainable_token_indices": []}  # the user's wish to train none
+        config = config.replace(**keys, unfrozen_parameters=[])
         model_rows.append(start.vocab_size(base))
         if gives_score and not start.is_for_reward_model:
             raise UserError(
@@ -261,11 +264,6 @@ def _say_what_is_left_out(
     )
     if experts and seems_to_reach and not any(adaptation.trains(x.path) for x in experts):
         log.info("The routed experts stay frozen. %s", how_to_reach_experts(parameters))
-    if any(parameter.path in adaptation.whole for parameter in experts):
-        log.warning(
-            "lora_modules_to_save covers the routed experts, which PEFT cannot load from our "
-            "adapter. Set merge_lora: true and use the merged model, or use lora_target_parameters."
-        )
     has_limits = config.peft_layers_to_transform is not None or config.lora_exclude_modules
     if adaptation.by_parameter and has_limits:
         log.info(
@@ -274,12 +272,9 @@ def _say_what_is_left_out(
         )
     for parameter in parameters.values():
         module = parameter.module(parameter.layers[0])
-        if not is_forbidden(module, model):
-            continue
-        name = module.rpartition(".")[2]
-        if parameter.path in adaptation.ranks:
-            log.warning("PEFT refuses this model's adapters on %s. Use the merged model.", name)
-        elif targets_all_linear(config):
+        is_left_out = is_forbidden(module, model) and parameter.path not in adaptation.ranks
+        if is_left_out and targets_all_linear(config):
+            name = module.rpartition(".")[2]
             log.info("%s stays frozen, since PEFT would not load this model's adapter on it.", name)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
@@ -16,6 +18,7 @@ from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import StoredTensor, model_tensors
 from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.runtime.hosts import together
 
 
 class StartingAdapter(NamedTuple):
@@ -51,6 +54,7 @@ class ModelSource:
     stored_dtypes: Mapping[str, str] | None = None
     # For a checkpoint that loads without its base, but whose export copies tensors from it.
     export_base: BaseAddress | None = None
+    is_altered: bool = False  # whether the base is known to be another model than its files hold
 
     @cached_property
     def stored_base(self) -> StoredBase | None:
@@ -83,6 +87,25 @@ class ModelSource:
     @property
     def location(self) -> str | None:
         return self.files.location if self.files else None
+
+    def differs_from_files(self, mesh: Mesh) -> bool:
+        """Whether the base is not what its files hold, but for a cast. All hosts call it."""
+        if self.is_altered or self.given_params is None:
+            return self.is_altered
+        if self.files is None:
+            return True
+        given = GivenWeights(self.base_config, self.given_params)
+        try:
+            tensors = together(model_tensors, self.files)
+            stored = StoredWeights(self.base_config, tensors, self.files.name)
+        except UserError:
+            return True
+        pieces = (
+            (given.piece(path, layer, mesh), stored.piece(path, layer, mesh))
+            for path, parameter in given.parameters.items()
+            for layer in parameter.layers
+        )
+        return not all(jnp.array_equal(own, other.astype(own.dtype)) for own, other in pieces)
 
     def starting_adapter(self, spec: ModelSpec) -> StartingAdapter:
         if self.adapter is None or spec.adaptation is None:

@@ -184,8 +184,3 @@ class ModelSpec:
             frozen += self.parameters[path].size // mask.size * int(np.count_nonzero(~mask))
         adapters = sum(map(self.adapter_size, self.parameters))
         return ParameterCounts(trained=total - frozen + adapters, frozen=frozen)
-
-    @property
-    def has_masked_adapter(self) -> bool:
-        """Whether an adapter's update is masked to its base's zeros, which PEFT cannot do."""
-        return self.adaptation is not None and bool(self.sparse.keys() & self.adaptation.ranks)

@@ -64,6 +64,12 @@ class ModelFiles:
         """A name that holds from any working directory."""
         return os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
 
+    def pinned(self) -> "ModelFiles":
+        """Returns a hub's files at the commit that their revision names now, or else these."""
+        path = self.find("config.json") if self.is_hub else None
+        # The hub's cache keeps each commit's files in a folder of its name.
+        return ModelFiles(self.name, path.parent.name) if path else self
+
     def find(self, filename: str) -> Path | None:
         """Returns the file's path on this host, or None if the model has no such file."""
         if filename.endswith(".safetensors"):
@@ -104,13 +110,13 @@ class ModelFiles:
             raise UserError(f"{path} must hold a JSON object. Restore the file.")
         return content
 
-    def model_config(self, overrides: dict[str, Any] | None = None) -> PretrainedConfig:
-        """Returns the model's `config.json`, with any overrides of its fields."""
+    def model_config(self) -> PretrainedConfig:
+        """Returns the model's `config.json`."""
         if self.find("config.json") is None and self.find("adapter_config.json"):
             raise UserError(
                 f"{self.name} is an adapter. Give it as lora_model_dir, and its base as base_model."
             )
-        return config_from_dict(self.json("config.json")).replace(**overrides or {})
+        return config_from_dict(self.json("config.json"))
 
     def _missing(self, filename: str) -> UserError:
         if self.is_offline:

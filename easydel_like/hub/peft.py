@@ -111,7 +111,7 @@ def peft_config(
         fields["target_modules"] = [in_peft(module, model) for module in adapted]
         fields["exclude_modules"] = None
         fields["layers_to_transform"] = None
-    if keys.unfrozen_parameters:
+    if has_towers or keys.unfrozen_parameters:  # so the text class matches nothing, and raises
         targets = parameter_targets(parameters, model)
         chosen = {
             name

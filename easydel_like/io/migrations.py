@@ -61,7 +61,7 @@ def current_manifest(stored: Fields) -> dict[str, Any]:
     base = stored["base_config"]
     has_grown = stored["vocab_size"] > base.get("text_config", base).get("vocab_size", GEMMA3_ROWS)
     carries_tables = has_grown and "model/embed_tokens/embedding" in stored["base_checksums"]
-    added = {
+    added: dict[str, Any] = {
         "objective": "sft",
         "other_checksums": {},
         "export_needs_base": False,

@@ -24,6 +24,7 @@ class MultimodalConfig(PretrainedConfig):
     Attributes:
         text_type: The `model_type` of the text model.
         towers: The modules that text never reaches, with or without `model.` before them.
+        opens_as_text: Whether `AutoModelForCausalLM` builds the text class from such a checkpoint.
 
     Example:
         >>> from easydel_like import LlamaConfig
@@ -37,6 +38,7 @@ class MultimodalConfig(PretrainedConfig):
 
     text_type: ClassVar[str]
     towers: ClassVar[tuple[str, ...]]
+    opens_as_text: ClassVar[bool] = False
     decoder_module = "model.language_model"
     is_multimodal = True
 

@@ -10,6 +10,7 @@ import numpy as np
 from etils import epath
 
 from easydel_core.lora import Tensors, named_weights
+from easydel_like.assembly.adapter_limits import changes_config
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.source import StoredBase
@@ -30,9 +31,9 @@ from easydel_like.objectives.built_in import NAMES
 from easydel_like.reporting.model_card import model_card
 from easydel_like.runtime.hosts import together
 
-MASKED_ADAPTER = (
-    "The adapter was trained with its update masked to the base's zeros, which PEFT does not do. "
-    "Use the merged model: set merge_lora: true, or run `easydel-like export --merge`."
+UNSERVED = (
+    "vLLM and llama.cpp would leave out this adapter's {}. Serve the merged model, which a run "
+    "writes to `merged/`, and `easydel-like export --merge` to any folder."
 )
 TEXT_ONLY = "It was trained on text alone. The base's other towers are unchanged."
 
@@ -55,7 +56,7 @@ def export(
     objective: str | None = None,
     results: Mapping[str, float | None] | None = None,
 ) -> None:
-    """Writes the adapter, or the whole model if there is no adapter or with `merge`.
+    """Writes the adapter, or the whole model with `merge` or where there is no PEFT adapter.
 
     Args:
       assembly: The model.
@@ -66,7 +67,7 @@ def export(
       objective: The name of what it was trained to minimise, if that is known.
       results: Figures for the model card.
     """
-    is_adapter = assembly.spec.adaptation is not None and not merge
+    is_adapter = assembly.exports_adapter(merge=merge)
     contents = _adapter(assembly, weights) if is_adapter else _whole_model(assembly, weights, step)
     files = portable(assembly.files) | contents.files
 
@@ -86,6 +87,7 @@ def export(
         base.name if base and base.is_hub else None,
         results or {},
         is_adapter=is_adapter,
+        shows_merged=is_adapter and changes_config(assembly.config),
         is_chat=bool(assembly.assets.is_chat),
         is_multimodal=contents.is_multimodal,
         notes=contents.notes,
@@ -97,6 +99,14 @@ def export(
     write_folder(folder, contents.tensors, files | {CARD: card.encode()}, contents.copied)
 
 
+def announce_saved(assembly: Assembly, folder: epath.Path, *, merge: bool = False) -> None:
+    """Says what a folder now holds, and why, if that is not the adapter which was asked for."""
+    kind = "adapter" if assembly.exports_adapter(merge=merge) else "model"
+    log.info("Saved the %s to %s.", kind, folder)
+    if not merge and assembly.obstacle_to_peft:
+        log.info("The adapter is merged into it, since %s.", assembly.obstacle_to_peft)
+
+
 def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool) -> Weights:
     """Loads only what an export needs on the devices, and checks the base of a merge."""
     is_fresh = trained is None and assembly.source.adapter is None
@@ -105,7 +115,7 @@ def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool)
     weights = assembly.load(trained=trained, with_frozen=False)
     if assembly.trained_on is None:
         return weights
-    is_whole_model = merge or assembly.spec.adaptation is None
+    is_whole_model = not assembly.exports_adapter(merge=merge)
     if is_whole_model and assembly.spec.frozen_paths:
         found = read_base_checksums(assembly.spec, assembly.source)
         assembly.trained_on.check(found, assembly.config.base_model)
@@ -115,7 +125,7 @@ def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool)
 def require_same_base(assembly: Assembly, weights: Weights, *, merge: bool) -> None:
     """Refuses to write a whole model from base files that changed since `weights` were loaded."""
     spec = assembly.spec
-    is_whole_model = merge or spec.adaptation is None
+    is_whole_model = not assembly.exports_adapter(merge=merge)
     if is_whole_model and spec.frozen_paths and assembly.source.given_params is None:
         loaded = TrainedOn(weights.base_checksums, "this model", remedy="Put the original back.")
         loaded.check(read_base_checksums(spec, assembly.source), assembly.config.base_model)
@@ -131,11 +141,11 @@ def export_bytes(assembly: Assembly) -> int:
     }
     stored = assembly.source.stored_base
     whole = sum(sizes.values()) + (stored.layout.untouched_bytes if stored else 0)
-    if spec.adaptation is None:
-        return whole
+    merged = whole if assembly.config.merge_lora else 0
+    if not assembly.exports_adapter():
+        return whole + merged
     adapter = 4 * sum(tensor.size for tensor in spec.abstract.trained.values())
     carried = sum(sizes[path] for path in assembly.carried_paths)
-    merged = whole if assembly.config.merge_lora else 0
     return adapter + carried + merged
 
 
@@ -171,8 +181,8 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
     if isinstance(model, MultimodalConfig):
         fields = multimodal.fields_in_wrapped_names(fields, model)
         notes.append(TEXT_ONLY)
-    if spec.has_masked_adapter:
-        notes.append(MASKED_ADAPTER)
+    if obstacle := assembly.obstacle_to_serving:
+        notes.append(UNSERVED.format(obstacle))
     if spec.arch.vocab_size > source.base_config.vocab_size:
         notes.append(
             f"It adds tokens: resize the base model's embeddings to {spec.arch.vocab_size} before "

@@ -43,5 +43,6 @@ def run_facts(
         "base_dtypes": assembly.base_dtypes,
         "export_needs_base": source.export_needs_base,
         "base_is_given": source.given_params is not None,
+        "base_differs_from_files": assembly.base_differs_from_files,
         "carried_from": source.adapter.location if source.adapter and carries else None,
     }

@@ -1,35 +1,43 @@
-"""The keys that measure a stored result, from what its folder says of its base and its run."""
+"""What `evaluate` measures, and the keys of its run that it is measured with."""
 
-import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError
-from easydel_like.assembly.metadata import ExportMetadata
-from easydel_like.config import RunConfig
-from easydel_like.config.loading import ConfigSource
-from easydel_like.config.objectives import DEFAULT_BETAS, ObjectiveKeys
+from easydel_like.assembly.stored_keys import Keys, restored
+from easydel_like.config import RunConfig, load_config
+from easydel_like.config.loading import ConfigSource, read_config
+from easydel_like.config.objectives import ObjectiveKeys
 from easydel_like.config.online import OnlineKeys
-from easydel_like.config.schema import DataKeys, LossKeys
+from easydel_like.config.schema import KEYS_FIXED_ON_RESUME, DataKeys, LossKeys, given_keys
 from easydel_like.config.yaml_file import read_yaml
 from easydel_like.console import log
-from easydel_like.hub import peft
 from easydel_like.hub.export_files import holds_export
 from easydel_like.hub.files import ModelFiles
-from easydel_like.io.durable import json_object
 from easydel_like.io.paths import as_path
-from easydel_like.reporting.runs import RUN_FILE
+from easydel_like.online.reward_model import names_a_model
+from easydel_like.outputs.opening import StoredResult
 
 DATA_KEYS = ("datasets", "test_datasets", "eval_tasks")
 BATCH_KEYS = ("global_batch_size", "micro_batch_size", "gradient_accumulation_steps")
-# A run's keys that decide what its evaluation measures. Its export has the tokenizer's.
+RULE_KEYS = ("data_version", "chat_template_date")  # the same rows give other tokens without them
+# The keys that are fixed on a resume shape the maths, and none of them names a place or code.
+METHOD_KEYS = {
+    *KEYS_FIXED_ON_RESUME & {*ObjectiveKeys.model_fields, *OnlineKeys.model_fields},
+    "teacher_model",
+    "precompute_ref_log_probs",
+    "num_generations_eval",
+    "reward_funcs",  # only if they are all models
+}
 MEASURING_KEYS = {
-    *DataKeys.model_fields,
-    *LossKeys.model_fields,
-    *ObjectiveKeys.model_fields,
-    *OnlineKeys.model_fields,
+    *KEYS_FIXED_ON_RESUME & {*DataKeys.model_fields, *LossKeys.model_fields},
+    *METHOD_KEYS,
     *DATA_KEYS,
     *BATCH_KEYS,
+    *RULE_KEYS,
+    "excess_length_strategy",
+    "eval_sample_packing",
+    "pad_to_sequence_len",
     "bf16",
     "int8_matmul",
     "eot_tokens",
@@ -39,50 +47,37 @@ MEASURING_KEYS = {
 } - {"neftune_noise_alpha"}
 
 
-def with_result_keys(source: ConfigSource | None, overrides: Mapping[str, Any]) -> ConfigSource:
-    """Returns a configuration that also names the base and the kind of any adapter in it.
+class Measurement(NamedTuple):
+    result: StoredResult
+    config: RunConfig
 
-    `source` may also be the folder of an adapter or a model. Its run's data and settings then
-    stand, where `overrides` give no others.
-    """
+
+def what_to_measure(source: ConfigSource | None, overrides: Mapping[str, Any]) -> Measurement:
+    """Returns the result that a folder holds or a job names, and the keys to measure it with."""
     if isinstance(source, RunConfig):
-        return source
-    if source is None or isinstance(source, Mapping):
+        keys = given_keys(source)
+    elif source is None or isinstance(source, Mapping):
         keys = dict(source or {})
     elif as_path(source).is_dir():
-        keys = _keys_of_folder(source, overrides)
+        return _of_folder(StoredResult.find(source), overrides)
     else:
         keys = read_yaml(source)
-    given = keys | dict(overrides)
+    given = {key: x for key, x in (keys | dict(overrides)).items() if x is not None}
     added = {}
-    if given.get("lora_model_dir") and not given.get("adapter"):
-        trained_with = ExportMetadata.read(ModelFiles(given["lora_model_dir"])).config
-        added["adapter"] = trained_with.get("adapter") or "lora"
-    if given.get("lora_model_dir") and not given.get("base_model"):
-        added |= _base_of(ModelFiles(given["lora_model_dir"]))
-    is_file = isinstance(source, str | os.PathLike) and not as_path(source).is_dir()
-    # A file is read again where it can be, so that its errors name it.
-    return source if is_file and source and not added else keys | added
+    if given.get("lora_model_dir"):
+        result = StoredResult(ModelFiles(given["lora_model_dir"]))
+        added = {"adapter": "lora"} | (result.model_keys(given) if result.is_adapter else {})
+    config = load_config(source, **dict(overrides) | _without(added, list(given)))
+    if not config.lora_model_dir:
+        result = StoredResult(ModelFiles(config.base_model, config.revision_of_model))
+    return Measurement(result, config.replace(**restored(result.run, RULE_KEYS, given)))
 
 
-def _base_of(adapter: ModelFiles) -> dict[str, Any]:
-    fields = adapter.json(peft.CONFIG)
-    if not fields.get("base_model_name_or_path"):
-        raise UserError(f"The adapter {adapter.name} does not name its base. Set base_model.")
-    base = {"base_model": fields["base_model_name_or_path"]}
-    return base | {"revision_of_model": fields.get("revision")}
-
-
-def _keys_of_folder(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    folder = as_path(name)
-    if not holds_export(folder):
-        raise UserError(
-            f"{folder} holds no adapter or model. To measure a checkpoint, first write it as one "
-            "with `easydel-like export`."
-        )
-    run = json_object(folder / RUN_FILE).get("config", {})
-    defaults = RunConfig(base_model="").model_dump(mode="json")
-    keys = {key: x for key, x in run.items() if key in MEASURING_KEYS and x != defaults[key]}
+def _of_folder(result: StoredResult, overrides: Mapping[str, Any]) -> Measurement:
+    folder = result.path
+    if not result.manifest and not holds_export(folder):
+        raise UserError(f"{folder} holds no adapter, model or checkpoint. Check the path.")
+    keys = restored(result.run, MEASURING_KEYS, overrides)
     entries = [*keys.get("datasets", ()), *keys.get("test_datasets", ())]
     has_own_data = any(overrides.get(key) for key in DATA_KEYS)
     replaced: list[str] = []
@@ -90,41 +85,48 @@ def _keys_of_folder(name: str | os.PathLike[str], overrides: Mapping[str, Any]) 
         replaced += [*DATA_KEYS, "val_set_size"]
     if overrides.keys() & BATCH_KEYS:
         replaced += BATCH_KEYS
-    keys = {key: x for key, x in keys.items() if key not in replaced}
+    if not result.is_adapter:
+        replaced.append("int8_matmul")  # a checkpoint has it among its model's keys
+    keys = _without(keys, replaced)
     if keys.keys() & DATA_KEYS:
         log.info("The data is that of the run in %s.", folder)
     elif not has_own_data:
         raise UserError(
             f"{folder} names no data to measure it on. Give some, as in --test-datasets FILE."
         )
-    _refuse_unstored_functions(folder, keys, overrides)
-    if (folder / peft.CONFIG).exists():
-        return keys | {"lora_model_dir": os.fspath(folder)}
-    rl = keys.get("rl")
-    has_kl_term = rl in DEFAULT_BETAS and keys.get("rl_beta", DEFAULT_BETAS[rl])
-    if rl in ("dpo", "ipo", "kto") or has_kl_term:
-        keys.setdefault("ref_model", run["base_model"])
-    return keys | {"base_model": os.fspath(folder)}
+
+    chosen = keys | dict(overrides)
+    has_rows = chosen.get("test_datasets") or chosen.get("val_set_size")
+    if chosen.get("eval_tasks") and not has_rows:  # so no reward is needed
+        keys = _without(keys, [*METHOD_KEYS, "datasets"])
+    if functions := [name for name in keys.get("reward_funcs", ()) if not names_a_model(name)]:
+        if not any(key.partition(".")[0] == "trl" for key in overrides):
+            raise _refusal(result, "reward_funcs", functions[0])
+        del keys["reward_funcs"]
+    if chosen.get("test_datasets"):
+        keys.pop("datasets", None)
+    config = read_config(keys | result.model_keys(overrides), overrides, needs_base=False)
+    for key, function in _functions(config):
+        if key in keys:
+            raise _refusal(result, key, function)
+    return Measurement(result, config)
 
 
-def _refuse_unstored_functions(
-    folder: object, stored: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> None:
-    """Refuses to go on without a function that is needed, of which only the name was stored."""
-    given = {**stored, **overrides}
-    has_only_tasks = given.get("eval_tasks") and not (
-        given.get("test_datasets") or given.get("val_set_size")
+def _without(keys: Keys, names: list[str]) -> Keys:
+    return {key: value for key, value in keys.items() if key not in names}
+
+
+def _functions(config: RunConfig) -> Iterator[tuple[str, object]]:
+    """Yields each function that the data's keys would import, with the key that names it."""
+    for key in ("datasets", "test_datasets"):
+        yield from ((key, entry.transform) for entry in getattr(config, key) if entry.transform)
+    yield from (("eval_tasks", task.function) for task in config.eval_tasks if task.function)
+
+
+def _refusal(result: StoredResult, key: str, function: object) -> UserError:
+    flag = "--lora-model-dir" if result.is_adapter else "--base-model"
+    other = "" if result.manifest else f", or evaluate the job's file with {flag} {result.path}"
+    return UserError(
+        f"The run in {result.path} used the function {function}, and a folder cannot choose code "
+        f"to run. Give {key} again{other}."
     )
-    needed = {
-        "reward_funcs": [] if has_only_tasks else stored.get("reward_funcs", []),
-        "eval_tasks": [
-            task["function"] for task in stored.get("eval_tasks", []) if task.get("function")
-        ],
-    }
-    for key, names in needed.items():
-        unstored = [x for x in names if "." not in x and "/" not in x and not os.path.isdir(x)]
-        if unstored and key not in overrides:
-            raise UserError(
-                f"The run in {folder} was given the function {unstored[0]} from Python, and a "
-                f"folder holds no code. Give {key} again."
-            )

@@ -17,7 +17,6 @@ from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 from easydel_like.reporting.runs import RUN_FILE
 
 TRAINER_STATE = "trainer_state.json"
-RESULTS_SUFFIX = "_results.json"
 
 
 def is_ours(folder: epath.Path, name: str) -> bool:

@@ -26,7 +26,7 @@ generation = GenerationConfig.from_pretrained(folder, max_new_tokens=256)  # hol
 ids = model.generate(**inputs, generation_config=generation)[0, inputs["input_ids"].shape[1] :]
 print(tokenizer.decode(ids, skip_special_tokens=True))
 ```"""
-# AutoPeftModelForCausalLM may build the text class, on which this adapter would do nothing.
+# AutoPeftModelForCausalLM may build the text class, which lacks this adapter's modules.
 MULTIMODAL_ADAPTER_IMPORTS = """from transformers import AutoModelForImageTextToText
 from peft import PeftConfig, PeftModel"""
 MULTIMODAL_ADAPTER = """adapter = PeftConfig.from_pretrained(folder)
@@ -78,6 +78,7 @@ def model_card(
     results: Mapping[str, float | None],
     *,
     is_adapter: bool,
+    shows_merged: bool = False,
     is_chat: bool = False,
     is_multimodal: bool = False,
     notes: Sequence[str] = (),
@@ -93,6 +94,7 @@ def model_card(
       base: The base model's hub id, if it has one.
       results: Figures for the table. Those that are None are left out.
       is_adapter: Whether the export is a PEFT adapter, and not a whole model.
+      shows_merged: Whether the code loads `merged/`, since PEFT would load another base.
       is_chat: Whether the model expects its chat template.
       is_multimodal: Whether it loads with its vision tower.
       notes: Further paragraphs.
@@ -113,11 +115,17 @@ def model_card(
         metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
     origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
-    snippet = _snippet(is_adapter=is_adapter, is_chat=is_chat, is_multimodal=is_multimodal)
+    uses_peft = is_adapter and not shows_merged
+    snippet = _snippet(is_adapter=uses_peft, is_chat=is_chat, is_multimodal=is_multimodal)
     if is_reward_model:
-        loader = f"Auto{'Peft' if is_adapter else ''}ModelForSequenceClassification"
-        text = SCORED_CHAT if is_chat else SCORED_TEXT
-        snippet = SCORING_SNIPPET.format(library=library, loader=loader, pad_id=pad_id, text=text)
+        snippet = SCORING_SNIPPET.format(
+            library="peft" if uses_peft else "transformers",
+            loader=f"Auto{'Peft' if uses_peft else ''}ModelForSequenceClassification",
+            pad_id=pad_id,
+            text=SCORED_CHAT if is_chat else SCORED_TEXT,
+        )
+    if shows_merged:
+        snippet = snippet.replace("path/to/this/folder", "path/to/this/folder/merged")
     parts = [
         f"---\n{yaml.safe_dump(metadata)}---",
         f"{kind} {origin}, trained with easydel-like {__version__}.",

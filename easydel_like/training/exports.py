@@ -63,7 +63,11 @@ class Exporter:
             hosts.together(record_origin, folder, self.origin)
         elif holds_export(merged):
             log.warning("%s is not of these weights. Set merge_lora: true to renew it.", merged)
-        log.info("Saved the %s to %s.", "adapter" if self.config.adapter else "model", folder)
+        exporting.announce_saved(self.assembly, folder)
+        if self.assembly.exports_adapter() and (obstacle := self.assembly.obstacle_to_serving):
+            command = f"what `easydel-like export {folder} OUT --merge` writes"
+            served = merged if self.config.merge_lora else command
+            log.info("Serve %s, since vLLM would leave out the adapter's %s.", served, obstacle)
 
     def _write_elsewhere(self, folder: epath.Path, refusal: UserError) -> NoReturn:
         """Exports to a new subfolder. It raises an `OSError`, after which the weights are kept."""

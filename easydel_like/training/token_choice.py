@@ -23,8 +23,8 @@ def with_untrained_tokens(
 ) -> Assembly:
     """Returns the model with the tokens trained that the data needs and the base never learnt.
 
-    Where they cannot be trained, it warns. With `fix_untrained_tokens`, they also start afresh.
-    Every host must call this together.
+    Where they cannot be trained, it refuses. With `fix_untrained_tokens`, they also start
+    afresh. Every host must call this together.
 
     Args:
       assembly: The model as it is configured.
@@ -103,13 +103,16 @@ def _with_trained_tokens(
             names,
         )
         return assembly.with_trainable_tokens(ids if assembly.spec.arch.tied else by_module)
-    log.warning(
-        "The data uses %s, whose embeddings are untrained and frozen, so the model cannot learn "
-        "to read or write them, and may never stop. Train them in a new adapter, with "
-        "peft_trainable_token_indices left unset or with lora_modules_to_save: [%s, lm_head].",
-        names,
-        parameters[EMBEDDINGS].module(None).rpartition(".")[2],
+    table = parameters[EMBEDDINGS].module(None).rpartition(".")[2]
+    problem = (
+        f"The data uses {names}, whose embeddings are untrained and frozen, so the model cannot "
+        "learn to read or write them, and may never stop. Train them in a new adapter, with "
+        f"peft_trainable_token_indices left unset or with lora_modules_to_save: [{table}, lm_head]."
     )
+    is_chosen = config.peft_trainable_token_indices is not None
+    if examples.trained(ids) and not is_chosen and not resumed_config:
+        raise UserError(f"{problem} To go on without, set peft_trainable_token_indices: [].")
+    log.warning("%s", problem)
     return assembly
 
 

@@ -1,24 +1,32 @@
 """`train` and `evaluate`: a whole job in one call. Each is also a command."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from easydel_core.errors import UserError
-from easydel_like.assembly.metadata import ExportMetadata
-from easydel_like.assembly.resolving import without_master_weights
+from easydel_like.assembly.assembly import Assembly
+from easydel_like.assembly.stored_reference import stored_reference
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
-from easydel_like.config.objectives import ONLINE_METHODS
 from easydel_like.console import log
+from easydel_like.hub import peft
 from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.paths import as_path
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.outputs.result_keys import with_result_keys
+from easydel_like.online.rewards import TrainerState
+from easydel_like.outputs.opening import StoredResult
+from easydel_like.outputs.result_keys import what_to_measure
+from easydel_like.planning.advice import advising
+from easydel_like.planning.jobs import with_auto_chosen
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
+from easydel_like.step.job import Job, check_objective, make_job
+from easydel_like.step.other_models import OtherModels
 from easydel_like.training.result import TrainResult
+from easydel_like.training.setup import agreed, set_up_job
 from easydel_like.training.trainer import Trainer
 
 
@@ -66,8 +74,8 @@ def evaluate(
     It uses the held-out data and the tasks or, if there are none, `datasets`.
 
     Args:
-      config: A YAML file's path, a dict of its keys, or the folder of an adapter or a model. A
-        run's folder brings that run's data and settings, unless `keys` give others.
+      config: A YAML file's path, a dict of its keys, or the folder of an adapter, a model or a
+        checkpoint. A folder brings its run's data and settings, unless `keys` give others.
       objective: What to measure. By default the configuration chooses a built-in objective.
       **keys: Keys that add to or replace those of `config`.
 
@@ -77,7 +85,10 @@ def evaluate(
     Example:
       >>> easydel_like.evaluate("model-out", test_datasets="test.jsonl")["eval_loss"]
     """
-    settings = load_config(with_result_keys(config, keys), **keys)
+    if objective is not None:
+        check_objective(objective)
+    hosts.start_runtime()
+    result, settings = what_to_measure(config, keys)
     if not (settings.test_datasets or settings.val_set_size or settings.eval_tasks):
         log.info(
             "There is no test_datasets, val_set_size or eval_tasks, so the figures are of "
@@ -86,39 +97,39 @@ def evaluate(
         settings = settings.replace(test_datasets=settings.datasets)
     if not settings.val_set_size:
         settings = settings.replace(datasets=[])
-    if settings.lora_model_dir:
-        trained_with = ExportMetadata.read(ModelFiles(settings.lora_model_dir)).config
-        unset = trained_with.keys() - settings.model_fields_set
-        settings = load_config(
-            settings, **{key: trained_with[key] for key in unset if trained_with[key]}
+    if not result.manifest and not result.is_adapter:
+        _warn_if_untrained(settings, result.files)
+    settings = agreed(with_auto_chosen(settings, None, None))
+    opened = hosts.together(result.open, settings, for_inference=True)
+    job = hosts.together(_job_of, result, opened.assembly, objective)
+    setup = set_up_job(opened.assembly, job, objective)
+    if not setup.evaluator.has_data:
+        raise UserError(
+            "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
         )
-    else:
-        _warn_if_untrained(settings)
-    has_kl_term = settings.method in ONLINE_METHODS and settings.beta > 0
-    if (settings.method in ("dpo", "kto") or has_kl_term) and not settings.ref_model:
-        settings = _with_base_as_reference(settings)
-    hosts.start_runtime()
-    return Trainer(without_master_weights(settings), objective=objective).evaluate()
+    with advising(job):
+        others = OtherModels(job, opened.assembly.source)
+        return setup.evaluator(opened.load().params, others, state=TrainerState())
 
 
-def _with_base_as_reference(config: RunConfig) -> RunConfig:
-    """A run's reference is its first weights, which here are the very ones that are measured."""
-    is_plain_base = not (config.revision_of_model or config.overrides_of_model_config)
-    if config.lora_model_dir and is_plain_base:
-        log.info("The reference is %s, without the adapter.", config.base_model)
-        return config.replace(ref_model=config.base_model)
-    figure = "KL is" if config.is_online else "rewards are"
+def _job_of(result: StoredResult, assembly: Assembly, objective: TrainingObjective | None) -> Job:
+    """Returns the job that measures a result, against the reference that its run had."""
+    job = make_job(assembly.config, assembly.spec, objective)
+    if not job.uses_reference or job.config.ref_model:
+        return job
+    if keys := result.reference_keys(job.config):
+        reference = {"ref_model": stored_reference(keys, assembly)}
+        return dataclasses.replace(job, frozen_models={**job.frozen_models, **reference})
+    figure = "KL is" if job.config.is_online else "rewards are"
     log.warning("The model is its own reference, so its %s 0. To compare, set ref_model.", figure)
-    return config
+    return job
 
 
-def _warn_if_untrained(config: RunConfig) -> None:
+def _warn_if_untrained(config: RunConfig, base: ModelFiles) -> None:
     """Warns a user who evaluates a training job's file, and so probably means its result."""
-    base_files = ModelFiles(config.base_model, config.revision_of_model)
-    is_our_export = base_files.find(METADATA_FILE) is not None
-    if holds_export(as_path(config.output_dir)) and not is_our_export:
+    output = as_path(config.output_dir)
+    if holds_export(output) and base.find(METADATA_FILE) is None:
+        key = "lora_model_dir" if (output / peft.CONFIG).exists() else "base_model"
         log.warning(
-            "This measures the model before training. For the result, set %s to %s.",
-            "lora_model_dir" if config.adapter else "base_model",
-            config.output_dir,
+            "This measures the model before training. For the result, set %s to %s.", key, output
         )

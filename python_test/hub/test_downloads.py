@@ -13,9 +13,13 @@ import pytest
 from huggingface_hub import constants, utils
 from safetensors.numpy import save
 
-from easydel_like import UserError
+from easydel_like import Trainer, UserError, load_config
+from easydel_like.assembly import assembly
+from easydel_like.assembly.base import open_base
+from easydel_like.assembly.tokenizer import RunTokenizer
 from easydel_like.hub.files import ModelFiles, tokenizer_copy
 from easydel_like.hub.tensors import INDEX, WEIGHTS, model_tensors
+from support import LORA, token_rows, write_model
 from training.fake_bucket import bucket as fake_bucket
 
 REPO = "org/model"
@@ -226,3 +230,17 @@ def test_a_shard_outside_the_folder_is_refused(tmp_path, shard):
     (folder / INDEX).write_text(json.dumps({"weight_map": {"a": name}}))
     with pytest.raises(UserError, match="no file inside that folder"):
         model_tensors(ModelFiles(folder))
+
+
+def test_an_adapter_names_its_bases_commit_and_reopens_on_it(hub, tmp_path, monkeypatch):
+    local = write_model(tmp_path / "base", num_hidden_layers=1)
+    hub.files = {name: (local / name).read_bytes() for name in ("config.json", WEIGHTS)}
+    monkeypatch.setattr(assembly, "tokenizer_for", lambda *_: RunTokenizer(None, None))
+    keys = {"base_model": REPO}
+    Trainer(keys | LORA, datasets=token_rows()).save(tmp_path / "adapter")
+    trained_on, hub.commit = hub.commit, "2" * 40
+    assert ModelFiles(tmp_path / "adapter").json("adapter_config.json")["revision"] == trained_on
+    going_on = load_config(keys, adapter="lora", lora_model_dir=str(tmp_path / "adapter"))
+    assert open_base(going_on).files.revision == trained_on
+    assert open_base(going_on.replace(revision_of_model="main")).files.revision == hub.commit
+    assert open_base(going_on.replace(base_model=str(local))).files.revision is None

@@ -39,6 +39,14 @@ def test_using_it_on_another_base_is_warned_of(folder, messages):
     assert "The adapter may not suit it" in messages.text
 
 
+def test_its_own_base_is_refused_once_that_has_changed(tmp_path):
+    easydel_like.Trainer(job_keys(tmp_path, **LORA)).save()
+    shutil.rmtree(tmp_path / "base")
+    write_model(tmp_path / "base", seed=1)
+    with pytest.raises(UserError, match="not the one"):
+        easydel_like.load_model(tmp_path / "out")
+
+
 def test_a_run_of_the_first_release_knows_its_base_from_its_checkpoints(tmp_path):
     run = shutil.copytree(FIRST_RELEASE / "lora", tmp_path / "run")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}

@@ -41,6 +41,8 @@ def test_a_near_copy_is_trained_by_default_and_the_model_stops(tmp_path, message
     assert adapter_config(tmp_path / "out")["trainable_token_indices"] == [DONE]
     assert tensors_in(tmp_path / "out")[ROWS.format("model.embed_tokens")].shape == (1, 32)
     assert result.generate("hi", max_new_tokens=8) == "yo"
+    assert f"Serve {tmp_path}/out/merged" in messages.text
+    assert easydel_like.generate(tmp_path / "out/merged", "hi", max_new_tokens=8) == "yo"
 
     easydel_like.train(keys, max_steps=41, auto_resume_from_checkpoints=True)
     assert adapter_config(tmp_path / "out")["trainable_token_indices"] == [DONE]
@@ -76,6 +78,17 @@ def test_a_run_without_them_is_warned_and_resumes_as_it_began(tmp_path, messages
         trainer.train()  # a refused start must not settle the tokens
     trainer.train(resume_from_checkpoint=True)
     assert "trainable_token_indices" not in adapter_config(tmp_path / "out")
+
+
+def test_a_run_that_cannot_train_them_is_refused(tmp_path):
+    base = write_model(tmp_path / "base", "qwen2", edit=with_copies, num_hidden_layers=1)
+    keys = chat_job(tmp_path, base)
+    easydel_like.Trainer(keys).save(tmp_path / "start")
+    keys["lora_model_dir"] = str(tmp_path / "start")
+    with pytest.raises(easydel_like.UserError, match=r"peft_trainable_token_indices: \[\]"):
+        easydel_like.train(keys)
+    meant = easydel_like.Trainer(keys, peft_trainable_token_indices=[])
+    assert meant.config.peft_trainable_token_indices == []
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ class Qwen35Config(MultimodalConfig, Qwen35TextConfig):
     model_type = "qwen3_5"
     text_type = "qwen3_5_text"
     towers = ("visual",)
+    opens_as_text = True
 
 
 @register_family
@@ -93,3 +94,4 @@ class Qwen35MoeConfig(MultimodalConfig, Qwen35MoeTextConfig):
     model_type = "qwen3_5_moe"
     text_type = "qwen3_5_moe_text"
     towers = ("visual",)
+    opens_as_text = True
