@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
+from easydel_like.assembly.base import open_base
 from easydel_like.assembly.resolving import resolve
 from easydel_like.checking.cases import Workload
 from easydel_like.checking.report import Report, run_checks
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import read_config
 from easydel_like.console import log
-from easydel_like.hub.files import ModelFiles
 from easydel_like.io.paths import as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 from easydel_like.runtime import hosts
@@ -40,8 +40,7 @@ def check_machine(path: str | None, keys: Mapping[str, Any]) -> Report:
 
 def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:
     if config.base_model:
-        model = ModelFiles(config.base_model, config.revision_of_model).model_config()
-        return [_workload(config, model)]
+        return [_workload(config, open_base(config).model)]
     models = [config_from_dict(fields) for fields in (EXPERT_MODEL, WINDOWED_MODEL)]
     workloads = [_workload(config, model) for model in models]
     if not keys.keys() & {"attn_mechanism", "sharding_array"}:
@@ -52,7 +51,7 @@ def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:
 
 
 def _workload(config: RunConfig, model: PretrainedConfig) -> Workload:
-    spec = resolve(config, model.replace(**config.overrides_of_model_config)).spec
+    spec = resolve(config, model).spec
     return Workload(
         spec.arch, spec.model.config.execution, spec.model.dtype, spec.mesh, config.decodes
     )

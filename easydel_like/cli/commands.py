@@ -187,7 +187,7 @@ def evaluate(
     config: Annotated[
         str,
         typer.Argument(
-            metavar="CONFIG", help="A YAML file, or the folder of an adapter or a model."
+            metavar="CONFIG", help="A YAML file, or an adapter, a model or a checkpoint."
         ),
     ],
     as_json: Json = False,

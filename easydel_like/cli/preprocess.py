@@ -5,11 +5,11 @@ import sys
 
 import numpy as np
 
+from easydel_like.assembly.base import open_base
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
 from easydel_like.data import IGNORED, Batches, Example, Examples, PreparedData, prepare, preview
 from easydel_like.data.answers.layout import LABEL
-from easydel_like.hub.files import ModelFiles
 from easydel_like.models.architecture import allows_shared_prompts
 
 SIDES = ("chosen", "rejected")
@@ -23,8 +23,8 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
       show: How many examples to print, with their supervised tokens marked.
       as_json: Whether to print every training example as JSON, and the rest on standard error.
     """
-    files = ModelFiles(config.base_model, config.revision_of_model)
-    model = files.model_config(config.overrides_of_model_config)
+    keys, _, model = open_base(config)
+    config = config.replace(**keys)
     tokenizer, grown_vocab_size = tokenizer_for(config, model)
     vocab_size = max(model.vocab_size, grown_vocab_size or 0)
     data = prepare(

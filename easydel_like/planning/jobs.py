@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import jax
 
 from easydel_core.errors import UserError
+from easydel_like.assembly.base import open_base
 from easydel_like.assembly.resolving import resolve
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.data.tokenizer import Tokenizer
-from easydel_like.hub.files import ModelFiles
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.planning.search import search
 from easydel_like.step.job import Job, make_job
@@ -30,8 +30,8 @@ def job_maker(
     tokenizer: Tokenizer | None = None,
 ) -> Callable[[RunConfig], Job]:
     """Returns a function from settings to their job. It reads the model's config once."""
-    base = model or ModelFiles(config.base_model, config.revision_of_model).model_config()
-    base = base.replace(**config.overrides_of_model_config)
+    keys, _, base = open_base(config, model)
+    config = config.replace(**keys)
     grown_length = None
     if config.special_tokens or config.tokens or tokenizer is not None:
         try:
@@ -43,6 +43,7 @@ def job_maker(
             )
 
     def job_for(settings: RunConfig) -> Job:
+        settings = settings.replace(**keys)
         return make_job(*resolve(settings, base, devices, grown_vocabulary=grown_length))
 
     return job_for

@@ -9,7 +9,6 @@ from easydel_like.console import log
 from easydel_like.models.architecture import attention_heads
 from easydel_like.objectives.built_in import NAMES
 from easydel_like.online.rollouts import Rollouts
-from easydel_like.outputs.exporting import MASKED_ADAPTER
 from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.runtime.chips import chip_of
@@ -155,8 +154,6 @@ def _warn_of_waste(step: TrainStep) -> None:
         log.warning("A v4 multiplies no faster in 8 bits, so int8_matmul only saves memory on it.")
     if config.int8_matmul and any(parameter.experts for parameter in job.spec.parameters.values()):
         log.info("int8_matmul leaves the routed experts as they are.")
-    if job.spec.has_masked_adapter and not config.merge_lora:
-        log.warning(MASKED_ADAPTER)
 
 
 def announce_stop(stop: Stop, progress: Progress, folder: RunFolder) -> None:

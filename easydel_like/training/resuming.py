@@ -10,8 +10,9 @@ import jax
 from etils import epath
 
 from easydel_core.errors import UserError
+from easydel_like.assembly.stored_keys import restored
 from easydel_like.config import RunConfig
-from easydel_like.config.schema import FULL_RATE
+from easydel_like.config.schema import FULL_RATE, given_keys
 from easydel_like.data.chat.dates import writes_date
 from easydel_like.io.paths import as_path
 from easydel_like.outputs import resume
@@ -65,7 +66,8 @@ def _checkpoints_choices(config: RunConfig) -> tuple[str | None, list[dict[str, 
 
 
 def _choices(config: RunConfig, stored: dict[str, Any], path: epath.Path) -> list[dict[str, Any]]:
-    choices = {"data_version": stored.get("data_version", 1)}
+    choices = {"data_version": stored["data_version"]}
+    choices |= restored(stored, ["revision_of_model"], given_keys(config))
     if "learning_rate" not in config.model_fields_set and choices["data_version"] == 1:
         choices["learning_rate"] = FULL_RATE  # the default for every job before release 0.3.0
     if config.chat_template_date:

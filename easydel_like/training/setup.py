@@ -13,7 +13,6 @@ from easydel_core.errors import UserError, did_you_mean
 from easydel_core.lora import Tree, merge
 from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.assembly.assets import ModelAssets
-from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.config import RunConfig
 from easydel_like.config.axolotl import note_no_effect
 from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
@@ -143,12 +142,22 @@ def set_up(
     objective: TrainingObjective | None,
 ) -> Setup:
     """Describes the model and prepares the data. Every host must call this together."""
+    assembly = together(assemble, agreed(config), model, params, tokenizer).servable()
+    job = together(make_job, assembly.config, assembly.spec, objective)
+    return set_up_job(assembly, job, objective)
+
+
+def agreed(config: RunConfig) -> RunConfig:
+    """Returns the configuration with the run's date, or refuses if the hosts' settings differ."""
     if config.chat_template_date is None:  # hosts may lie on either side of midnight
         today = date.fromordinal(from_all_hosts(date.today().toordinal())[0])
         config = config.replace(chat_template_date=today)
     agreement.require_same_settings(config)
-    assembly = together(assemble, config, model, params, tokenizer)
-    job = together(make_job, assembly.config, assembly.spec, objective)
+    return config
+
+
+def set_up_job(assembly: Assembly, job: Job, objective: TrainingObjective | None) -> Setup:
+    """Prepares the data of a model that is described already. All hosts call it together."""
     setup = together(_with_data, assembly, job, objective)
     agreement.require_same_inputs(setup.assembly, job, setup.data, setup.tasks)
     return setup
@@ -194,10 +203,7 @@ def _assets_for(assembly: Assembly, data: PreparedData) -> ModelAssets:
     examples = data.train
     is_chat: bool | None
     if not len(examples):
-        files = assembly.source.adapter or assembly.source.files
-        stored = ExportMetadata.read(files) if files else ExportMetadata()
-        is_chat = stored.chat
-        variables = stored.chat_template_kwargs
+        is_chat = assets.is_chat
     elif assembly.config.reads_prompts:
         is_chat = any(examples.prompt_row(index).is_chat for index in range(len(examples)))
     else:

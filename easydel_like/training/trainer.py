@@ -333,8 +333,8 @@ class Trainer:
             assembly = with_untrained_tokens(setup.assembly, self.data.train, stored)
             if assembly is not setup.assembly:
                 setup = setup.with_assembly(assembly)
-                tokens = assembly.config.peft_trainable_token_indices
-                folder.config = folder.config.replace(peft_trainable_token_indices=tokens)
+                chosen = {"peft_trainable_token_indices", "merge_lora"}
+                folder.config = folder.config.replace(**assembly.config.model_dump(include=chosen))
         files = hosts.together(lambda: setup.assembly.files)
         folder.check(files, setup.step.total_steps, setup.room_needed(folder.config))
         if setup is not self._setup:  # only now, so that a refusal leaves the choice open

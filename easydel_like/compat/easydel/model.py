@@ -21,6 +21,7 @@ from easydel_like.hub.weights import StoredWeights, WeightSource
 from easydel_like.models import execution
 from easydel_like.models.config import WITHOUT_EFFECT, PretrainedConfig
 from easydel_like.models.model import LanguageModel, ModelOutput
+from easydel_like.models.overrides import with_whole_rope
 from easydel_like.runtime import hosts
 
 # Weights go straight into their shards, their shapes come from the config, and the dtype sets the
@@ -186,7 +187,7 @@ def configured(config: PretrainedConfig, changes: Mapping[str, Any] | None) -> P
         if name in (*execution.FIELDS, "bits") or WITHOUT_EFFECT.fullmatch(name)
     ]
     settings = {name: fields.pop(name) for name in names}
-    config = config.replace(**fields)
+    config = config.replace(**with_whole_rope(config, fields))
     config.add_basic_configurations(**settings)
     return config
 

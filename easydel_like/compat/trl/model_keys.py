@@ -76,7 +76,8 @@ def model_keys(
     unknown = [name for name in options if not hasattr(config, name)]
     valid = [*config.fields, *LOADING_NO_EFFECT, "dtype", "revision"]
     refuse_unknown(unknown, valid, "model_init_kwargs")
-    keys["overrides_of_model_config"] = options
+    if options:
+        keys["overrides_of_model_config"] = options
     return keys
 
 
@@ -184,7 +185,7 @@ def _quantization_keys(
         no_effect.append(
             "quantization_config's other settings (the 4-bit and 8-bit formats are fixed)"
         )
-    return keys
+    return {name: True for name in keys if keys[name]}  # an adapter's own holds where none is set
 
 
 def _loading_keys(options: Keys, no_effect: list[str], refusals: Refusals) -> Keys:
