@@ -177,7 +177,9 @@ def assemble(
         # A user may choose another base on purpose. The adapter's own must not have changed.
         named = keys_of_adapter(adapter, {})
         is_own = [*map(named.get, LOCATION_KEYS)] == [source.location, config.revision_of_model]
-        trained_on = TrainedOn(metadata.base_checksums, adapter.name, is_binding=is_own)
+        carried = source.carried_paths(spec)  # those are the adapter's, and not the base's
+        checksums = {path: x for path, x in metadata.base_checksums.items() if path not in carried}
+        trained_on = TrainedOn(checksums, adapter.name, is_binding=is_own)
     assets = _assets(config, source, loaded.tokenizer, metadata)
     reference = _reference_keys(resolved, source) if config.rl or config.ref_model else {}
     is_given = tokenizer is not None

@@ -50,7 +50,7 @@ def dpo(base, tmp_path_factory):
     own = {"load_in_8bit": True, "overrides_of_model_config": LINEAR_ROPE}
     start = export_changed(assembled(base, **LORA, **own, lora_alpha_pattern=ALPHAS), folder / "a")
     pairs = write_rows(folder / "pairs.jsonl", PAIRS)
-    keys = job_keys(folder, base, datasets=pairs, test_datasets=pairs, max_steps=1, rl="dpo")
+    keys = job_keys(folder, base, datasets=pairs, val_set_size=2, max_steps=1, rl="dpo")
     keys |= {"adapter": "lora", "lora_model_dir": str(start), "save_strategy": "end"}
     trainer = Trainer(keys | ONE_DEVICE)
     trainer.train()
@@ -83,7 +83,7 @@ def test_evaluate_has_the_reference_and_the_scales_of_the_run(dpo, source):
 @pytest.mark.parametrize("keys", [{}, LORA | {"adapter": "qlora"}], ids=["full", "qlora"])
 def test_evaluate_starts_from_the_base_as_the_run_held_it(base, tmp_path, keys):
     pairs = write_rows(tmp_path / "pairs.jsonl", PAIRS)
-    keys = job_keys(tmp_path, base, datasets=pairs, test_datasets=pairs, rl="dpo", **keys)
+    keys = job_keys(tmp_path, base, datasets=pairs, val_set_size=2, rl="dpo", **keys)
     tokens = [f"<new{number}>" for number in range(6)]
     run = easydel_like.train(keys, overrides_of_model_config=LINEAR_ROPE, tokens=tokens)
     measured = easydel_like.evaluate(run.output_dir)

@@ -20,9 +20,9 @@ DONE = 259  # the template's end of turn
 def run(tmp_path_factory):
     """Plain text from memory on a quantised base, with the template's end of turn as its EOS."""
     folder = tmp_path_factory.mktemp("opening")
-    rows = [{"text": f"line {number}"} for number in range(8)]
+    rows = [{"text": f"line {number}"} for number in range(12)]
     keys = job_keys(
-        folder, **LORA, datasets=rows, test_datasets=rows, max_steps=1, save_strategy="end"
+        folder, **LORA, datasets=rows[:8], test_datasets=rows[8:], max_steps=1, save_strategy="end"
     )
     result = easydel_like.train(keys, load_in_8bit=True, special_tokens={"eos_token": "<done>"})
     return SimpleNamespace(keys=keys, result=result, out=folder / "out")

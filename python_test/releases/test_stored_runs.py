@@ -44,7 +44,7 @@ def test_a_checkpoint_goes_on_in_its_folder_as_it_did(job):
         np.testing.assert_allclose(figures(result.history, name), figures(metrics, name), rtol=1e-4)
     for old, new in zip(metrics, stored_metrics(run), strict=True):
         assert old.keys() <= new.keys()
-        assert new.get("eval_loss") == pytest.approx(old.get("eval_loss"), rel=1e-4)
+        assert new.get("eval_loss", 0) == pytest.approx(old.get("eval_loss", 0), rel=1e-4)
     assert tensors_in(run).keys() == weights.keys()
     for name, tensor in tensors_in(run).items():
         np.testing.assert_allclose(tensor, weights[name], atol=1e-4)
