@@ -33,8 +33,8 @@ class Answer(NamedTuple):
     ids: list[int]
     log_probs: list[float]
     has_stopped: bool
-    content: str
-    reasoning: str
+    content: str = ""
+    reasoning: str = ""
 
 
 class AnswerDecoder:

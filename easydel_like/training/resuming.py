@@ -1,12 +1,11 @@
 """Sets a run up as the checkpoint that it goes on from was: on its date, and by its rules."""
 
 import contextlib
-import json
+import time
 from collections.abc import Callable
 from datetime import date, timedelta
 from typing import Any
 
-import jax
 from etils import epath
 
 from easydel_core.errors import UserError
@@ -14,6 +13,7 @@ from easydel_like.assembly.stored_keys import restored
 from easydel_like.config import RunConfig
 from easydel_like.config.schema import FULL_RATE, given_keys
 from easydel_like.data.chat.dates import writes_date
+from easydel_like.io.durable import json_object
 from easydel_like.io.paths import as_path
 from easydel_like.outputs import resume
 from easydel_like.outputs.checkpoints import read_manifest
@@ -36,9 +36,7 @@ def set_up_to_resume(
       set_up: Makes a setup from keys.
       ready: One that has been made already, and is returned if it will do.
     """
-    fingerprint, attempts = hosts.from_all_hosts(
-        _checkpoints_choices(config) if jax.process_index() == 0 else None
-    )[0]
+    fingerprint, attempts = _checkpoints_choices(config)
     first = None
     for choices in attempts:
         wanted = config.replace(**choices)
@@ -57,11 +55,16 @@ def set_up_to_resume(
 
 def _checkpoints_choices(config: RunConfig) -> tuple[str | None, list[dict[str, Any]]]:
     """Returns the fingerprint of a checkpoint's data, and the keys that may give it."""
+    paths = []
     with contextlib.suppress(UserError, OSError):  # `train` reports them, when it resumes
-        for path in resume.candidates(config, as_path(config.output_dir)):
-            with contextlib.suppress(UserError):
-                manifest = read_manifest(path)
-                return manifest["data_fingerprint"], _choices(config, manifest["config"], path)
+        paths = resume.candidates(config, as_path(config.output_dir))
+    names = [path.name for path in paths]
+    if any(other != names for other in hosts.from_all_hosts(names)):
+        paths = []  # likewise
+    for path in paths:
+        with contextlib.suppress(UserError):
+            manifest = read_manifest(path)
+            return manifest["data_fingerprint"], _choices(config, manifest["config"], path)
     return None, [{}]
 
 
@@ -78,6 +81,7 @@ def _choices(config: RunConfig, stored: dict[str, Any], path: epath.Path) -> lis
 
 def _days_near(checkpoint: epath.Path) -> list[str]:
     """Returns the days on which a run that did not record its date may have started."""
-    metadata = json.loads((checkpoint / "_CHECKPOINT_METADATA").read_bytes())
-    written = date.fromtimestamp(metadata["init_timestamp_nsecs"] / 1e9)
+    metadata = json_object(checkpoint / "_CHECKPOINT_METADATA")  # Orbax's own
+    seconds = metadata.get("init_timestamp_nsecs", time.time_ns()) / 1e9
+    written = date.fromordinal(hosts.from_all_hosts(date.fromtimestamp(seconds).toordinal())[0])
     return [(written + timedelta(days)).isoformat() for days in DAYS_SEARCHED]
