@@ -48,6 +48,12 @@ def _first_row(entry: Keys) -> Row:
     return first.fields if first else {}
 
 
+def overlap_keys(train: Dataset | None, test: Dataset | None) -> Keys:
+    """A script trains on all of its data, as in its own tool. One set for both is still refused."""
+    is_same = train is test or (isinstance(train, str | os.PathLike) and train == test)
+    return {} if test is None or is_same else {"train_on_test_rows": True}
+
+
 def holds_chat(row: Row) -> bool:
     return any(row.get(column) is not None for column in CHAT_COLUMNS)
 

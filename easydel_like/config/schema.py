@@ -108,6 +108,8 @@ class DataKeys(Section):
     """Evaluation data."""
     val_set_size: Fixed[NonNegative] = 0
     """A share (below 1) or a count of the data's different rows to hold out for evaluation."""
+    train_on_test_rows: Fixed[bool] = False
+    """Keep the training rows that `test_datasets` has too, and so measure the fit to them."""
     dataset_exact_deduplication: Fixed[bool] = False
     """Keep only the first of the examples that have the same tokens and mask."""
     min_sample_len: Fixed[Tokens | None] = None

@@ -113,7 +113,7 @@ def prepare(
         evaluation = filtered(test.examples, config, test.counts)
         eval_counts = _with_totals(test.counts, evaluation)
     train = filtered(train, config, counts, evaluation)
-    if evaluation is not None and config.data_version > 1:
+    if evaluation is not None and config.data_version > 1 and not config.train_on_test_rows:
         train = without_test_rows(train, evaluation, counts)
     if config.val_set_size:
         train, evaluation = hold_out(train, config)

@@ -290,7 +290,7 @@ def test_a_qlora_scripts_settings_reach_the_run(base):
     )
     bits = types.SimpleNamespace(_load_in_4bit=True, bnb_4bit_quant_type="nf4")
     trainer = SFTTrainer(
-        base, args, None, TEXTS, TEXTS, peft_config=LoraConfig(), quantization_config=bits
+        base, args, None, TEXTS, TEXTS[:1], peft_config=LoraConfig(), quantization_config=bits
     )
     config = trainer._trainer.config
     assert (config.quantization_bits, config.bf16, config.eval_steps, config.warmup_ratio) == (
@@ -329,6 +329,7 @@ def test_fp16_dft_and_neftune_reach_the_run(base, half, messages):
         ({"peft_config": LoraConfig(bias="all")}, "bias"),
         ({"model_init_kwargs": {"hiden_size": 3}}, "Did you mean 'hidden_size'"),
         ({"model": types.SimpleNamespace(name_or_path="org/name")}, "such as 'org/name'"),
+        ({"eval_dataset": TEXTS}, "cannot also be a test"),
         ({"train_dataset": {"train": iter(TEXTS), "test": iter(TEXTS)}}, "several: train, test"),
     ],
 )

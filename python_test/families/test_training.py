@@ -13,7 +13,7 @@ def test_a_packed_qlora_run_learns_and_resumes_bit_for_bit(tmp_path, name):
     base = write_case(tmp_path / "base", name)
     write_tokenizer(base)
     keys = job_keys(tmp_path, base, **LORA | {"adapter": "qlora"}, sample_packing=True)
-    keys |= {"global_batch_size": 16, "test_datasets": keys["datasets"]}
+    keys |= {"global_batch_size": 16, "test_datasets": keys["datasets"], "train_on_test_rows": True}
     keys |= {"save_strategy": "steps", "save_steps": 2}
     history = easydel_like.train(keys).history
     losses = figures(history)

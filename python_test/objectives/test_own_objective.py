@@ -96,6 +96,7 @@ def test_its_metrics_are_evaluated_followed_reported_and_bound_to_a_resume(
     keys = keys | {
         "output_dir": tmp_path,
         "test_datasets": keys["datasets"],
+        "train_on_test_rows": True,
         "save_strategy": "end",
     }
     keys |= {"metric_for_best_model": "wins", "early_stopping_patience": 5}

@@ -200,6 +200,7 @@ def test_a_runs_folder_is_measured_as_the_run_was_and_its_checkpoint_opens(tmp_p
     tasks = [{"path": path, "function": length, "max_new_tokens": 1}]
     entries = [{"path": path, "type": f"{__name__}.transform"}]
     own = {"datasets": entries, "test_datasets": entries, "eval_tasks": tasks, "rl_beta": 0.1}
+    own |= {"train_on_test_rows": True}
     judge = Judge()
     result = easydel_like.train(
         keys_for(tmp_path, base, judge, max_steps=1, save_strategy="end", **own)

@@ -32,6 +32,7 @@ def trainer(tmp_path_factory):
         job_keys(folder, write_model(folder / "base", edit=blank), **LORA),
         datasets=[write_rows(folder / "chats.jsonl", CHATS[:8])],
         test_datasets=[folder / "chats.jsonl"],
+        train_on_test_rows=True,
         eval_on_start=True,
         max_steps=2,
         warmup_steps=1,  # the first update has a rate of 0

@@ -16,6 +16,7 @@ from easydel_like.compat.data import (
     evaluate_on,
     holds_chat,
     holds_pair,
+    overlap_keys,
     peek,
 )
 from easydel_like.compat.easydel.arguments import UNSUPPORTED, TrainArguments
@@ -121,6 +122,7 @@ class CausalLanguageModelTrainer:
             keys["datasets"] = [self._entry(dataset_train)]
             if arguments.do_eval and dataset_eval is not None:
                 keys["test_datasets"] = [self._entry(dataset_eval)]
+                keys |= overlap_keys(dataset_train, dataset_eval)
         if refusals:
             check_each_key(keys, refusals)
             refusals.raise_all()

@@ -14,7 +14,7 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import OWN_LOSS, Keys, refuse_keywords
-from easydel_like.compat.data import Dataset, evaluate_on
+from easydel_like.compat.data import Dataset, evaluate_on, overlap_keys
 from easydel_like.compat.hooks import hooks_with, is_overridden, refuse_hooks
 from easydel_like.compat.trl.accelerator import Accelerator
 from easydel_like.compat.trl.arguments import BaseConfig, as_config
@@ -433,7 +433,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
             refusals.add(
                 "eval_strategy is set, but there is no eval_dataset. Pass one, or set it to 'no'."
             )
-        keys: Keys = {}
+        keys = overlap_keys(self.train_dataset, self.eval_dataset)
         datasets = {"datasets": self.train_dataset, "test_datasets": self.eval_dataset}
         for key, dataset in datasets.items():
             with refusals.collecting():
