@@ -1,6 +1,5 @@
 """The EasyDeL front end."""
 
-import json
 import types
 
 import jax
@@ -121,12 +120,9 @@ def test_lora_with_ring_attention_trains_the_params_that_were_passed(loaded, tmp
     )
     assert (output.state.step, tuple(output.mesh.shape.values())) == (2, (1, 1, 2, 4))
     assert output.state.trainer.job.model.config.attn_mechanism == "ring"
-    adapter = json.loads((tmp_path / "run/adapter_config.json").read_text())
-    assert (adapter["r"], adapter["lora_alpha"], adapter["base_model_name_or_path"]) == (
-        4,
-        1,
-        str(loaded.folder),
-    )
+    keys = output.state.trainer.config
+    assert (keys.lora_r, keys.lora_alpha, keys.base_model) == (4, 1, str(loaded.folder))
+    assert not (tmp_path / "run/adapter_config.json").exists(), "it would lack the edited head"
     merged, before = tensors_in(output.checkpoint_path), tensors_in(loaded.folder)
     differing = {
         name.split(".")[-2] for name in before if not np.array_equal(merged[name], before[name])

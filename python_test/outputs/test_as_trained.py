@@ -13,7 +13,9 @@ from easydel_like import Trainer, UserError, load_config
 from easydel_like.assembly.assembly import assemble
 from easydel_like.models.config import config_from_dict
 from easydel_like.outputs import exporting
+from easydel_like.outputs.checkpoints import read_manifest
 from easydel_like.outputs.opening import open_model
+from easydel_like.outputs.resume import resume
 from families.store import keywords_of, transformers_logits, transformers_model, write_case
 from support import LORA, job_keys, tensors_in, write_model, write_rows
 
@@ -100,6 +102,14 @@ def test_patterns_keep_their_order(dpo):
     for source in ("out", "out/checkpoint-1"):
         scales = open_model(folder / source, **ONE_DEVICE).assembly.spec.adaptation.scales
         assert scales["model/layers/self_attn/v_proj/kernel"] == [1 / LORA["lora_r"]]
+
+
+def test_a_resume_refuses_the_patterns_in_another_order(dpo):
+    trainer, folder = dpo
+    then = read_manifest(epath.Path(folder / "out/checkpoint-1"))
+    now = then | {"config": then["config"] | {"lora_alpha_pattern": dict(reversed(ALPHAS.items()))}}
+    with pytest.raises(UserError, match="lora_alpha_pattern was in the order"):
+        resume([epath.Path(folder / "out/checkpoint-1")], trainer.state, now)
 
 
 def test_an_adapter_that_a_server_would_get_wrong_comes_with_its_merged_model(dpo):

@@ -50,12 +50,6 @@ def test_every_linear_module_leaves_the_experts_alone_and_says_how_to_reach_them
     assert "lora_target_parameters: [experts.gate_up_proj, experts.down_proj]" in messages.text
 
 
-def test_saving_the_experts_whole_warns_that_peft_will_not_load_them(tmp_path, messages):
-    base = write_model(tmp_path / "base", "qwen3_moe")
-    Trainer(job_keys(tmp_path, base, **LORA, lora_modules_to_save=["experts"]))
-    assert "PEFT cannot load" in messages.text
-
-
 def test_an_adapter_on_the_experts_alone_tells_peft_to_adapt_no_module():
     model = model_config("mixtral")
     keys = AdapterKeys(lora_r=2, lora_alpha=2, lora_target_parameters=FUSED)

@@ -423,6 +423,7 @@ def test_the_stored_formats_stay_as_promised(runs):
         "evaluation_fingerprint",
         "objective",
         "base_is_given",
+        "base_differs_from_files",
         "export_needs_base",
         "carried_from",
         "other_checksums",
