@@ -30,7 +30,8 @@ def job_maker(
     tokenizer: Tokenizer | None = None,
 ) -> Callable[[RunConfig], Job]:
     """Returns a function from settings to their job. It reads the model's config once."""
-    keys, _, base = open_base(config, model)
+    # With its config in memory, a model's files are not needed.
+    keys, _, base = open_base(config.replace(base_model="") if model else config, model)
     config = config.replace(**keys)
     grown_length = None
     if config.special_tokens or config.tokens or tokenizer is not None:
