@@ -15,8 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from easydel_like.batching.batches import Batches
 from easydel_like.config import load_config
-from easydel_like.data import Batches, load_tokenizer, prepare
+from easydel_like.data import load_tokenizer, prepare
 
 TEXT = (
     "the a river stone carries under seven small boats "

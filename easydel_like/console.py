@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
@@ -176,3 +176,9 @@ def stage(description: str) -> Iterator[None]:
         finished.set()
         teller.join()
     log.info("%s took %.1f s", description, time.monotonic() - started)
+
+
+def note_no_effect(names: Iterable[str]) -> None:
+    """Tells the user which settings change nothing here, if there are any."""
+    if distinct := list(dict.fromkeys(names)):
+        log.info("No effect here: %s.", ", ".join(distinct))

@@ -15,7 +15,7 @@ from easydel_like.models.config import config_from_dict
 from easydel_like.models.declaration import Role
 from easydel_like.models.parameters import parameters_of
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.sampler import Demand, Sampler
+from easydel_like.sampling.sampler import Sampler, SamplerSize
 
 VOCABULARY = 264  # 256 bytes, the special tokens, and spare rows
 BOS, EOS = 256, 257
@@ -140,8 +140,8 @@ def job_keys(folder, base=None, **keys):
 
 
 def greedy_ids(model, params, prompts, tokens):
-    demand = Demand(len(prompts), max(map(len, prompts)))
-    sampler = Sampler.of(model, model.mesh_of(params), Sampling(tokens), demand)
+    size = SamplerSize(len(prompts), max(map(len, prompts)))
+    sampler = Sampler.of(model, model.mesh_of(params), Sampling(tokens), size)
     return [completion.ids for completion in sampler(params, prompts)]
 
 

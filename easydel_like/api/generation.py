@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from easydel_core.errors import UserError, did_you_mean
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
 from easydel_like.config.online import OnlineKeys
-from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.data import PromptRow
 from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
@@ -17,22 +16,8 @@ from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import read_prompts
 from easydel_like.sampling.sampler import refuse_reward_model
-from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools
+from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, no_such_option
 from easydel_like.step.job import make_job
-
-OPTIONS = (
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "stop",
-    "seed",
-    "chat",
-    "tools",
-    "chat_template_kwargs",
-)
 
 
 def generate(
@@ -57,7 +42,7 @@ def generate(
 
     Args:
       source: A model, an adapter, a checkpoint or a run's output folder.
-      prompts: A text or a list of messages, or a list of those.
+      prompts: A text, a list of messages or a list of token ids, or a list of those.
       base_model: Where an adapter's base is, if it has moved.
       max_new_tokens: The longest answer.
       temperature: 0 is greedy. Above 0, tokens are sampled.
@@ -104,7 +89,7 @@ def sample(
 
     Args:
       source: A model, an adapter, a checkpoint or a run's output folder.
-      prompts: A text or a list of messages, or a list of those.
+      prompts: A text, a list of messages or a list of token ids, or a list of those.
       sampling: How answers are drawn.
       samples: The answers to each prompt. The prompt is read once for all of them.
       seed: With a prompt's tokens, it decides that prompt's answers.
@@ -141,8 +126,9 @@ def answer_file(
     rows: list[PromptRow] = []
 
     def request_for(assets: ModelAssets) -> Request:
-        rows.extend(read_prompts(entry, assets, form))
-        return Request([row.ids for row in rows], sampling, seed, samples)
+        prompts = read_prompts(entry, assets, form)
+        rows.extend(prompts.rows)
+        return Request(prompts.ids, sampling, seed, samples)
 
     _, answers = _answer(source, keys, request_for)
     return [(rows[number // samples], answer) for number, answer in enumerate(answers)]
@@ -157,10 +143,7 @@ def _answer(
     """Opens the model, and makes the request before it reads any weights."""
     known = RunConfig.model_fields.keys() - OnlineKeys.model_fields.keys()
     if unknown := sorted(keys.keys() - known):
-        raise UserError(
-            f"{unknown[0]} is no option of generate.{did_you_mean(unknown[0], OPTIONS)} It has "
-            f"{', '.join(OPTIONS)}. `sample` takes the first seven in a Sampling."
-        )
+        raise no_such_option(unknown[0])
     hosts.start_runtime()
     opened = open_model(source, for_inference=True, **keys)
     assembly = opened.assembly

@@ -13,8 +13,8 @@ from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_core.mesh import round_up
 from easydel_like.assembly.assets import ModelAssets
+from easydel_like.batching.packing import row_length_for
 from easydel_like.data.matching import common_prefix_length
-from easydel_like.data.packing import row_length_for
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.model import LanguageModel
 from easydel_like.outputs.opening import open_model

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.yaml_file import parse_yaml
+from easydel_like.console import note_no_effect
 from easydel_like.models.parameters import Parameter
 
 MODIFIER = "ConstantPruningModifier"

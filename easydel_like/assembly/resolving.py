@@ -14,10 +14,9 @@ from easydel_like.assembly.expert_traffic import expert_traffic
 from easydel_like.assembly.recipe import recipe_text, sparse_layers
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.config import RunConfig
-from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.config.schema import AdapterKeys
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.multimodal import keys_in_text_names
 from easydel_like.hub.peft import StoredAdapter

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from easydel_core.errors import UserError
-from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.data import PromptRow
 from easydel_like.sampling.answers import Answer
 
 

@@ -3,16 +3,14 @@
 import json
 import sys
 
-import numpy as np
-
 from easydel_like.assembly.base import open_base
 from easydel_like.assembly.tokenizer import tokenizer_for
+from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
-from easydel_like.data import IGNORED, Batches, Example, Examples, PreparedData, prepare, preview
-from easydel_like.data.answers.layout import LABEL
+from easydel_like.data import PreparedData, prepare, preview
+from easydel_like.data.printed import as_printed, titled
+from easydel_like.methods import method_of, reader_of
 from easydel_like.models.architecture import allows_shared_prompts
-
-SIDES = ("chosen", "rejected")
 
 
 def show_data(config: RunConfig, show: int, as_json: bool) -> None:
@@ -31,16 +29,17 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
         config,
         tokenizer,
         vocab_size,
+        reader=reader_of(method_of(config, vocab_size)),
         rows_needed=_rows_needed(config),
         is_multimodal=model.is_multimodal,
     )
 
     if as_json:
         for index in range(len(data.train)):
-            print(json.dumps(_as_json(data.train, index)))
+            print(json.dumps(as_printed(data.train.group(index), data.train.has_weights)))
     stream = sys.stderr if as_json else sys.stdout
     for index in range(min(show, len(data.train))):
-        for title, sequence in _titled(data.train, index):
+        for title, sequence in titled(data.train.group(index)):
             print(f"--- example {index + 1}{title} ---", file=stream)
             print(preview(sequence, tokenizer, stream.isatty()), file=stream)
     print(f"Training data: {data.counts.summary()}", file=stream)
@@ -50,27 +49,6 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
         return
     shares = allows_shared_prompts(model.architecture(), config.sequence_len)
     print(_packing_summary(config, data, share_prompts=shares), file=stream)
-
-
-def _as_json(examples: Examples, index: int) -> dict[str, object]:
-    """Returns an example's tokens and labels. Those of a pair are under `chosen` and `rejected`."""
-    sequences = [
-        {"input_ids": ids.tolist(), "labels": np.where(supervised, ids, IGNORED).tolist()}
-        for ids, supervised in examples.sequences(index)
-    ]
-    tokens = sequences[0] if len(sequences) == 1 else dict(zip(SIDES, sequences, strict=True))
-    weights = {"weights": examples.weights(index).tolist()} if examples.has_weights else {}
-    return {**tokens, **weights, **examples.numbers(index)}
-
-
-def _titled(examples: Examples, index: int) -> list[tuple[str, Example]]:
-    """Returns an example's sequences, each with the end of its heading."""
-    sequences = examples.sequences(index)
-    if len(sequences) > 1:
-        return [(f", {side}", each) for side, each in zip(SIDES, sequences, strict=True)]
-    label = examples.numbers(index).get(LABEL)
-    titles = {None: "", 0.0: ", undesirable", 1.0: ", desirable"}
-    return [(titles[label], sequences[0])]
 
 
 def _rows_needed(config: RunConfig) -> int | None:

@@ -68,8 +68,11 @@ def evaluate_on(trainer: Trainer, entry: Keys) -> Evaluation:
         datasets=[], val_set_size=0, test_datasets=[DatasetSpec(**entry)]
     )
     job = trainer.job
-    examples = prepare(
-        config, trainer.tokenizer, job.arch.vocab_size, is_multimodal=job.model.config.is_multimodal
-    ).eval
-    record = trainer._evaluate_on(examples)
-    return Evaluation(record, len(examples or ()))
+    data = prepare(
+        config,
+        trainer.tokenizer,
+        job.arch.vocab_size,
+        reader=job.reader,
+        is_multimodal=job.model.config.is_multimodal,
+    )
+    return Evaluation(trainer._evaluate_on(data), len(data.eval or ()))

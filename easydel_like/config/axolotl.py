@@ -13,7 +13,7 @@ from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.refusals import Refusals
 from easydel_like.config.schema import AdapterKeys, RunConfig, default_rate
 from easydel_like.config.trl_block import flattened, with_transforms
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
 
 SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
 SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -62,12 +62,6 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     if not refusals:
         note_no_effect(no_effect)
     return result
-
-
-def note_no_effect(names: Iterable[str]) -> None:
-    """Tells the user which settings change nothing here, if there are any."""
-    if distinct := list(dict.fromkeys(names)):
-        log.info("No effect here: %s.", ", ".join(distinct))
 
 
 def _is_empty(value: object) -> bool:

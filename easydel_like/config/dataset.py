@@ -212,6 +212,13 @@ class DatasetSpec(BaseModel):
             raise ValueError("response_template and train_on_inputs are both set. Keep one.")
         return self
 
+    @property
+    def is_for_preferences(self) -> bool:
+        """Whether its `type` is one that only a prompt with answers can have."""
+        if isinstance(self.type, dict):
+            return bool(self.type.keys() & (set(PREFERENCE_MAPPING_KEYS) - {"field_system"}))
+        return self.type in PREFERENCE_TYPES
+
     def changed(self, *keys: str) -> list[str]:
         """Returns those of `keys` that differ from their defaults."""
         return [key for key in keys if getattr(self, key) != DatasetSpec.model_fields[key].default]

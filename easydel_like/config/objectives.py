@@ -125,10 +125,15 @@ class ObjectiveKeys(Section):
         return DEFAULT_BETAS.get(self.method, 0.1) if self.rl_beta is None else self.rl_beta
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether the run trains on its own samples by their rewards."""
+        return self.method in ONLINE_METHODS
+
+    @property
     def is_online(self) -> bool:
         """Whether the run trains on its own samples."""
         distils_samples = self.method == "distillation" and self.kd_on_policy > 0
-        return self.method in ONLINE_METHODS or distils_samples
+        return self.has_rewards or distils_samples
 
     @property
     def reads_prompts(self) -> bool:

@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails
 from easydel_core.errors import UserError, did_you_mean
 from easydel_like.config.dataset import DatasetSpec
 from easydel_like.config.objectives import ObjectiveKeys
-from easydel_like.config.online import OnlineKeys
+from easydel_like.config.online import DEFAULT_GENERATIONS, OnlineKeys
 from easydel_like.config.rules import broken_rules
 from easydel_like.config.section import (
     MOST_ROWS,
@@ -454,6 +454,18 @@ class RunConfig(
         if self.load_in_4bit or self.adapter == "qlora":
             return 4
         return None
+
+    @property
+    def objective_name(self) -> str:
+        """`method`, or the loss that stands in for supervised fine-tuning's."""
+        return "dft" if (self.method, self.loss_type) == ("sft", "dft") else self.method
+
+    @property
+    def samples_per_prompt(self) -> int:
+        """`num_generations`, or else the method's default. Without rewards it is 1."""
+        if not self.has_rewards:
+            return 1
+        return self.num_generations or DEFAULT_GENERATIONS[self.method]
 
     @property
     def decodes(self) -> bool:

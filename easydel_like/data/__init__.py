@@ -1,15 +1,15 @@
-"""Data as users bring it in, and batches of tokens out.
+"""Data as users bring it in, and groups of examples out. Nothing here knows a method.
 
-A source gives rows (`reading`). Each row becomes a draft, which is text with the spans to supervise
-(`shapes`, and `chat` for conversations). Drafts are tokenised (`encoding`), made to fit (`fitting`)
-and stored (`store`) as examples, which `batches` lays out in rows. `prepare` runs all but the last.
+A source gives rows (`reading`). A method says what a row holds (`groups`), and that becomes drafts:
+text with the spans to supervise (`drafting`, and `chat` for conversations). Drafts are tokenised
+(`encoding`), made to fit (`fitting`) and stored (`store`). `prepare` runs all of it.
 """
 
-from easydel_like.data.batches import IGNORED, Batch, Batches
 from easydel_like.data.chat.prompts import encode_prompt
 from easydel_like.data.counts import Counts
 from easydel_like.data.display import preview
-from easydel_like.data.examples import Example, Examples
+from easydel_like.data.example import IGNORED, Example, ExampleGroup, GroupLayout, PromptRow
+from easydel_like.data.examples import Examples
 from easydel_like.data.groups import Group
 from easydel_like.data.preparation import PreparedData, prepare
 from easydel_like.data.reading.columns import CHAT_COLUMNS
@@ -20,14 +20,15 @@ from easydel_like.data.tokenizer import MissingTokenizer, Tokenizer, load_tokeni
 __all__ = [
     "CHAT_COLUMNS",
     "IGNORED",
-    "Batch",
-    "Batches",
     "Counts",
     "Example",
+    "ExampleGroup",
     "Examples",
     "Group",
+    "GroupLayout",
     "MissingTokenizer",
     "PreparedData",
+    "PromptRow",
     "Row",
     "Tokenizer",
     "encode_prompt",

@@ -2,7 +2,7 @@
 
 import itertools
 
-from easydel_like.data.examples import Example
+from easydel_like.data.example import Example
 from easydel_like.data.terminal import printable
 from easydel_like.data.tokenizer import Tokenizer
 

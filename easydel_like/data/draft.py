@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydel_like.data.examples import Example
-
-# Warnings about a source, by kind, so that each is given once however many rows earn it.
-Notes = dict[str, str]
+from easydel_like.data.example import Example, PromptRow
 
 
 class Span(NamedTuple):
@@ -61,9 +58,12 @@ class Draft(NamedTuple):
 
 
 class DraftGroup(NamedTuple):
-    """The drafts of a group, and its numbers by name."""
+    """The drafts of a group, and its extras by name."""
 
     drafts: list[Draft]
-    numbers: Mapping[str, float] = {}
+    extras: Mapping[str, float] = {}
     origin: int = 0  # a hash of all that its row gave
-    is_chat: bool = False  # of a prompt and its answers: whether a template wrote them
+    # If the first draft is a prompt, and the others that prompt with each answer: the ids that
+    # each must start with, such as BOS.
+    start_ids: list[int] | None = None
+    row: PromptRow | None = None  # if there is only the prompt

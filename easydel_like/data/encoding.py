@@ -11,12 +11,11 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
 from easydel_like.data.draft import Draft, Piece, Span
-from easydel_like.data.examples import Example
+from easydel_like.data.example import WEIGHT, Example
 from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from easydel_like.data.tokenizer import Framing, framing
 from easydel_like.data.vocabulary import Vocabulary
-from easydel_like.data.weights import with_weights
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -66,7 +65,9 @@ class Encoder:
         for span, weight in of_messages:
             first, last = self._tokens_in(span, pieces[0])
             weights[first:last] = draft.weight * weight
-        return with_weights(Example(example.input_ids, example.supervised & (weights > 0)), weights)
+        return Example(
+            example.input_ids, example.supervised & (weights > 0), None, {WEIGHT: weights}
+        )
 
     def _tokenize(self, drafts: Sequence[Draft]) -> Iterator[_EncodedPiece]:
         for draft in drafts:

@@ -1,36 +1,22 @@
-"""Tokenised examples, held in flat arrays that are usually memory-mapped."""
+"""A data set's groups of examples, held in flat arrays that are usually memory-mapped."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-if TYPE_CHECKING:
-    from easydel_like.data.prompt_rows import PromptRow
-
-
-class Example(NamedTuple):
-    """A sequence of tokens, and which of them the model learns to predict."""
-
-    input_ids: np.ndarray  # [length] integers
-    supervised: np.ndarray  # [length] bool, of each token as a target, so never of the first
-
-    @classmethod
-    def joined(cls, examples: Sequence["Example"]) -> "Example":
-        """Returns the examples end to end."""
-        if len(examples) == 1:
-            return examples[0]
-        input_ids = np.concatenate([example.input_ids for example in examples])
-        supervised = np.concatenate([example.supervised for example in examples])
-        return cls(input_ids, supervised)
-
-    def cut(self, start: int, end: int) -> "Example":
-        """Returns a view of the tokens from `start` up to `end`."""
-        return Example(self.input_ids[start:end], self.supervised[start:end])
+from easydel_like.data.example import (
+    WEIGHT,
+    Example,
+    ExampleGroup,
+    GroupLayout,
+    PromptRow,
+    origin_of,
+)
 
 
 class TokenSummary(TypedDict):
@@ -70,48 +56,70 @@ class TokenSummarizer:
 
 
 class GroupTable(NamedTuple):
-    """How each example of a part divides into sequences, and its numbers."""
+    """How each group of a part divides into examples, and its extras."""
 
-    sequence_lengths: np.ndarray  # [examples, group_size] int32
-    numbers: np.ndarray  # [examples, len(number_names)] float32
-    number_names: tuple[str, ...]
-    # [examples] int32, where each example is a prompt with answers: the tokens of that prompt.
-    prompt_lengths: np.ndarray | None = None
+    example_lengths: np.ndarray  # [groups, group_size] int32
+    extras: np.ndarray  # [groups, len(extra_names)] float32
+    extra_names: tuple[str, ...]
+    prefix_lengths: np.ndarray | None = None  # [groups] int32, if they have prompts
+
+    @property
+    def layout(self) -> GroupLayout:
+        size = self.example_lengths.shape[1]
+        return GroupLayout(size, self.extra_names, self.prefix_lengths is not None)
 
     def digest(self) -> str:
-        state = xxhash.xxh3_128(repr(self.number_names).encode())
-        state.update(self.sequence_lengths.astype("<i4").tobytes())
-        state.update(self.numbers.astype("<f4").tobytes())
-        if self.prompt_lengths is not None:
-            state.update(self.prompt_lengths.astype("<i4").tobytes())
+        state = xxhash.xxh3_128(repr(self.extra_names).encode())
+        state.update(self.example_lengths.astype("<i4").tobytes())
+        state.update(self.extras.astype("<f4").tobytes())
+        if self.prefix_lengths is not None:
+            state.update(self.prefix_lengths.astype("<i4").tobytes())
         return state.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The examples of one data set, or of one token file."""
+    """The groups of one entry, or of one token file. Each one's tokens lie end to end."""
 
     tokens: np.ndarray  # [tokens]
     mask: np.ndarray | None  # [tokens]; None if every token is supervised
-    starts: np.ndarray  # [examples]
-    lengths: np.ndarray  # [examples]
-    supervised_counts: np.ndarray  # [examples]
-    origins: np.ndarray  # [examples] uint64, a hash of each one's source row
+    starts: np.ndarray  # [groups]
+    lengths: np.ndarray  # [groups], with any overflow
+    supervised_counts: np.ndarray  # [groups]
+    origins: np.ndarray  # [groups] uint64
     summary: TokenSummary
     is_one_text: bool = False  # whether each example goes on where the one before it ended
     ignore_token_zero: bool = False  # for files read in place, whose masks cannot be rewritten
-    groups: GroupTable | None = None  # None if each example is one sequence without numbers
+    table: GroupTable | None = None  # None if each group is one example without extras
     weights: np.ndarray | None = None  # [tokens], on the loss; None if all are 1
-    prompt_rows: Sequence["PromptRow"] = ()  # if each example is a prompt with no answer
+    rows: Sequence[PromptRow] = ()  # if each group is a prompt with no answer
 
     @property
     def used_lengths(self) -> np.ndarray:
-        """The tokens in each example's sequences. A truncated answer's end may follow them."""
-        if self.groups is None:
+        """The tokens in each group's examples."""
+        if self.table is None:
             return self.lengths
-        return self.groups.sequence_lengths.sum(1, dtype=np.int32)
+        return self.table.example_lengths.sum(1, dtype=np.int32)
 
-    def example(self, index: int) -> Example:
+    def group(self, index: int) -> ExampleGroup:
+        whole = self._tokens_of(index)
+        origin = int(self.origins[index])
+        if self.rows:
+            prompt = whole._replace(prompt_length=len(whole.input_ids))
+            return ExampleGroup([prompt], origin=origin, row=self.rows[index])
+        table = self.table
+        if table is None:
+            return ExampleGroup([whole], origin=origin)
+        ends = np.cumsum(table.example_lengths[index]).tolist()
+        prefix = None if table.prefix_lengths is None else int(table.prefix_lengths[index])
+        examples = [
+            whole.cut(start, end)._replace(prompt_length=prefix)
+            for start, end in zip([0, *ends], ends, strict=False)
+        ]
+        extras = dict(zip(table.extra_names, table.extras[index].tolist(), strict=True))
+        return ExampleGroup(examples, extras, origin, overflow=whole.input_ids[ends[-1] :])
+
+    def _tokens_of(self, index: int) -> Example:
         start = int(self.starts[index])
         span = slice(start, start + int(self.lengths[index]))
         input_ids = np.array(self.tokens[span], np.int32)
@@ -121,18 +129,8 @@ class Part:
         if self.ignore_token_zero:
             supervised &= input_ids != 0
         supervised[:1] = False
-        return Example(input_ids, supervised)
-
-
-def origin_of(contents: Iterable[str | ArrayLike]) -> int:
-    """Returns a hash of a row's texts or token ids, which is the same for its copies."""
-    state = xxhash.xxh3_64()
-    for content in contents:
-        if isinstance(content, str):
-            state.update(content.encode(errors="surrogatepass") + b"\0")
-        else:
-            state.update(np.ascontiguousarray(content, "<i8").data)
-    return state.intdigest()
+        per_token = {} if self.weights is None else {WEIGHT: np.array(self.weights[span])}
+        return Example(input_ids, supervised, per_token=per_token)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -141,16 +139,15 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 
 class Examples:
-    """The examples of several parts, or a selection from them.
+    """The groups of several parts, or a selection from them.
 
-    With an objective's groups, an example is a whole group: `len` counts groups, and indexing gives
-    a group's sequences end to end. `sequences` gives them apart.
+    `len` counts groups, and `group` gives one. Indexing gives a group's first example, which in
+    supervised fine-tuning is its only one.
 
     Attributes:
-      lengths: The tokens in each example.
-      group_size: The sequences in each example.
-      number_names: The names of each example's numbers, sorted.
-      prompt_lengths: Where each example is a prompt with answers, the tokens of that prompt.
+      lengths: The tokens in each group.
+      layout: What the groups have in common.
+      prefix_lengths: If the groups have prompts, the tokens that all of a group's examples share.
       has_weights: Whether the loss of some tokens has a weight other than 1.
     """
 
@@ -159,14 +156,11 @@ class Examples:
         self._selection = selection
         self._part_starts = starts_of(np.array([len(part.lengths) for part in parts], np.int64))
         self.lengths = self._selected([part.used_lengths for part in parts])
-        groups = parts[0].groups if parts else None
-        self.group_size: int = groups.sequence_lengths.shape[1] if groups else 1
-        self.number_names: tuple[str, ...] = groups.number_names if groups else ()
+        tables = [part.table for part in parts if part.table]
+        self.layout = tables[0].layout if tables else GroupLayout()
         self.has_weights = any(part.weights is not None for part in parts)
-        self.prompt_lengths: np.ndarray | None = None
-        prompts = [part.groups.prompt_lengths if part.groups else None for part in parts]
-        if known := [lengths for lengths in prompts if lengths is not None]:
-            self.prompt_lengths = self._selected(known)
+        known = [table.prefix_lengths for table in tables if table.prefix_lengths is not None]
+        self.prefix_lengths = self._selected(known) if known else None
 
     @classmethod
     def from_lists(cls, pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> "Examples":
@@ -174,16 +168,17 @@ class Examples:
         examples = [Example(np.array(ids, np.int32), np.array(mask, bool)) for ids, mask in pairs]
         if not examples:
             return cls([])
-        for ids, supervised in examples:
+        for ids, supervised, *_ in examples:
             if ids.shape != supervised.shape or not len(ids):
                 raise ValueError(f"An example has {len(ids)} ids and {len(supervised)} flags.")
             supervised[0] = False
-        tokens, mask = Example.joined(examples)
+        tokens = np.concatenate([example.input_ids for example in examples])
+        mask = np.concatenate([example.supervised for example in examples])
         lengths = np.array([len(example.input_ids) for example in examples], np.int32)
         counts = np.array([example.supervised.sum() for example in examples], np.int32)
         summarizer = TokenSummarizer(int(tokens.max()) + 1)
         summarizer.add(tokens, mask, lengths)
-        origins = np.array([origin_of([ids]) for ids, _ in examples], np.uint64)
+        origins = np.array([origin_of([example.input_ids]) for example in examples], np.uint64)
         starts = starts_of(lengths)
         return cls([Part(tokens, mask, starts, lengths, counts, origins, summarizer.summary())])
 
@@ -191,54 +186,19 @@ class Examples:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Example:
-        part, index_in_part = self._locate(index)
-        return part.example(index_in_part).cut(0, int(self.lengths[index]))
+        return self.group(index).examples[0]
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
-    def sequences(self, index: int) -> list[Example]:
-        """Returns the `group_size` sequences of an example, in order."""
+    def group(self, index: int) -> ExampleGroup:
         part, index_in_part = self._locate(index)
-        whole = part.example(index_in_part)
-        if part.groups is None:
-            return [whole]
-        lengths = part.groups.sequence_lengths[index_in_part]
-        starts = starts_of(lengths)
-        return [whole.cut(start, end) for start, end in zip(starts, starts + lengths, strict=True)]
+        return part.group(index_in_part)
 
-    def answer(self, index: int) -> np.ndarray:
-        """Returns the ids after the prompt of a lone sequence, with those that were truncated."""
-        assert self.prompt_lengths is not None
-        part, index_in_part = self._locate(index)
-        return part.example(index_in_part).input_ids[self.prompt_lengths[index] :]
-
-    @cached_property
-    def answer_lengths(self) -> np.ndarray:
-        """The length of what `answer` returns, for each example."""
-        assert self.prompt_lengths is not None
-        return self._selected([part.lengths for part in self._parts]) - self.prompt_lengths
-
-    def numbers(self, index: int) -> dict[str, float]:
-        """Returns the numbers of an example, by name."""
-        part, index_in_part = self._locate(index)
-        if part.groups is None:
-            return {}
-        values = part.groups.numbers[index_in_part].tolist()
-        return dict(zip(self.number_names, values, strict=True))
-
-    def weights(self, index: int) -> np.ndarray:
-        """Returns the weight of each of an example's tokens as a target."""
-        part, index_in_part = self._locate(index)
-        if part.weights is None:
-            return np.ones(self.lengths[index], np.float32)
-        start = int(part.starts[index_in_part])
-        return np.array(part.weights[start : start + int(self.lengths[index])])
-
-    def prompt_row(self, index: int) -> "PromptRow":
-        """Returns the row of an example that is a prompt with no answer."""
-        part, index_in_part = self._locate(index)
-        return part.prompt_rows[index_in_part]
+    @property
+    def overflow_lengths(self) -> np.ndarray:
+        """The tokens in each group's `overflow`."""
+        return self._selected([part.lengths for part in self._parts]) - self.lengths
 
     def select(self, indices: np.ndarray) -> "Examples":
         """Returns the examples at these indices, without copying their tokens."""
@@ -282,8 +242,8 @@ class Examples:
         state = xxhash.xxh3_128()
         for part in self._parts:
             state.update(part.summary["digest"].encode())
-            if part.groups:
-                state.update(part.groups.digest().encode())
+            if part.table:
+                state.update(part.table.digest().encode())
         if self._selection is not None:
             state.update(self._selection.astype("<i8").data)
         return state.hexdigest()

@@ -27,6 +27,11 @@ class Findings:
     def __init__(self) -> None:
         self._left_out: dict[str, _Finding] = {}
         self._doubts: dict[str, _Finding] = {}
+        self._notes: dict[str, str] = {}
+
+    def note(self, kind: str, text: str) -> None:
+        """Records a warning, unless there is one of its kind."""
+        self._notes.setdefault(kind, text)
 
     def left_out(self, what: str, where: str) -> None:
         """Records that something in a row, such as "the column 'id'", does not reach the tokens."""
@@ -37,7 +42,7 @@ class Findings:
         _count(self._doubts, what, where)
 
     def warnings(self, source: str) -> dict[str, str]:
-        """Returns one warning for all that is left out, and one for each doubt."""
+        """Returns the notes, one warning for each doubt, and one for all that is left out."""
         warnings = {what: f"{source}: {what}, {rows}." for what, rows in self._doubts.items()}
         lines = [f"{what}, {rows}" for what, rows in self._left_out.items()]
         if len(lines) > MOST_FINDINGS_SHOWN:
@@ -51,7 +56,7 @@ class Findings:
                 "set's entry, move it into the text, or choose another chat_template."
             )
             warnings["left out"] = "\n  - ".join([heading, *lines])
-        return warnings
+        return self._notes | warnings
 
 
 def holds_something(value: object) -> bool:

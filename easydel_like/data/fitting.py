@@ -1,15 +1,15 @@
-"""Examples made to fit the model: its vocabulary, and the length of a row."""
+"""Groups made to fit the length of a row."""
 
-from collections.abc import Sequence
+import dataclasses
 
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.config import RunConfig
 from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
-from easydel_like.data.draft import Draft, Notes
-from easydel_like.data.examples import Example
+from easydel_like.data.entry import Entry
+from easydel_like.data.example import ExampleGroup
+from easydel_like.data.tokenizer import Tokenizer
 
 REMEDIES = {
     reasons.TOO_LONG: "Raise sequence_len, or set excess_length_strategy: truncate.",
@@ -21,112 +21,145 @@ REMEDIES = {
     reasons.EMPTY: "Check that the right column is read.",
     reasons.SAME_ANSWERS: "Such a pair holds no preference.",
     reasons.LONG_PROMPT: "Raise sequence_len, or set max_prompt_len.",
+    reasons.NO_ROOM: "Raise sequence_len.",
 }
-
-# The sequences of one group. Without an objective's groups, there is one.
-Sequences = list[Example]
+LENGTH_REMEDY = "Raise it, or set excess_length_strategy to drop or truncate."
 
 
+@dataclasses.dataclass
 class Fitter:
-    """Drops, truncates or splits what does not fit, and records that in `counts` and `notes`."""
+    """Cuts or drops the groups of one row, as the run's keys say, and counts that."""
 
-    def __init__(self, config: RunConfig, vocab_size: int, counts: Counts, notes: Notes) -> None:
-        self._limit = config.sequence_len
-        self._strategy = config.excess_length_strategy
-        self._ignore_token_zero = config.ignore_token_zero
-        self._vocab_size = vocab_size
-        self._counts = counts
-        self._notes = notes
+    entry: Entry
+    counts: Counts
+    where: str
+    may_split: bool = False  # whether the row is a text that may be cut into several examples
+    groups_seen: int = 0
 
-    def fit(self, encoded: Sequence[Example | None], drafts: Sequence[Draft]) -> list[Sequences]:
-        """Returns what is kept of a group: nothing, the group, or one for each piece of a text."""
-        where = drafts[0].where
-        sequences = []
-        for example, draft in zip(encoded, drafts, strict=True):
-            if example is None:
-                has_content = draft.pieces or draft.tokens
-                return self._drop(reasons.NO_RESPONSE if has_content else reasons.EMPTY, where)
-            if not len(example.input_ids):
-                return self._drop(reasons.EMPTY, where)
-            self.check_ids(example.input_ids, where)
-            if self._ignore_token_zero:
-                example.supervised[example.input_ids == 0] = False
-            example.supervised[0] = False
-            if not example.supervised.any():
-                return self._drop(reasons.UNSUPERVISED, where)
-            sequences.append(example)
-        length = sum(len(sequence.input_ids) for sequence in sequences)
-        if length <= self._limit:
-            return [sequences]
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            if draft.splittable and len(sequence.input_ids) > self._limit:
-                return self._split(sequences, where)
-        return self._shortened(sequences, length, where)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.entry.vocabulary.tokenizer
 
-    def check_ids(self, ids: np.ndarray, where: str) -> None:
-        """Refuses an id that the model has no embedding for."""
-        if ids.min() < 0 or ids.max() >= self._vocab_size:
-            wrong = ids[(ids < 0) | (ids >= self._vocab_size)][0]
+    def cut(self, group: ExampleGroup) -> list[ExampleGroup]:
+        """Returns what is kept of a group: nothing, the group, or the pieces of a long text."""
+        self.groups_seen += 1
+        if group.row is not None:
+            return self._prompt_with_room(group)
+        if group.examples[0].prompt_length is not None:
+            return self._answers(group)
+        limit = self.entry.config.sequence_len
+        if group.length <= limit:
+            return [group]
+        if self.may_split and any(len(example.input_ids) > limit for example in group.examples):
+            return self._split(group)
+        return self._shortened(group)
+
+    def drop(self, reason: str, detail: str = "", remedy: str = "") -> list[ExampleGroup]:
+        """Counts the group as dropped, and returns no groups. `reason` follows that count."""
+        self.counts.drop(reason)
+        remedy = remedy or REMEDIES.get(reason, "")
+        self.entry.findings.note(reason, f"The first is {self.where}{detail}. {remedy}")
+        return []
+
+    def _prompt_with_room(self, group: ExampleGroup) -> list[ExampleGroup]:
+        """A prompt for the model to answer is never cut."""
+        config = self.entry.config
+        if group.length <= config.sequence_len - config.max_completion_length:
+            return [group]
+        if config.excess_length_strategy == "raise":
             raise UserError(
-                f"{where}: token id {wrong} is outside the model's vocabulary of "
-                f"{self._vocab_size}. Use the model's own tokenizer."
+                f"{self.where}: it has {group.length:,} tokens, {reasons.NO_ROOM}. Raise "
+                "sequence_len."
             )
+        return self.drop(reasons.NO_ROOM, f", with {group.length:,} tokens")
 
-    def _split(self, sequences: Sequences, where: str) -> list[Sequences]:
+    def _answers(self, group: ExampleGroup) -> list[ExampleGroup]:
+        """Cuts each answer alone, after `max_prompt_len` has cut the start of the prompt."""
+        config = self.entry.config
+        limit = config.sequence_len
+        answers = group.examples
+        longest = max(len(answer.input_ids) for answer in answers)
+        is_cut = longest > limit
+        if is_cut and config.max_prompt_len and config.rl:
+            excess = max(min(len(answer.prompt) for answer in answers) - config.max_prompt_len, 0)
+            answers = [answer.cut(excess) for answer in answers]
+        if any(len(answer.input_ids) > limit for answer in answers):
+            if self._drops(f"{longest:,} tokens"):
+                return []
+            if config.excess_length_strategy == "truncate_start":
+                answers = [x.cut(max(len(x.input_ids) - limit, 0)) for x in answers]
+            answers = [answer.cut(0, limit) for answer in answers]
+        if not all(answer.supervised.any() for answer in answers):
+            return self.drop(reasons.LONG_PROMPT if is_cut else reasons.UNSUPERVISED)
+        group = group._replace(examples=answers)
+        if not is_cut:
+            return [group]
+        if has_one_answer_twice(group) and config.data_version > 1:
+            return self.drop(reasons.SAME_ANSWERS, ", once it is cut to sequence_len")
+        return self._truncated(group)
+
+    def _split(self, group: ExampleGroup) -> list[ExampleGroup]:
         """Cuts a long text into pieces that each fill a row."""
-        if len(sequences) > 1:
+        if len(group.examples) > 1:
             raise UserError(
-                f"{where}: a text of its group is longer than sequence_len, and a group cannot be "
-                "split. Raise sequence_len, or set split_long_text: false."
+                f"{self.where}: a text of its group is longer than sequence_len, and a group "
+                "cannot be split. Raise sequence_len, or set split_long_text: false."
             )
-        [text] = sequences
-        starts = range(0, len(text.input_ids), self._limit)
-        pieces = [self._window(text, start) for start in starts]
-        kept = [[piece] for piece in pieces if piece.supervised.any()]
+        [text] = group.examples
+        limit = self.entry.config.sequence_len
+        pieces = (text.cut(start, start + limit) for start in range(0, group.length, limit))
+        kept = [group._replace(examples=[piece]) for piece in pieces if piece.supervised.any()]
         if not kept:
-            return self._drop(reasons.CUT_OFF, where)
-        self._counts.split += 1
+            return self.drop(reasons.CUT_OFF)
+        self.counts.split += 1
         return kept
 
-    def _shortened(self, sequences: Sequences, length: int, where: str) -> list[Sequences]:
-        """Applies `excess_length_strategy` to a group of `length` tokens in all."""
-        is_group = len(sequences) > 1
-        size = f"{length:,} tokens"
-        if is_group:
-            size += f" in its {len(sequences)} sequences"
-        if self._strategy == "drop":
-            return self._drop(reasons.TOO_LONG, where, f", with {size} against {self._limit:,}")
-        problem = f"{where} has {size}, and sequence_len is {self._limit:,}."
-        remedy = "Raise it, or set excess_length_strategy to drop or truncate."
-        if self._strategy == "raise":
-            raise UserError(f"{problem} {remedy}")
-        if self._strategy == "truncate":
-            lengths = [len(sequence.input_ids) for sequence in sequences]
-            longest = _longest_that_fits(lengths, self._limit)
-            kept = [sequence.cut(0, longest) for sequence in sequences]
-        elif is_group:
+    def _shortened(self, group: ExampleGroup) -> list[ExampleGroup]:
+        """Applies `excess_length_strategy` to examples that must fit a row together."""
+        config = self.entry.config
+        examples = group.examples
+        has_several = len(examples) > 1
+        size = f"{group.length:,} tokens"
+        if has_several:
+            size += f" in its {len(examples)} sequences"
+        if self._drops(size):
+            return []
+        if config.excess_length_strategy == "truncate":
+            lengths = [len(example.input_ids) for example in examples]
+            longest = _longest_that_fits(lengths, config.sequence_len)
+            kept = [example.cut(0, longest) for example in examples]
+        elif has_several:
             why = "truncate_start would leave the sequences with different prompts."
-            raise UserError(f"{problem} {remedy} {why}")
+            raise UserError(f"{self._too_long(size)} {why}")
         else:
-            kept = [self._window(sequences[0], length - self._limit)]
-        if not all(sequence.supervised.any() for sequence in kept):
-            remedy = "Raise sequence_len." if is_group else REMEDIES[reasons.CUT_OFF]
-            return self._drop(reasons.CUT_OFF, where, remedy=remedy)
-        self._counts.truncated += 1
-        self._notes.setdefault("truncated", f"The first is {where}.")
-        return [kept]
+            kept = [examples[0].cut(group.length - config.sequence_len)]
+        if not all(example.supervised.any() for example in kept):
+            return self.drop(reasons.CUT_OFF, remedy="Raise sequence_len." if has_several else "")
+        return self._truncated(group._replace(examples=kept))
 
-    def _window(self, example: Example, start: int) -> Example:
-        """Returns a row's worth of tokens from `start`, whose first is then no target."""
-        window = example.cut(start, start + self._limit)
-        window.supervised[0] = False
-        return window
+    def _drops(self, size: str) -> bool:
+        """Drops or refuses a group of this size, unless the run truncates."""
+        config = self.entry.config
+        if config.excess_length_strategy == "raise":
+            raise UserError(self._too_long(size))
+        if config.excess_length_strategy == "drop":
+            self.drop(reasons.TOO_LONG, f", with {size} against {config.sequence_len:,}")
+        return config.excess_length_strategy == "drop"
 
-    def _drop(self, reason: str, where: str, detail: str = "", remedy: str = "") -> list[Sequences]:
-        self._counts.drop(reason)
-        note = f"The first is {where}{detail}. {remedy or REMEDIES[reason]}"
-        self._notes.setdefault(reason, note)
-        return []
+    def _too_long(self, size: str) -> str:
+        limit = self.entry.config.sequence_len
+        return f"{self.where} has {size}, and sequence_len is {limit:,}. {LENGTH_REMEDY}"
+
+    def _truncated(self, group: ExampleGroup) -> list[ExampleGroup]:
+        self.counts.truncated += 1
+        self.entry.findings.note("truncated", f"The first is {self.where}.")
+        return [group]
+
+
+def has_one_answer_twice(group: ExampleGroup) -> bool:
+    """Whether a group has several examples, and all are the same."""
+    first, *others = group.examples
+    return bool(others) and all(np.array_equal(first.input_ids, x.input_ids) for x in others)
 
 
 def _longest_that_fits(lengths: list[int], limit: int) -> int:

@@ -1,17 +1,19 @@
-"""Groups: the sequences that an objective needs side by side, and its numbers for them."""
+"""The seam between the data and an objective: what it makes of a row, and how that is checked."""
 
 import numbers as number_types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.data.draft import Draft, DraftGroup
+from easydel_like.data.entry import Entry
+from easydel_like.data.example import ExampleGroup
 from easydel_like.data.reading.row import Fields, Row
-from easydel_like.data.reading.sources import as_row
-from easydel_like.data.shapes import Drafter
+
+if TYPE_CHECKING:
+    from easydel_like.data.fitting import Fitter
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
@@ -22,14 +24,18 @@ class Group:
 
     A group is kept or dropped, held out, shuffled and packed as a whole, and batch sizes count
     groups. Its sequences lie next to each other in one row of a batch, in order, and do not attend
-    to each other. Together they must fit `sequence_len`. All groups of a run have the same count of
-    sequences and the same names of numbers.
+    to each other. All groups of a run have the same count of sequences and the same names of
+    numbers.
 
     Attributes:
       sequences: Rows in any shape that supervised fine-tuning reads: `messages`, `prompt` and
-        `completion`, `text`, `input_ids` and so on. Each is tokenised and masked as it is there.
+        `completion`, `text`, `input_ids` and so on. Each is tokenised and masked as it is there,
+        and together they must fit `sequence_len`. With `prompt`, they are its answers instead.
       numbers: Finite numbers that the loss needs, such as a weight or a reward, by name. They
         reach it as float32.
+      prompt: A text or a list of messages, and then each sequence is one too. The answers are
+        scored as a pair's are, and the prompt is computed once. Each must fit `sequence_len` with
+        the prompt.
 
     Example:
       A preference pair, with the margin by which the first answer should win:
@@ -43,99 +49,88 @@ class Group:
       (2, {'margin': 0.5})
     """
 
-    sequences: Sequence[Mapping[str, Any]]
+    sequences: Sequence[Any]
     numbers: Mapping[str, float] = field(default_factory=dict)
+    prompt: str | list[Any] | None = None
 
 
-GroupOf = Callable[[Mapping[str, Any]], Group]
+class Columns(Fields):
+    """A copy of a row, as an objective's `examples` gets it. A column that it looks up is used.
 
+    Attributes:
+      entry: The entry that the row is of, whose keys say how it is to be read.
+    """
 
-class GroupLayout(NamedTuple):
-    """What all groups of a run have in common."""
+    def __init__(self, row: Row, entry: Entry) -> None:
+        super().__init__(row.fields)
+        self.entry = entry
+        self._row = row
 
-    size: int
-    number_names: tuple[str, ...]  # sorted
+    @property
+    def row(self) -> Row:
+        """The same columns for the library's readers, which say themselves what they use."""
+        return self._row
 
-    def __str__(self) -> str:
-        sequences = "1 sequence" if self.size == 1 else f"{self.size} sequences"
-        if not self.number_names:
-            return f"{sequences} and no numbers"
-        return f"{sequences} and the numbers {', '.join(self.number_names)}"
+    def unused(self) -> dict[str, Any]:
+        return self._row.fields.unused()
 
-
-class Grouper:
-    """Calls an objective's `examples` on the rows of all data sets, and checks what it returns."""
-
-    def __init__(self, group_of: GroupOf) -> None:
-        self._group_of = group_of
-        self._first_where = ""
-        self.layout: GroupLayout | None = None  # that of the first group
-
-    def draft_groups(self, row: Row, drafter: Drafter) -> Iterator[DraftGroup]:
-        """Yields the row's group. A lone sequence that gives several drafts gives a group each."""
-        watched = _WatchedFields(row.fields)
-        group = self._checked_group(watched, row)
-        numbers = {name: _checked_number(group, name, row) for name in sorted(group.numbers)}
-        columns_read = frozenset(watched.columns_read)
-        drafter.report_columns(_columns_left_behind(row, group, columns_read), row.where)
-
-        sequences = [as_row(sequence, row.where) for sequence in group.sequences]
-        for sequence in sequences:
-            sequence.fields.mark_used(columns_read)
-        if len(sequences) == 1:
-            for draft in drafter.drafts(sequences[0]):
-                yield DraftGroup([draft], numbers)
-        else:
-            drafts = [_only_draft(drafter, row, place) for place, row in enumerate(sequences)]
-            yield DraftGroup(drafts, numbers)
-
-    def _checked_group(self, fields: Fields, row: Row) -> Group:
-        try:
-            group = self._group_of(fields)
-        except Exception as error:
-            raise row.error(
-                f"the objective's examples raised {error!r}. It is given one row, as a dict with "
-                f"the columns {', '.join(map(str, row.fields))}."
-            ) from error
-        if not _is_well_formed(group):
-            raise row.error(
-                f"the objective's examples returned {group!r:.80}. Return a Group with a list of "
-                "rows and a dict of named numbers, such as Group([row], {'weight': 1.0})."
-            )
-        layout = GroupLayout(len(group.sequences), tuple(sorted(group.numbers)))
-        if self.layout is None:
-            self.layout = layout
-            self._first_where = row.where
-        elif layout != self.layout:
-            raise row.error(
-                f"its group has {layout}, but that of {self._first_where} has {self.layout}. "
-                "Give all groups the same size and the same names of numbers."
-            )
-        return group
-
-
-class _WatchedFields(Fields):
-    """A copy of a row's columns that records which of them are looked up by name."""
-
-    def __init__(self, fields: Fields) -> None:
-        super().__init__(fields)
-        self.columns_read: set[str] = set()
+    def get(self, name: str, default: Any = None) -> Any:
+        self._row.use(name)
+        return super().get(name, default)
 
     def __getitem__(self, name: str) -> Any:
-        self.columns_read.add(name)
+        self._row.use(name)
         return super().__getitem__(name)
 
     def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
-        self.columns_read.add(name)
+        self._row.use(name)
         return super().pop(name, *default)
 
 
+class RowReader(Protocol):
+    """How a method reads and fits its rows. `TrainingObjective` describes each member."""
+
+    @property
+    def adds_bos(self) -> bool: ...
+
+    def examples(self, row: Any) -> Group: ...
+
+    def fit(self, group: ExampleGroup, fitter: "Fitter") -> Sequence[ExampleGroup]: ...
+
+
+def group_of(reader: RowReader, columns: Columns) -> Group:
+    """Returns the group that a reader makes of a row, with its numbers as floats."""
+    row = columns.row
+    try:
+        group = reader.examples(columns)
+    except UserError:
+        raise
+    except Exception as error:
+        raise row.error(
+            f"the objective's examples raised {error!r}. It is given one row, as a dict with "
+            f"the columns {', '.join(map(str, columns))}."
+        ) from error
+    if not _is_well_formed(group):
+        raise row.error(
+            f"the objective's examples returned {group!r:.80}. Return a Group with a list of "
+            "rows and a dict of named numbers, such as Group([row], {'weight': 1.0})."
+        )
+    numbers = {name: _checked_number(group, name, row) for name in sorted(group.numbers)}
+    return Group(group.sequences, numbers, group.prompt)
+
+
 def _is_well_formed(group: object) -> bool:
+    if not isinstance(group, Group) or not isinstance(group.sequences, list | tuple):
+        return False
+    if group.prompt is None:
+        kinds: Any = Mapping
+        has_content = len(group.sequences) > 0
+    else:
+        kinds = str | list
+        has_content = isinstance(group.prompt, kinds)
     return (
-        isinstance(group, Group)
-        and isinstance(group.sequences, Sequence)
-        and len(group.sequences) > 0
-        and all(isinstance(sequence, Mapping) for sequence in group.sequences)
+        has_content
+        and all(isinstance(sequence, kinds) for sequence in group.sequences)
         and isinstance(group.numbers, Mapping)
         and all(isinstance(name, str) for name in group.numbers)
     )
@@ -157,28 +152,3 @@ def _checked_number(group: Group, name: str, row: Row) -> float:
             "the row."
         )
     return float(value)
-
-
-def _columns_left_behind(row: Row, group: Group, columns_read: frozenset[str]) -> dict[str, Any]:
-    """Returns the columns that were neither read nor handed on to a sequence."""
-    return {
-        name: value
-        for name, value in row.fields.items()
-        if name not in columns_read
-        and not any(sequence.get(name) is value for sequence in group.sequences)
-    }
-
-
-def _only_draft(drafter: Drafter, sequence: Row, place: int) -> Draft:
-    """Returns the draft of the sequence at `place` in a group of several."""
-    try:
-        drafts = list(drafter.drafts(sequence, place))
-    except UserError as error:
-        raise UserError(f"{error} This is sequence {place + 1} of the row's group.") from error
-    if len(drafts) > 1:
-        raise sequence.error(
-            f"sequence {place + 1} of its group gives {len(drafts)} examples, and has room for "
-            "one. If the template hides earlier answers' reasoning, give those turns as prompt and "
-            "the last answer as completion. A formatting_func must return one text."
-        )
-    return drafts[0]

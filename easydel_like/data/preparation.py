@@ -13,15 +13,12 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data import store
-from easydel_like.data.answers.reading import reads_answers
-from easydel_like.data.answers.tokenizing import AnswerPass
 from easydel_like.data.chat.dates import writes_date
 from easydel_like.data.counts import Counts
+from easydel_like.data.entry import MEDIA_NOTE, ROW_KEYS, Entry
 from easydel_like.data.examples import Examples
-from easydel_like.data.groups import Grouper, GroupOf
+from easydel_like.data.groups import RowReader
 from easydel_like.data.holding_out import hold_out, without_test_rows
-from easydel_like.data.prompt_sets import read_prompt_set
-from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.sources import (
     EVALUATION_SPLITS,
     TRAINING_SPLITS,
@@ -31,11 +28,10 @@ from easydel_like.data.reading.sources import (
 )
 from easydel_like.data.reading.token_files import read_token_files
 from easydel_like.data.selection import filtered, mixed, rows_needed_of, shares_of
-from easydel_like.data.shapes import MEDIA_NOTE
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.terminal import printable, printable_errors
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
-from easydel_like.data.tokenizing import TokenizingPass
+from easydel_like.data.tokenizing import LayoutCheck, Tokenizing
 
 # The keys of a run that change its tokens, and so belong in the cache's key.
 TOKENISING_KEYS = {
@@ -46,18 +42,10 @@ TOKENISING_KEYS = {
     "eot_tokens",
     "max_prompt_len",
     "data_version",
+    "max_completion_length",
+    "rl",
 }
-# The keys of an entry that have no effect on token files.
-ROW_KEYS = (
-    *CHAT_KEYS,
-    "field",
-    "field_weight",
-    "formatting_func",
-    "response_template",
-    "split_long_text",
-    "train_on_inputs",
-    "append_eos",
-)
+TOKEN_FILE_KEYS = ("memmap_dtype", "label_mask_paths")
 
 
 @dataclass(frozen=True)
@@ -70,6 +58,10 @@ class PreparedData:
     eval_counts: Counts | None  # of `test_datasets`
     end_of_turn_ids: list[int]  # the trained terminators at which generation stops
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # of the entries
+    # Of prompts for the model to answer.
+    column_names: list[str] = field(default_factory=list)
+    eval_column_names: list[str] = field(default_factory=list)
+    has_chats: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -84,7 +76,7 @@ def prepare(
     vocab_size: int,
     *,
     rows_needed: int | None = None,
-    group_of: GroupOf | None = None,
+    reader: RowReader | None = None,
     is_multimodal: bool = False,
 ) -> PreparedData:
     """Reads, tokenises and splits a run's data sets.
@@ -94,18 +86,16 @@ def prepare(
       tokenizer: From `load_tokenizer`. Rows of token ids need none.
       vocab_size: The rows of the model's embedding.
       rows_needed: The rows of all updates together. A stream is read only until it fills them.
-      group_of: An objective's `examples`, which turns a row into a `Group`. Without it, each row is
-        one sequence.
+      reader: How the run's method reads and fits a row. Without it, each row is one sequence.
       is_multimodal: Whether the model could see images. Rows that have them are then refused.
     """
     if not config.datasets and not config.test_datasets:
         raise UserError("There is no data. Add datasets: [{path: FILE}].")
     config = config.replace(chat_template_date=config.chat_template_date or date.today())
-    grouper = Grouper(group_of) if group_of else None
-    preparer = _Preparer(config, tokenizer, vocab_size, grouper, is_multimodal=is_multimodal)
-    train, counts, terminator_ids, entry_of_part = preparer.prepare(
-        config.datasets, TRAINING_SPLITS, rows_needed
-    )
+    preparer = _Preparer(config, tokenizer, vocab_size, reader, is_multimodal=is_multimodal)
+    test = own = preparer.prepare(config.datasets, TRAINING_SPLITS, rows_needed)
+    train = own.examples
+    counts = own.counts
     evaluation = None
     eval_counts = None
     if config.test_datasets:
@@ -119,7 +109,7 @@ def prepare(
         train, evaluation = hold_out(train, config)
         counts.held_out = len(evaluation)
     if shares_of(config.datasets):  # after holding out, so that no repeat is on both sides
-        mix = mixed(train, np.array(entry_of_part)[train.part_numbers], config)
+        mix = mixed(train, np.array(own.entry_of_part)[train.part_numbers], config)
         counts.repeated = len(mix) - len(train)
         train = mix
     return PreparedData(
@@ -127,7 +117,12 @@ def prepare(
         eval=evaluation,
         counts=_with_totals(counts, train),
         eval_counts=eval_counts,
-        end_of_turn_ids=sorted(train.trained(terminator_ids)),
+        end_of_turn_ids=sorted(
+            train.trained(x for each in own.reports for x in each.terminator_ids)
+        ),
+        column_names=own.column_names,
+        eval_column_names=test.column_names,
+        has_chats=any(report.has_chats for report in own.reports),
         chat_template_kwargs=_template_variables(config.datasets or config.test_datasets),
     )
 
@@ -159,8 +154,12 @@ class _Split(NamedTuple):
 
     examples: Examples
     counts: Counts
-    terminator_ids: set[int]
+    reports: list[Report]
     entry_of_part: list[int]
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.reports for name in each.column_names))
 
 
 class _Preparer:
@@ -171,7 +170,7 @@ class _Preparer:
         config: RunConfig,
         tokenizer: Tokenizer | None,
         vocab_size: int,
-        grouper: Grouper | None,
+        reader: RowReader | None,
         *,
         is_multimodal: bool,
     ) -> None:
@@ -179,7 +178,8 @@ class _Preparer:
         self._config = config
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._grouper = grouper
+        self._reader = reader
+        self._check_layout = LayoutCheck()
         cache = config.dataset_prepared_path
         if cache and "://" in cache:
             raise UserError(
@@ -203,27 +203,10 @@ class _Preparer:
             self._announce(source.name, report)
             parts += own_parts
             reports.append(report)
-        terminator_ids = {token for report in reports for token in report.terminator_ids}
         counts = Counts.total(report.counts for report in reports)
-        return _Split(Examples(parts), counts, terminator_ids, entry_of_part)
+        return _Split(Examples(parts), counts, reports, entry_of_part)
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
-        if self._config.reads_prompts:
-            if self._cache:
-                log.info("The prompts of %s are held in memory, and not cached.", source.name)
-            inputs = (spec, source, self._config, self._tokenizer)
-            return read_prompt_set(*inputs, self._vocab_size, rows_needed)
-        has_answers = reads_answers(spec, self._config.method)
-        if has_answers and self._grouper:
-            raise UserError(
-                "The objective has its own examples, so the rows cannot also be read as a prompt "
-                "and its answers. Remove rl, reward_model or the entry's type."
-            )
-        if source.holds_tokens and has_answers:
-            raise UserError(
-                f"{source.name} holds a flat run of tokens, with no prompts or answers. Give rows "
-                "with the columns that docs/preferences.md names."
-            )
         if source.holds_tokens:
             return self._token_files(spec, source)
         if spec.type == "memmap":
@@ -237,22 +220,20 @@ class _Preparer:
                 log.info("The tokens of %s come from %s.", source.name, folder)
                 return stored
             log.warning("The cache %s is damaged, so %s is tokenised again.", folder, source.name)
-        inputs = (spec, source, self._config, self._tokenizer)
-        if has_answers:
-            tokenizing: TokenizingPass = AnswerPass(
-                *inputs, vocab_size=self._vocab_size, rows_needed=rows_needed
-            )
-        else:
-            tokenizing = TokenizingPass(
-                *inputs, vocab_size=self._vocab_size, rows_needed=rows_needed, grouper=self._grouper
-            )
-        return store.build(tokenizing, self._vocab_size, self._cache, key)
+        entry = Entry(spec, self._config, self._tokenizer)
+        tokenizing = Tokenizing(entry, self._reader, self._vocab_size, self._check_layout)
+        return store.build(
+            lambda write: tokenizing.run(source, write, rows_needed),
+            self._vocab_size,
+            self._cache,
+            key,
+        )
 
     def _token_files(self, spec: DatasetSpec, source: Source) -> Stored:
-        if self._grouper:
+        if self._reader or spec.type == "last_answer":
             raise UserError(
-                f"{source.name} holds a flat run of tokens, so it has no rows for the objective's "
-                "examples to group. Give rows of input_ids, as JSONL or Parquet."
+                f"{source.name} holds a flat run of tokens, so it has no rows to read as prompts, "
+                "answers or groups. Give rows, as JSONL or Parquet."
             )
         parts, counts = read_token_files(source.files, spec, self._config, self._vocab_size)
         eos_id = self._tokenizer.eos_token_id if self._tokenizer is not None else None
@@ -260,7 +241,11 @@ class _Preparer:
             counts=counts,
             notes={},
             terminator_ids=[] if eos_id is None else [eos_id],
-            unused_keys=spec.changed(*ROW_KEYS),
+            unused_keys=[
+                key
+                for key in spec.changed("formatting_func", *ROW_KEYS)
+                if key not in TOKEN_FILE_KEYS
+            ],
         )
         return Stored(parts, report)
 
@@ -272,7 +257,10 @@ class _Preparer:
         """Returns the name of the entry's folder in the cache, or None if it is not cached."""
         if self._cache is None:
             return None
-        if spec.formatting_func or self._grouper or not (source.files or source.fingerprint):
+        kind = type(self._reader)
+        is_users = self._reader and not kind.__module__.startswith("easydel_like.")
+        has_function = spec.formatting_func or spec.transform or is_users
+        if has_function or not (source.files or source.fingerprint):
             log.info(
                 "The tokens of %s are not kept: a function, a list or a stream can change unseen.",
                 source.name,
@@ -281,7 +269,7 @@ class _Preparer:
         settings = [
             spec.model_dump(exclude={"weight"}),
             self._config.model_dump(include=TOKENISING_KEYS),
-            self._config.method,
+            kind.__qualname__,
             self._vocab_size,
             self._tokenizer_digest,
             writes_date(self._tokenizer) and self._config.chat_template_date,

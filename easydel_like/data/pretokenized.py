@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from easydel_like.data.batches import IGNORED
-from easydel_like.data.examples import Example
+from easydel_like.data.example import IGNORED, Example
 from easydel_like.data.reading.row import Row
 
 PROMPT_MASKS = ("completion_mask", "assistant_masks")

@@ -46,11 +46,12 @@ def filtered(
 
 
 def _digests(examples: Examples) -> np.ndarray:
-    """Returns a hash of each example's tokens, mask and numbers."""
+    """Returns a hash of each group's tokens, masks and extras."""
     digests = np.zeros(len(examples), "S16")
     for index in range(len(examples)):
-        state = xxhash.xxh3_128(repr(examples.numbers(index)).encode())
-        for input_ids, supervised in examples.sequences(index):
+        group = examples.group(index)
+        state = xxhash.xxh3_128(repr(group.extras).encode())
+        for input_ids, supervised, *_ in group.examples:
             state.update(b"%d:" % len(input_ids) + input_ids.tobytes() + supervised.tobytes())
         digests[index] = state.digest()
     return digests

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
 
 from easydel_core.errors import UserError
-from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log
 from easydel_like.data.chat.drafter import ChatDrafter
-from easydel_like.data.chat.messages import ROLES, Chat, ChatReader, speaker_of
-from easydel_like.data.draft import Draft, Notes, Piece, Span
-from easydel_like.data.findings import Findings, holds_something, other_fields
+from easydel_like.data.chat.messages import ROLES, Chat, speaker_of
+from easydel_like.data.draft import Draft, Piece, Span
+from easydel_like.data.entry import LABEL_KEYS, TEXT_KEYS, Entry
+from easydel_like.data.findings import other_fields
 from easydel_like.data.pretokenized import pretokenized_example
 from easydel_like.data.reading.columns import (
     CHAT_COLUMNS,
@@ -19,10 +18,8 @@ from easydel_like.data.reading.columns import (
     matching_shapes,
 )
 from easydel_like.data.reading.prompts import Content, as_content, as_messages, content_of
-from easydel_like.data.reading.row import Fields, Row, folded
+from easydel_like.data.reading.row import Fields, Row
 from easydel_like.data.reading.sources import as_row
-from easydel_like.data.vocabulary import Vocabulary
-from easydel_like.data.weights import checked_weight
 
 # The Stanford Alpaca prompts, which models tuned on them expect byte for byte.
 ALPACA = {
@@ -37,22 +34,10 @@ ALPACA = {
         "### Instruction:\n{instruction}\n\n### Response:\n"
     ),
 }
-COLUMN_HINTS = {
-    "label": " (rows are trained as good examples, whatever their label; see rl: kto)",
-    "rejected": " (to train on pairs, set rl: dpo)",
-    "weight": " (to weight the loss by it, set field_weight: weight)",
-    "images": " (only text is trained)",
-}
 PAIRS_NEED_A_METHOD = (
     "it is a preference pair, which supervised fine-tuning cannot read. Set rl: dpo (or orpo, "
     "simpo or kto), or reward_model: true. In a TRL script, use DPOTrainer."
 )
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "pixel_values")
-MEDIA_NOTE = "media"  # it is an error for a multimodal model, and is not shown otherwise
-TEXT_KEYS = ("field", "split_long_text", "append_eos")
-PAIR_KEYS = ("field_chosen", "field_rejected")
-# The keys of an entry that only some shapes read.
-SHAPE_KEYS = (*CHAT_KEYS, *TEXT_KEYS, *PAIR_KEYS, "memmap_dtype", "label_mask_paths")
 
 
 class Drafter:
@@ -61,25 +46,24 @@ class Drafter:
     The first row decides the shape, so that a later row with a column missing is an error.
     """
 
-    def __init__(
-        self,
-        spec: DatasetSpec,
-        config: RunConfig,
-        vocabulary: Vocabulary,
-        notes: Notes,
-        findings: Findings,
-    ) -> None:
+    def __init__(self, entry: Entry) -> None:
+        spec = entry.spec
+        config = entry.config
+        if spec.is_for_preferences:
+            raise UserError(
+                f"type: {spec.type} is for preference data. Set rl (such as rl: dpo), or "
+                "reward_model: true."
+            )
+        if spec.type == "last_answer":
+            raise UserError("The objective has its own examples. Remove the entry's type.")
+        entry.keys_used.update(LABEL_KEYS)
+        self._entry = entry
         self._spec = spec
-        self._vocabulary = vocabulary
-        self._notes = notes
-        self._findings = findings
+        self._vocabulary = entry.vocabulary
+        self._findings = entry.findings
         on_inputs = config.train_on_inputs if spec.train_on_inputs is None else spec.train_on_inputs
         # A response template does its own masking afterwards.
         self._train_on_inputs = on_inputs or spec.response_template is not None
-        self._chat_reader = ChatReader(spec, config.data_version)
-        self._data_version = config.data_version
-        self._keys_used: set[str] = set()
-        self._first_special_token: str | None = None
         self._shape_at: dict[int, str] = {}  # by the sequence's place in its group
         mapping = spec.type if isinstance(spec.type, dict) else {}
         self._readers: dict[str, Callable[[Row], Draft | Chat]] = {
@@ -98,8 +82,8 @@ class Drafter:
         for row in self._formatted(given):
             read = self._read(row, place)
             weight = self._weight(given)
-            self.report_columns(row.fields.unused(), row.where)
-            self.check_special_tokens(read, row)
+            self._entry.report_columns(row.fields.unused(), row.where)
+            self._entry.check_special_tokens(read, row.where)
             if isinstance(read, Chat):
                 drafts = self._chat_drafter.drafts(read, row)
                 yield from (draft._replace(weight=weight) for draft in drafts)
@@ -108,7 +92,7 @@ class Drafter:
 
     def _weight(self, row: Row) -> float:
         column = self._spec.field_weight
-        return 1.0 if column is None else checked_weight(row.required(column), column, row)
+        return 1.0 if column is None else row.as_weight(column, row.required(column))
 
     def _read(self, row: Row, place: int) -> Draft | Chat:
         try:
@@ -119,37 +103,6 @@ class Drafter:
             if self._spec.field_chosen in row.fields and self._spec.field_rejected in row.fields:
                 raise row.error(PAIRS_NEED_A_METHOD) from None
             raise
-
-    def report_columns(self, unused: dict[str, Any], where: str) -> None:
-        """Records the columns of a row that hold something and are not trained."""
-        for name, value in unused.items():
-            if holds_something(value):
-                hint = COLUMN_HINTS.get(folded(name), "")
-                self._findings.left_out(f"the column {name!r:.60}{hint}", where)
-                if str(name).lower() in MEDIA_COLUMNS:
-                    self._notes.setdefault(MEDIA_NOTE, f"{where} has the column {name!r}")
-
-    def unused_keys(self) -> list[str]:
-        """Returns the keys that the entry sets, and that its rows had no use for."""
-        return [key for key in self._spec.changed(*SHAPE_KEYS) if key not in self._keys_used]
-
-    def check_special_tokens(self, read: Draft | Chat, row: Row) -> None:
-        """Records a special token that a row's text spells out."""
-        if isinstance(read, Chat):
-            texts = [message["content"] for message in read.messages]
-            texts += [str(message.get("reasoning_content", "")) for message in read.messages]
-            token = self._vocabulary.special_token_in("\n".join(texts))
-        elif read.framed and read.pieces:  # segments are meant to hold them
-            token = self._vocabulary.stray_token_in("".join(piece.text for piece in read.pieces))
-        else:
-            return
-        if token:
-            self._first_special_token = self._first_special_token or token
-            what = (
-                f"text holds a special token such as {self._first_special_token!r}, which is read "
-                "as that token and not as text"
-            )
-            self._findings.doubt(what, row.where)
 
     def _formatted(self, row: Row) -> list[Row]:
         """Returns what the entry's `formatting_func` makes of a row, or else the row."""
@@ -168,7 +121,7 @@ class Drafter:
         return [as_row(item, where) for item in items] or [Row(Fields(text=""), where)]
 
     def _text(self, row: Row) -> Draft:
-        self._keys_used.update(TEXT_KEYS)
+        self._entry.keys_used.update(TEXT_KEYS)
         spec = self._spec
         text = row.text(spec.field if spec.field and not spec.formatting_func else "text")
         split = spec.type == "completion" if spec.split_long_text is None else spec.split_long_text
@@ -195,7 +148,7 @@ class Drafter:
         for key in ("field_input", "field_system"):
             if key in mapping and mapping[key] not in row.fields:
                 note = f"{row.where} has no column {mapping[key]!r}, which {key} names."
-                self._notes.setdefault(key, note)
+                self._findings.note(key, note)
         prompt = self._prompt(row, mapping, instruction, input_text)
         pieces = [Piece.whole(prompt, self._train_on_inputs), Piece.whole(output, True)]
         return Draft(row.where, pieces if instruction or input_text or output else [])
@@ -227,7 +180,7 @@ class Drafter:
             ) from None
 
     def _answer(self, row: Row, column: str) -> str:
-        self._keys_used.add("append_eos")
+        self._entry.keys_used.add("append_eos")
         answer = row.text(column)
         if not answer:
             what = f"{column} is empty, which teaches the model to stop at once"
@@ -251,13 +204,13 @@ class Drafter:
 
     @cached_property
     def _chat_drafter(self) -> ChatDrafter:
-        self._keys_used.update(CHAT_KEYS)
+        self._entry.keys_used.update(CHAT_KEYS)
         return ChatDrafter(
             self._spec,
             self._vocabulary.template,
             masked=not self._train_on_inputs,
             findings=self._findings,
-            data_version=self._data_version,
+            data_version=self._entry.config.data_version,
         )
 
     def _chat(self, row: Row) -> Chat:
@@ -269,19 +222,19 @@ class Drafter:
         turns = row.parsed(column, row.required(column)) or []
         if not isinstance(turns, list):
             raise row.error(f"{column} is {turns!r:.60}. Expected a list of messages.")
-        return self._chat_reader.read(row, [], turns)
+        return self._entry.chat_reader.read(row, [], turns)
 
     def _chat_pair(self, row: Row, prompt_column: str, answer_column: str) -> Chat:
         """Reads two columns as a chat, in which a text is one turn."""
         prompt, answer = self._pair_of(row, prompt_column, answer_column)
         turns = as_messages(answer, "assistant")
-        return self._chat_reader.read(row, as_messages(prompt, "user"), turns)
+        return self._entry.chat_reader.read(row, as_messages(prompt, "user"), turns)
 
     def _pair_of(self, row: Row, prompt_column: str, answer_column: str) -> tuple[Content, Content]:
         prompt, answer = (
             as_content(row, x, row.required(x)) for x in (prompt_column, answer_column)
         )
-        if self._data_version == 1:
+        if self._entry.config.data_version == 1:
             return prompt, answer
         prompt = content_of(row, prompt_column)
         turns = content_of(row, answer_column)

@@ -1,15 +1,16 @@
 """An entry's tokens on disk: written once, atomically, and then memory-mapped."""
 
+import array
 import contextlib
 import io
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,17 +18,18 @@ import xxhash
 from easydel_core.errors import UserError
 from easydel_like.console import log
 from easydel_like.data.counts import Counts
-from easydel_like.data.draft import Notes
-from easydel_like.data.examples import Example, GroupTable, Part, TokenSummarizer, starts_of
-from easydel_like.data.weights import joined_weights
+from easydel_like.data.example import WEIGHT, Example, ExampleGroup, GroupLayout, PromptRow
+from easydel_like.data.examples import GroupTable, Part, TokenSummarizer, starts_of
+from easydel_like.data.prompt_store import StoredRows, as_line
 
-# The files of a folder, and their dtypes. `targets` counts each example's supervised tokens.
+# The files of a folder, and their dtypes. `targets` counts each group's supervised tokens.
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4", "origins": "<u8"}
 GROUPS = "groups"  # the arrays of a `GroupTable`, as an .npz file, or else empty
 WEIGHTS = "weights"  # a float32 for each token, or else empty
-FILES = (*ARRAYS, GROUPS, WEIGHTS)
+ROWS = "rows"  # the row behind each prompt, or else empty
+FILES = (*ARRAYS, GROUPS, WEIGHTS, ROWS)
 MANIFEST = "manifest.json"
-CODE = Path(__file__).parent
+CODE = [Path(__file__).parent, Path(__file__).parent.with_name("methods")]
 READ_BYTES = 1 << 22
 
 
@@ -36,9 +38,12 @@ class Report:
     """What tokenising an entry found. It is cached too, so a later run gives the same warnings."""
 
     counts: Counts
-    notes: Notes
+    notes: dict[str, str]
     terminator_ids: list[int]
     unused_keys: list[str]
+    # Of prompts for the model to answer.
+    column_names: list[str] = field(default_factory=list)
+    has_chats: bool = False
 
 
 class Stored(NamedTuple):
@@ -48,24 +53,14 @@ class Stored(NamedTuple):
     report: Report
 
 
-Write = Callable[[Sequence[Example], Sequence[int]], None]  # examples, and their origins
-
-
-class Producer(Protocol):
-    """A pass over an entry's rows."""
-
-    def run(self, write: Write) -> Report:
-        """Hands the examples to `write`."""
-
-    def group_table(self) -> GroupTable | None:
-        """Returns how the examples that were written divide into sequences."""
+Write = Callable[[Sequence[ExampleGroup]], None]
 
 
 def cache_key(settings: object, files: Iterable[Path]) -> str:
     """Returns a digest of the settings, the files' content, and the code that tokenises them."""
     versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
     state = xxhash.xxh3_128(json.dumps([settings, versions], sort_keys=True, default=repr).encode())
-    for path in [*files, *sorted(CODE.rglob("*.py"))]:
+    for path in [*files, *sorted(file for folder in CODE for file in folder.rglob("*.py"))]:
         try:
             state.update(f"{_file_checksum(path)}{''.join(path.suffixes)}".encode())
         except OSError as error:
@@ -73,7 +68,7 @@ def cache_key(settings: object, files: Iterable[Path]) -> str:
     return state.hexdigest()
 
 
-def load(folder: Path) -> Stored | None:
+def load(folder: Path, rows_in_memory: Mapping[int, PromptRow] | None = None) -> Stored | None:
     """Maps a folder's tokens after checking every byte. Returns None if any is damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -93,16 +88,19 @@ def load(folder: Path) -> Stored | None:
             supervised_counts=arrays["targets"],
             origins=arrays["origins"],
             summary=manifest["tally"],
-            groups=_read_groups((folder / GROUPS).read_bytes()),
+            table=_read_groups((folder / GROUPS).read_bytes()),
             weights=np.memmap(folder / WEIGHTS, "<f4", "r") if has_weights else None,
+            rows=StoredRows(folder / ROWS, rows_in_memory or {}) if report.column_names else (),
         )
         return Stored([part], report)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def build(producer: Producer, vocab_size: int, cache: Path | None, key: str | None) -> Stored:
-    """Stores what `producer` writes, as `cache/key`, and maps it.
+def build(
+    produce: Callable[[Write], Report], vocab_size: int, cache: Path | None, key: str | None
+) -> Stored:
+    """Stores what `produce` writes, as `cache/key`, and maps it.
 
     Without a key, the files last only as long as their mappings.
     """
@@ -118,9 +116,11 @@ def build(producer: Producer, vocab_size: int, cache: Path | None, key: str | No
         except OSError as error:
             raise _unwritable(cache, error) from None
         writer = _Writer(folder, vocab_size)
-        report = producer.run(writer.write)
-        writer.finish(report, producer.group_table(), sync=key is not None)
-        stored = _published(folder, cache / key) if cache and key else load(folder)
+        writer.finish(produce(writer.write), sync=key is not None)
+        if cache and key and not writer.rows_in_memory:
+            stored = _published(folder, cache / key)
+        else:
+            stored = load(folder, writer.rows_in_memory)
     if stored is None:
         place = cache or tempfile.gettempdir()
         raise UserError(f"The tokens in {place} cannot be read back. Run again.")
@@ -128,30 +128,80 @@ def build(producer: Producer, vocab_size: int, cache: Path | None, key: str | No
 
 
 class _Writer:
-    """Appends examples to a folder's arrays, and ends with the manifest."""
+    """Appends groups to a folder's files, and ends with the manifest."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
+        self.rows_in_memory: dict[int, PromptRow] = {}
         self._folder = folder
         self._summarizer = TokenSummarizer(vocab_size)
+        self._groups = 0
         self._tokens = 0
         self._weighted_tokens = 0
+        self._layout = GroupLayout()
+        self._example_lengths = array.array("i")
+        self._prefix_lengths = array.array("i")
+        self._extras = array.array("f")
+        self._column_names: dict[str, None] = {}
+        self._has_chats = False
 
-    def write(self, examples: Sequence[Example], origins: Sequence[int]) -> None:
-        if not examples:
+    def write(self, groups: Sequence[ExampleGroup]) -> None:
+        if not groups:
             return
-        tokens, mask = Example.joined(examples)
-        lengths = np.array([len(example.input_ids) for example in examples])
-        targets = np.add.reduceat(mask, starts_of(lengths), dtype=np.int64)
+        examples: list[Example] = []
+        for group in groups:
+            examples += group.examples
+            if len(group.overflow):
+                examples.append(Example(group.overflow, np.zeros(len(group.overflow), bool)))
+        tokens = np.concatenate([example.input_ids for example in examples])
+        mask = np.concatenate([example.supervised for example in examples])
+        lengths = np.array([group.length + len(group.overflow) for group in groups])
         self._summarizer.add(tokens, mask, lengths)
-        arrays = {"tokens": tokens, "mask": mask, "lengths": lengths, "targets": targets}
-        arrays["origins"] = np.array(origins, np.uint64)
+        arrays = {
+            "tokens": tokens,
+            "mask": mask,
+            "lengths": lengths,
+            "targets": np.add.reduceat(mask, starts_of(lengths), dtype=np.int64),
+            "origins": np.array([group.origin for group in groups], np.uint64),
+        }
         for name, dtype in ARRAYS.items():
             self._append(name, arrays[name].astype(dtype).tobytes())
-        if (weights := joined_weights(examples)) is not None:
+        if any(WEIGHT in example.per_token for example in examples):
             self._fill_weights()
+            weights = np.concatenate([example.weights for example in examples])
             self._append(WEIGHTS, weights.astype("<f4").tobytes())
             self._weighted_tokens += len(tokens)
+        self._add_to_table(groups)
+        self._write_rows([group.row for group in groups if group.row])
+        self._groups += len(groups)
         self._tokens += len(tokens)
+
+    def _add_to_table(self, groups: Sequence[ExampleGroup]) -> None:
+        self._layout = layout = groups[0].layout
+        for group in groups if layout != GroupLayout() else ():
+            self._example_lengths.extend(len(example.input_ids) for example in group.examples)
+            self._prefix_lengths.append(group.prefix_length)
+            self._extras.extend(group.extras[name] for name in layout.extra_names)
+
+    def _table(self) -> GroupTable | None:
+        size, names, has_prompt = self._layout
+        if self._layout == GroupLayout():
+            return None
+        return GroupTable(
+            example_lengths=np.array(self._example_lengths, np.int32).reshape(self._groups, size),
+            extras=np.array(self._extras, np.float32).reshape(self._groups, len(names)),
+            extra_names=names,
+            prefix_lengths=np.array(self._prefix_lengths, np.int32) if has_prompt else None,
+        )
+
+    def _write_rows(self, rows: Sequence[PromptRow]) -> None:
+        lines = []
+        for index, row in enumerate(rows, start=self._groups):
+            self._column_names |= dict.fromkeys(row.columns)
+            self._has_chats |= row.is_chat
+            lines.append(as_line(row) or b"\n")
+            if lines[-1] == b"\n":
+                self.rows_in_memory[index] = row
+        self._append(ROWS, b"".join(lines))
 
     def _fill_weights(self) -> None:
         """Writes a weight of 1 for each token so far that has none."""
@@ -159,17 +209,31 @@ class _Writer:
             self._append(WEIGHTS, np.ones(missing, "<f4").tobytes())
             self._weighted_tokens += missing
 
-    def finish(self, report: Report, groups: GroupTable | None, sync: bool) -> None:
+    def finish(self, report: Report, sync: bool) -> None:
         summary = self._summarizer.summary()
         if self._weighted_tokens:
             self._fill_weights()
             summary["digest"] += _file_checksum(self._folder / WEIGHTS)
-        for name in (*ARRAYS, WEIGHTS):
+        if self._column_names:
+            report.column_names = list(self._column_names)
+            report.has_chats = self._has_chats
+            summary["digest"] = self._digest_with_columns(summary["digest"])
+            summary["trained_ids"] = report.terminator_ids  # the completions will end with them
+        for name in (*ARRAYS, WEIGHTS, ROWS):
             self._append(name, b"", sync)
-        self._append(GROUPS, _groups_as_bytes(groups), sync)
+        self._append(GROUPS, _groups_as_bytes(self._table()), sync)
         manifest: dict[str, Any] = {"report": asdict(report), "tally": summary}
         manifest["checksum"] = _checksum(self._folder, manifest)
         self._append(MANIFEST, json.dumps(manifest).encode(), sync)
+
+    def _digest_with_columns(self, digest: str) -> str:
+        """The columns decide the rewards, so a resumed run must have the same."""
+        state = xxhash.xxh3_128(digest.encode())
+        rows = StoredRows(self._folder / ROWS, self.rows_in_memory)
+        for index in range(len(rows)):
+            columns = json.dumps(rows[index].columns, default=lambda x: type(x).__name__)
+            state.update(columns.encode())
+        return state.hexdigest()
 
     def _append(self, name: str, content: bytes, sync: bool = False) -> None:
         try:
@@ -195,8 +259,8 @@ def _read_groups(content: bytes) -> GroupTable | None:
     if not content:
         return None
     arrays = dict(np.load(io.BytesIO(content)))
-    names = tuple(arrays.pop("number_names").tolist())
-    return GroupTable(number_names=names, **arrays)
+    names = tuple(arrays.pop("extra_names").tolist())
+    return GroupTable(extra_names=names, **arrays)
 
 
 def _published(folder: Path, target: Path) -> Stored | None:

@@ -1,29 +1,27 @@
-"""The pass over one data set: rows are drafted, encoded, fitted and written, a chunk at a time."""
+"""The one pass over rows: they are drafted, encoded and fitted, a chunk at a time."""
 
-import array
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import log, progress
+from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
-from easydel_like.data.draft import DraftGroup, Notes
+from easydel_like.data.draft import DraftGroup
+from easydel_like.data.drafting import RowDrafter
 from easydel_like.data.encoding import Encoder
-from easydel_like.data.examples import Example, GroupTable, origin_of
-from easydel_like.data.findings import Findings
-from easydel_like.data.fitting import Fitter
-from easydel_like.data.groups import Grouper, GroupLayout
+from easydel_like.data.entry import Entry
+from easydel_like.data.example import Example, ExampleGroup, GroupLayout
+from easydel_like.data.fitting import Fitter, has_one_answer_twice
+from easydel_like.data.groups import RowReader
 from easydel_like.data.holding_out import held_out_count
+from easydel_like.data.matching import common_prefix_length
+from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import Source
-from easydel_like.data.shapes import Drafter
-from easydel_like.data.store import Report, Write
-from easydel_like.data.tokenizer import Tokenizer
-from easydel_like.data.vocabulary import Vocabulary
-from easydel_like.data.weights import joined_weights
+from easydel_like.data.store import Report
 
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2_000_000
@@ -31,144 +29,192 @@ CHUNK_CHARACTERS = 2_000_000
 MOST_ROWS_DROPPED_ON_END = 100_000
 
 
-class TokenizingPass:
-    """Tokenises one data set. It runs once.
+class LayoutCheck:
+    """Refuses a group that is laid out otherwise than a run's first.
 
-    A stream is read only until it fills `rows_needed` rows of updates, if that is given.
+    Attributes:
+      layout: That of the first group, once there is one.
+    """
+
+    def __init__(self) -> None:
+        self.layout: GroupLayout | None = None
+        self._first = ""
+
+    def __call__(self, group: ExampleGroup, where: str) -> None:
+        if self.layout is None:
+            self.layout = group.layout
+            self._first = where
+        elif group.layout != self.layout:
+            raise UserError(
+                f"{where}: its group has {group.layout}, but that of {self._first} has "
+                f"{self.layout}. Give all groups the same size and the same names of numbers."
+            )
+
+
+class Tokenizing:
+    """Turns the rows of one entry into groups of examples.
+
+    Attributes:
+      counts: What has become of the rows so far.
     """
 
     def __init__(
         self,
-        spec: DatasetSpec,
-        source: Source,
-        config: RunConfig,
-        tokenizer: Tokenizer | None,
-        *,
+        entry: Entry,
+        reader: RowReader | None,
         vocab_size: int,
-        rows_needed: int | None,
-        grouper: Grouper | None = None,
+        check_layout: LayoutCheck | None = None,
     ) -> None:
-        self._source = source
-        self._config = config
-        self._rows_needed = rows_needed if source.is_stream else None
-        self._grouper = grouper
-        self._counts = Counts()
-        self._notes: Notes = {}
-        self._findings = Findings()
-        self._vocabulary = Vocabulary(spec, config, tokenizer)
-        self._encoder = Encoder(spec, self._vocabulary)
-        self._drafter = Drafter(spec, config, self._vocabulary, self._notes, self._findings)
-        self._fitter = Fitter(config, vocab_size, self._counts, self._notes)
-        self._sequence_lengths = array.array("i")
-        self._numbers = array.array("f")
+        self.counts = Counts()
+        self._entry = entry
+        self._reader = reader
+        self._vocab_size = vocab_size
+        self._check_layout = check_layout or LayoutCheck()
+        self._draft = RowDrafter(entry, reader)
+        self._encoder = Encoder(entry.spec, entry.vocabulary)
 
-    def run(self, write: Write) -> Report:
-        """Hands the kept examples to `write`, and returns what became of the rows."""
-        name = self._source.name
-        if self._source.is_stream and self._rows_needed is None:
+    def groups_of(self, row: Row) -> list[ExampleGroup]:
+        """Returns what is kept of one row."""
+        return [group for kept in self._kept(self._draft(row)) for group in kept]
+
+    def run(
+        self,
+        source: Source,
+        write: Callable[[Sequence[ExampleGroup]], None],
+        rows_needed: int | None,
+    ) -> Report:
+        """Hands a source's groups to `write`, and returns what became of its rows.
+
+        A stream is read only until it fills `rows_needed` rows of updates, if that is given.
+        """
+        name = source.name
+        rows_needed = rows_needed if source.is_stream else None
+        if source.is_stream and rows_needed is None:
             log.info("%s is a stream, and is read to its end. If it has none, set max_steps.", name)
-        chunk_rows = min(CHUNK_ROWS, self._rows_needed or CHUNK_ROWS)
+        drafts = itertools.chain.from_iterable(map(self._draft, source.rows()))
         read_at_last_kept = 0
         with progress("Tokenising", unit=" rows") as bar:
-            for chunk in _chunks(self._draft_groups(), chunk_rows):
-                examples, origins = self._examples_of(chunk)
-                write(examples, origins)
+            for chunk in _chunks(drafts, min(CHUNK_ROWS, rows_needed or CHUNK_ROWS)):
+                groups: list[ExampleGroup] = []
+                for kept in self._kept(chunk):
+                    groups += kept
+                    if rows_needed and self._fills(rows_needed):
+                        break
+                write(groups)
                 bar.update(len(chunk))
-                if self._has_enough():
+                if rows_needed and self._fills(rows_needed):
                     break
-                if examples:
-                    read_at_last_kept = self._counts.read
-                dropped_on_end = self._counts.read - read_at_last_kept
-                if self._rows_needed and dropped_on_end >= MOST_ROWS_DROPPED_ON_END:
+                if groups:
+                    read_at_last_kept = self.counts.read
+                if rows_needed and self.counts.read - read_at_last_kept >= MOST_ROWS_DROPPED_ON_END:
                     note = f"{name} is read no further, since its latest rows were all dropped."
-                    self._notes["stream"] = note
+                    self._entry.findings.note("stream", note)
                     break
         return Report(
-            counts=self._counts,
-            notes=self._notes | self._findings.warnings(name),
-            terminator_ids=sorted(self._vocabulary.terminator_ids()),
-            unused_keys=self._unused_keys(),
+            counts=self.counts,
+            notes=self._entry.findings.warnings(name),
+            terminator_ids=sorted(self._terminator_ids()),
+            unused_keys=self._entry.unused_keys(),
         )
 
-    def group_table(self) -> GroupTable | None:
-        """Returns the written examples' groups, or None if they are plain sequences."""
-        layout = self._layout
-        if layout is None or layout == GroupLayout(size=1, number_names=()):
-            return None
-        kept = self._counts.kept
-        return GroupTable(
-            sequence_lengths=np.array(self._sequence_lengths, np.int32).reshape(kept, layout.size),
-            numbers=np.array(self._numbers, np.float32).reshape(kept, len(layout.number_names)),
-            number_names=layout.number_names,
-        )
+    def _terminator_ids(self) -> set[int]:
+        """Returns the ids that may end an answer. A text that the model continues ends with EOS."""
+        entry = self._entry
+        if entry.config.reads_prompts and entry.keys_used.isdisjoint(CHAT_KEYS):
+            return {entry.vocabulary.tokenizer.eos_token_id} - {None}
+        return entry.vocabulary.terminator_ids()
 
-    @property
-    def _layout(self) -> GroupLayout | None:
-        return self._grouper.layout if self._grouper else None
-
-    def _unused_keys(self) -> list[str]:
-        return self._drafter.unused_keys()
-
-    def _draft_groups(self) -> Iterator[DraftGroup]:
-        for row in self._source.rows():
-            groups = list(self._groups_of(row))
-            origin = origin_of(x for group in groups for d in group.drafts for x in d.contents)
-            yield from (group._replace(origin=origin) for group in groups)
-
-    def _groups_of(self, row: Row) -> Iterator[DraftGroup]:
-        if self._grouper:
-            yield from self._grouper.draft_groups(row, self._drafter)
-        else:
-            yield from (DraftGroup([draft]) for draft in self._drafter.drafts(row))
-
-    def _examples_of(self, chunk: list[DraftGroup]) -> tuple[list[Example], list[int]]:
-        """Returns each kept group of a chunk as one example, with its origin, and counts them."""
+    def _kept(self, chunk: list[DraftGroup]) -> Iterator[Sequence[ExampleGroup]]:
+        """Yields what is kept of each drafted group, and counts it."""
         encoded = self._encoder.encode([draft for group in chunk for draft in group.drafts])
-        examples = []
-        origins = []
-        for group in chunk:
-            if group.drafts[0].is_extra:
-                self._counts.added += 1
+        counts = self.counts
+        for drafted in chunk:
+            drafts = drafted.drafts
+            if drafts[0].is_extra:
+                counts.added += 1
             else:
-                self._counts.read += 1
-            for example in self._kept(group, encoded):
-                examples.append(example)
-                origins.append(group.origin)
-                self._counts.kept += 1
-                self._counts.tokens += len(example.input_ids)
-            if self._has_enough():
-                break
-        return examples, origins
+                counts.read += 1
+            may_split = any(draft.splittable for draft in drafts)
+            fitter = Fitter(self._entry, counts, drafts[0].where, may_split)
+            kept = self._fitted(drafted, list(itertools.islice(encoded, len(drafts))), fitter)
+            counts.added += max(fitter.groups_seen - 1, 0)
+            for group in kept:
+                self._check_layout(group, fitter.where)
+                counts.kept += 1
+                counts.tokens += group.length + len(group.overflow)
+            yield kept
 
-    def _kept(self, group: DraftGroup, encoded: Iterator[Example | None]) -> Iterator[Example]:
-        """Yields what is kept of a group, whose tokens are the next ones in `encoded`."""
-        own = list(itertools.islice(encoded, len(group.drafts)))
-        for sequences in self._fitter.fit(own, group.drafts):
-            if len(sequences) > 1 and joined_weights(sequences) is not None:
-                raise UserError(
-                    f"{group.drafts[0].where} has a weight, and a group of several sequences takes "
-                    "none. Return it among the Group's numbers, and apply it in the objective."
-                )
-            if self._grouper:
-                self._record_group(sequences, group.numbers)
-            yield Example.joined(sequences)
+    def _fitted(
+        self, drafted: DraftGroup, encoded: list[Example | None], fitter: Fitter
+    ) -> Sequence[ExampleGroup]:
+        examples = []
+        for example, draft in zip(encoded, drafted.drafts, strict=True):
+            if example is None:
+                return fitter.drop(reasons.NO_RESPONSE if draft.contents else reasons.EMPTY)
+            if drafted.start_ids is not None:
+                example = _starting_with(drafted.start_ids, example)
+            elif not len(example.input_ids):
+                return fitter.drop(reasons.EMPTY)
+            check_ids(example.input_ids, self._vocab_size, fitter.where)
+            examples.append(example)
+        if drafted.start_ids is None:
+            examples = [self._with_usual_mask(example) for example in examples]
+            if not all(example.supervised.any() for example in examples):
+                return fitter.drop(reasons.UNSUPERVISED)
+        else:
+            prompt, *answers = examples
+            examples = [_after(prompt, answer) for answer in answers or [prompt]]
+        group = ExampleGroup(examples, drafted.extras, drafted.origin, row=drafted.row)
+        if drafted.start_ids is not None and has_one_answer_twice(group):
+            return fitter.drop(reasons.SAME_ANSWERS)
+        return self._reader.fit(group, fitter) if self._reader else fitter.cut(group)
 
-    def _record_group(self, sequences: Sequence[Example], numbers: Mapping[str, float]) -> None:
-        self._sequence_lengths.extend(len(sequence.input_ids) for sequence in sequences)
-        self._numbers.extend(numbers[name] for name in sorted(numbers))
+    def _with_usual_mask(self, example: Example) -> Example:
+        if self._entry.config.ignore_token_zero:
+            example.supervised[example.input_ids == 0] = False
+        example.supervised[0] = False
+        return example
 
-    def _has_enough(self) -> bool:
+    def _fills(self, rows_needed: int) -> bool:
         """Whether a stream has given the rows that the run needs, beside those held out."""
-        if self._rows_needed is None:
-            return False
-        kept = self._counts.kept
-        for_training = kept - held_out_count(kept, self._config.val_set_size)
-        if not self._config.sample_packing:
-            return for_training >= self._rows_needed
-        # A group's sequences may share their prompt, and then take less room.
-        size = self._layout.size if self._layout and not self._grouper else 1
-        tokens_needed = self._rows_needed * self._config.sequence_len * size
-        return self._counts.tokens * for_training >= tokens_needed * max(kept, 1)
+        config = self._entry.config
+        kept = self.counts.kept
+        if config.reads_prompts:  # rows count completions, of which a prompt gives several
+            return kept >= rows_needed
+        for_training = kept - held_out_count(kept, config.val_set_size)
+        if not config.sample_packing:
+            return for_training >= rows_needed
+        layout = self._check_layout.layout or GroupLayout()
+        # Answers may share their prompt, and then take less room.
+        tokens_needed = (
+            rows_needed * config.sequence_len * (layout.size if layout.has_prompt else 1)
+        )
+        return self.counts.tokens * for_training >= tokens_needed * max(kept, 1)
+
+
+def check_ids(ids: np.ndarray, vocab_size: int, where: str) -> None:
+    """Refuses an id that the model has no embedding for."""
+    if len(ids) and (ids.min() < 0 or ids.max() >= vocab_size):
+        wrong = ids[(ids < 0) | (ids >= vocab_size)][0]
+        raise UserError(
+            f"{where}: token id {wrong} is outside the model's vocabulary of {vocab_size}. Use the "
+            "model's own tokenizer."
+        )
+
+
+def _starting_with(start_ids: list[int], example: Example) -> Example:
+    """Puts ids such as BOS before an example, unless it starts with them."""
+    if example.input_ids[: len(start_ids)].tolist() == start_ids:
+        return example
+    ids = np.concatenate([start_ids, example.input_ids])
+    return Example(ids, np.pad(example.supervised, (len(start_ids), 0)))
+
+
+def _after(prompt: Example, whole: Example) -> Example:
+    """Marks where an answer starts. A token that merges across the prompt's end is the answer's."""
+    length = common_prefix_length(prompt.input_ids.tolist(), whole.input_ids.tolist())
+    whole.supervised[: max(length, 1)] = False
+    return whole._replace(prompt_length=length)
 
 
 def _chunks(groups: Iterable[DraftGroup], most_rows: int) -> Iterator[list[DraftGroup]]:

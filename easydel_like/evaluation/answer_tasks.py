@@ -7,46 +7,46 @@ from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import TaskSpec
-from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.data import PromptRow
 from easydel_like.evaluation.matching import is_right
 from easydel_like.evaluation.tasks import label_of
-from easydel_like.online.advantages import mean
-from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState, unique_names
+from easydel_like.objectives.advantages import mean
 from easydel_like.reporting.callback import Record
+from easydel_like.rl.reward_functions import RewardFunctions, Sample, TrainerState, unique_names
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.files import read_prompts
+from easydel_like.sampling.files import FilePrompts, read_prompts
 from easydel_like.sampling.text import PromptFormat, Request
 from easydel_like.step.job import Job
 
 
 @dataclasses.dataclass(frozen=True)
 class AnswerTask:
-    """A task's prompts, and what judges the answers: a function, or else the right answers."""
+    """A task's prompts, and what scores the answers: a function, or else the right answers."""
 
     metric_name: str
     spec: TaskSpec
     assets: ModelAssets
-    rows: list[PromptRow]
-    judge: RewardFunctions | list[str]
+    prompts: FilePrompts
+    scoring: RewardFunctions | list[str]
 
     @property
     def facts(self) -> str:
-        """What its figure depends on, beside the weights."""
+        """What its score depends on, beside the weights."""
         settings = self.spec.model_dump_json(exclude={"path"})
-        content = [(row.ids, row.columns) for row in self.rows]
+        content = [(ids, row.columns) for ids, row in zip(*self.prompts, strict=True)]
         return hashlib.sha256(repr([settings, content]).encode()).hexdigest()
 
     def score(self, job: Job, params: Tree, state: TrainerState) -> Record:
-        """Returns the mean score of the answers, and any figures that the function logs."""
+        """Returns the mean score of the answers, and any metrics that the function logs."""
         sampling = Sampling(self.spec.max_new_tokens, stop=self.spec.stop)
-        request = Request([row.ids for row in self.rows], sampling)
+        request = Request(self.prompts.ids, sampling)
         rows = job.config.decode_batch_size
         answers = request.answers(job.spec, params, self.assets, rows)
-        if isinstance(self.judge, RewardFunctions):
-            scores = self.judge(list(map(Sample, self.rows, answers)), state)
+        if isinstance(self.scoring, RewardFunctions):
+            scores = self.scoring(list(map(Sample, self.prompts.rows, answers)), state)
             logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}
             return {self.metric_name: mean(scores.values).item()} | logged
-        pairs = zip(answers, self.judge, strict=True)
+        pairs = zip(answers, self.scoring, strict=True)
         correct = sum(is_right(self.spec, answer.content, right) for answer, right in pairs)
         return {self.metric_name: correct / len(answers)}
 
@@ -54,22 +54,23 @@ class AnswerTask:
 def load_answer_task(spec: TaskSpec, assets: ModelAssets, positions: int | None) -> AnswerTask:
     """Reads a task. `positions` is the most tokens that the model can hold, if it has a limit."""
     source = spec.model_dump(include={"path", "name", "split"}) | {"field": spec.field_context}
-    rows = read_prompts(source, assets, PromptFormat(spec.chat))
-    longest = max(rows, key=lambda row: len(row.ids))
-    if positions and len(longest.ids) + spec.max_new_tokens > positions:
+    prompts = read_prompts(source, assets, PromptFormat(spec.chat))
+    rows = prompts.rows
+    length, where = max((len(ids), row.where) for ids, row in zip(*prompts, strict=True))
+    if positions and length + spec.max_new_tokens > positions:
         raise UserError(
-            f"{longest.where} has {len(longest.ids):,} tokens, and with its answer would exceed "
+            f"{where} has {length:,} tokens, and with its answer would exceed "
             f"the model's {positions:,} positions. Lower the task's max_new_tokens."
         )
-    judge: RewardFunctions | list[str]
+    scoring: RewardFunctions | list[str]
     if spec.function is None:
         name = str(spec.metric)
-        judge = [_right_answer(row, spec) for row in rows]
+        scoring = [_right_answer(row, spec) for row in rows]
     else:
         (name,) = unique_names([spec.function])
-        judge = RewardFunctions({name: spec.function}, "eval_tasks")
-        judge.check_columns(rows)
-    return AnswerTask(f"eval_{label_of(spec)}_{name}", spec, assets, rows, judge)
+        scoring = RewardFunctions({name: spec.function}, "eval_tasks")
+        scoring.check_columns(list({name: None for row in rows for name in row.columns}))
+    return AnswerTask(f"eval_{label_of(spec)}_{name}", spec, assets, prompts, scoring)
 
 
 def _right_answer(row: PromptRow, spec: TaskSpec) -> str:

@@ -5,7 +5,6 @@ import math
 from typing import Self
 
 from easydel_like.config import RunConfig
-from easydel_like.config.objectives import ONLINE_METHODS
 from easydel_like.reporting.callback import Record
 
 LOWER_IS_BETTER = ("loss", "entropy", "perplexity")  # by the ending of a metric's name
@@ -13,7 +12,7 @@ LOWER_IS_BETTER = ("loss", "entropy", "perplexity")  # by the ending of a metric
 
 def followed_metric(config: RunConfig) -> str:
     name = config.metric_for_best_model
-    if name == "eval_loss" and config.method in ONLINE_METHODS:  # their loss hovers around 0
+    if name == "eval_loss" and config.has_rewards:  # such a loss hovers around 0
         return "eval_reward"
     return "eval_" + name.removeprefix("eval_")
 

@@ -2,29 +2,29 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree, merge
 from easydel_core.mesh import round_up
+from easydel_like.batching.batch import Batch, BatchShape
+from easydel_like.batching.batches import Batches
+from easydel_like.batching.rows import Update, device_batch
 from easydel_like.console import progress
-from easydel_like.data import Batch, Batches, Examples
+from easydel_like.data import Examples
 from easydel_like.evaluation.answer_tasks import AnswerTask
 from easydel_like.evaluation.tasks import Task
-from easydel_like.objectives.models import BoundModel
-from easydel_like.online.rewards import TrainerState
-from easydel_like.online.rollouts import Current, Rollouts
+from easydel_like.objectives.batch import TokenBatch
 from easydel_like.reporting.callback import Record
+from easydel_like.rl.reward_functions import TrainerState
+from easydel_like.rl.rollouts import Rollouts
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.interruption import heed_signals
-from easydel_like.step.feed import BatchShape, Feed
 from easydel_like.step.forward import (
     Totals,
     forward,
@@ -33,24 +33,21 @@ from easydel_like.step.forward import (
     with_mismatch_means,
 )
 from easydel_like.step.job import Job
-from easydel_like.step.other_models import OtherModels
-from easydel_like.step.other_weights import OtherWeights, abstract_others
+from easydel_like.step.other_weights import OtherWeights, abstract_others, bind
 from easydel_like.step.records import totals_record
-
-Result = TypeVar("Result")
+from easydel_like.step.scoring import Scorer
+from easydel_like.step.source import Policy, StoredSource
 
 
 def _totals(job: Job, group_size: int, params: Tree, others: OtherWeights, batch: Batch) -> Totals:
+    def measure(rows: TokenBatch) -> Totals:
+        return forward(job, bind(job, params, others), rows)
+
     rows = token_batch(job, batch, group_size)
     rows = with_mismatch_means(job, params, others, rows, batch.mismatched)
     if len(rows.mask) == 1:
-        return forward(job, params, others, only_micro_batch(rows))
-    return jax.lax.map(partial(forward, job, params, others), rows).joined()
-
-
-def _row_log_probs(job: Job, params: Tree, batch: Batch) -> Float[Array, " rows"]:
-    rows = only_micro_batch(token_batch(job, batch, group_size=1))
-    return BoundModel(job.spec, params)(rows).log_probs().sum(-1)
+        return measure(only_micro_batch(rows))
+    return jax.lax.map(measure, rows).joined()
 
 
 class Evaluator:
@@ -79,17 +76,22 @@ class Evaluator:
         self._rows = round_up(rows, job.data_shards)
         # Mismatches are measured over a batch, so it must be an update's size whatever the mesh.
         self._rows_per_batch = job.rows_per_update if job.uses_mismatches else self._rows
-        jit = partial(
-            jax.jit,
+        self._totals = jax.jit(
+            partial(_totals, job, examples.layout.size if examples else 1),
             out_shardings=NamedSharding(job.mesh, PartitionSpec()),
             compiler_options=compiler_options(job.mesh),
         )
-        self._totals = jit(partial(_totals, job, examples.group_size if examples else 1))
-        self._row_log_probs = jit(partial(_row_log_probs, job))
+        self._scorer = Scorer(job)
 
     @property
     def has_data(self) -> bool:
         return self._examples is not None or bool(self._tasks)
+
+    def require_data(self) -> None:
+        if not self.has_data:
+            raise UserError(
+                "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
+            )
 
     def measures(self, metric: str) -> bool:
         """Whether an evaluation gives this metric."""
@@ -122,47 +124,54 @@ class Evaluator:
             return None
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
-    def __call__(
-        self,
-        params: Tree,
-        others: OtherModels,
-        state: TrainerState = TrainerState(),  # noqa: B008
-    ) -> Record:
+    def __call__(self, policy: Policy, state: TrainerState) -> Record:
         """Returns the `eval_` metrics."""
         record: Record = {}
         if self._examples is not None:
-            measured = self._measure_held_out(params, others, state)
+            measured = self._measure_held_out(policy, state)
             record = {f"eval_{name}": value for name, value in measured.items()}
         for name, task in self._tasks.items():
             if isinstance(task, AnswerTask):
-                record |= task.score(self._job, params, state)
-                continue
-            feed = self._task_feed(task.examples)
-            score_rows = partial(self._row_log_probs, params)
-            rows = self._run(score_rows, feed.batch, feed.steps)
-            record[name] = task.score(np.concatenate(rows)[: len(task.examples)])
+                record |= task.score(self._job, policy.params, state)
+            else:
+                record[name] = task.score(self._log_probs(task.examples, policy.params))
         return record
 
-    def _measure_held_out(self, params: Tree, others: OtherModels, state: TrainerState) -> Record:
-        record: Record = {}
-        batch_at: Callable[[int], Batch]
-        if self._rollouts is None:
-            assert self.held_out is not None
-            feed = others.scored(self.held_out, params)
-            batch_at = feed.batch
-            steps = feed.steps
-        else:
-            drawn = self._rollouts.draw_all(Current(params, others.weights, state))
-            record = drawn.metrics
-            batch_at = partial(self._rollouts.batch, drawn)
-            steps = self._rollouts.updates_in(drawn)
-        compute = partial(self._totals, params, others.weights)
-        each = self._run(compute, batch_at, steps)
+    def _measure_held_out(self, policy: Policy, state: TrainerState) -> Record:
+        if rollouts := self._rollouts:
+            drawn = rollouts.draw_all(policy, state)
+            updates = (rollouts.update(drawn, n) for n in range(rollouts.updates_in(drawn)))
+            return drawn.metrics | self._measure(
+                updates, rollouts.updates_in(drawn), rollouts.shape, policy
+            )
+        source = self.held_out
+        assert source is not None
+        updates = (source.update(step, policy) for step in range(source.steps))
+        return self._measure(updates, source.steps, source.shape, policy)
+
+    def _measure(
+        self, updates: Iterable[Update], count: int, shape: BatchShape, policy: Policy
+    ) -> Record:
+        """Totals are fetched one batch late, so the devices never wait."""
+        mesh = self._job.mesh
+        fetched: list[Totals] = []
+        pending: list[Totals] = []
+        with progress("Evaluating", count, " batches") as bar:
+            bar.leave = False
+            for update in updates:
+                heed_signals()
+                inputs = (policy.params, policy.others.weights, device_batch(update, shape, mesh))
+                with jax.set_mesh(mesh):
+                    latest = self._totals(*inputs)
+                fetched += jax.device_get(pending)
+                pending = [latest]
+                bar.update()
+        each = fetched + jax.device_get(pending)
         totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
-        return record | totals_record(self._job, totals)
+        return totals_record(self._job, totals)
 
     @cached_property
-    def held_out(self) -> Feed | None:
+    def held_out(self) -> StoredSource | None:
         """The batches of the held-out examples, unless they have to be sampled."""
         if self._examples is None or self._rollouts:
             return None
@@ -181,10 +190,10 @@ class Evaluator:
             data_shards=job.data_shards,
         )
         steps = min(batches.steps_per_epoch, config.max_eval_steps or batches.steps_per_epoch)
-        return Feed.of(job, batches, steps, self._rows)
+        return StoredSource(job, batches, steps, self._rows)
 
-    def _task_feed(self, examples: Examples) -> Feed:
-        """Returns batches with one example in each row."""
+    def _log_probs(self, examples: Examples, params: Tree) -> np.ndarray:
+        """Returns the sum of each example's log-probabilities."""
         batches = Batches(
             examples,
             sequence_len=int(examples.lengths.max()),
@@ -194,28 +203,12 @@ class Evaluator:
             shuffle=False,
             seed=0,
         )
-        mesh = self._job.mesh
-        steps = batches.steps_per_epoch
-        return Feed(batches, BatchShape.of(batches, steps, mesh, self._rows), steps, mesh)
-
-    def _run(
-        self,
-        compute: Callable[[Batch], Result],
-        batch_at: Callable[[int], Batch],
-        steps: int,
-    ) -> list[Result]:
-        """Computes on each batch. Results are fetched one batch late, so the devices never wait."""
-        mesh = self._job.mesh
-        fetched: list[Result] = []
-        pending: list[Result] = []
-        with progress("Evaluating", steps, " batches") as bar:
+        shape = BatchShape.holding(*batches.shape(1), self._job.mesh, self._rows)
+        sums = np.zeros(len(examples))
+        with progress("Evaluating", batches.steps_per_epoch, " batches") as bar:
             bar.leave = False
-            for step in range(steps):
-                heed_signals()
-                batch = batch_at(step)
-                with jax.set_mesh(mesh):
-                    latest = compute(batch)
-                fetched += jax.device_get(pending)
-                pending = [latest]
+            for step in range(batches.steps_per_epoch):
+                scores = self._scorer(params, OtherWeights(), batches.update(step), shape)
+                sums[list(scores)] = [log_probs.sum() for [log_probs] in scores.values()]
                 bar.update()
-        return fetched + jax.device_get(pending)
+        return sums

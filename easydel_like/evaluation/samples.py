@@ -28,7 +28,7 @@ def sample_prompts(
     prompts = [SamplePrompt(text, prompt_ids(assets, text)) for text in config.sample_prompts]
     examples = data.train if data.eval is None else data.eval
     for index in range(min(config.eval_table_size, len(examples))):
-        last = examples.sequences(index)[-1]
+        last = examples.group(index).examples[-1]
         ids = last.input_ids.tolist() if config.reads_prompts else _prompt_of(last)
         prompts.append(SamplePrompt(assets.tokenizer.decode(ids), ids))  # type: ignore[union-attr]
     return prompts

@@ -27,7 +27,7 @@ class Task:
 
     @property
     def facts(self) -> str:
-        """What its figure depends on, beside the weights."""
+        """What its score depends on, beside the weights."""
         return f"{self.examples.fingerprint} {self.answers}"
 
     def score(self, log_probs: np.ndarray) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from easydel_core.errors import UserError, did_you_mean
-from easydel_like.config.axolotl import note_no_effect
+from easydel_like.console import note_no_effect
 from easydel_like.models import execution
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.released import release_format

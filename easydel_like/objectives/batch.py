@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from easydel_core.errors import UserError, did_you_mean
-from easydel_like.data.batches import TARGET_WEIGHT
+from easydel_like.data.example import WEIGHT
 from easydel_like.models.tokens import Tokens
 
 SHORTEST_SEQUENCE = 2  # a token, and one to predict
@@ -38,8 +38,8 @@ class TokenBatch:
     """Rows of tokens. A row may hold several groups, and their sequences do not see each other.
 
     Each array has a value for each position. Positions may be reordered along a row, so do not
-    shift or slice them: `targets` and `mask` are shifted already. With `rl` or
-    `reward_model`, a sequence may leave out its start, and see that of an earlier one.
+    shift or slice them: `targets` and `mask` are shifted already. Where answers
+    have one prompt, a sequence may leave out its start, and see that of an earlier one.
 
     Attributes:
       tokens: The model's input. `tokens.position` counts from the start of each sequence.
@@ -84,9 +84,9 @@ class TokenBatch:
     @property
     def weights(self) -> Float[Array, "*rows length"]:
         """`mask`, times any weight that the data gives the target's row or message."""
-        if TARGET_WEIGHT not in self.numbers:
+        if WEIGHT not in self.numbers:
             return self.mask
-        return self.mask * self.numbers[TARGET_WEIGHT]
+        return self.mask * self.numbers[WEIGHT]
 
     @property
     def place_in_group(self) -> Int[Array, "*rows length"]:

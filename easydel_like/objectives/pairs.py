@@ -7,12 +7,27 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from easydel_core.loss import TokenScores
+from easydel_like.data import Group, GroupLayout
+from easydel_like.data.answer_rows import read_pair
+from easydel_like.data.groups import Columns
 from easydel_like.objectives.batch import TokenBatch
-from easydel_like.objectives.protocol import Mean
+from easydel_like.objectives.protocol import Mean, Method
 
 PerPair = Float[Array, "rows groups"]
 PerAnswer = Float[Array, "rows groups 2"]  # the chosen answer's first
 NLL = "nll_loss"
+
+
+class PairMethod(Method):
+    """Reads each row as a prompt with a chosen and a rejected answer, and averages over pairs."""
+
+    layout = GroupLayout(2, has_prompt=True)
+
+    def examples(self, row: Columns) -> Group:
+        return read_pair(row)
+
+    def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
+        return {"loss": batch.group_mask.sum(), NLL: chosen_mask(batch).sum()}
 
 
 def logistic_loss(lead: Array, smoothing: float = 0.0) -> Array:
@@ -36,10 +51,6 @@ def mean_of_tokens(mask: Array, values: Array, coefficient: float = 0.0) -> Mean
 def chosen_mask(batch: TokenBatch) -> Float[Array, "*rows length"]:
     """Returns `batch.mask` for the chosen sequences alone."""
     return batch.mask * (batch.place_in_group == 0)
-
-
-def pair_normalizers(batch: TokenBatch) -> Mapping[str, ArrayLike]:
-    return {"loss": batch.group_mask.sum(), NLL: chosen_mask(batch).sum()}
 
 
 def pair_metrics(

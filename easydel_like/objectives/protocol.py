@@ -1,14 +1,16 @@
 """The seam between the trainer and what it minimises."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol, Self, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from easydel_like.data import Group
+from easydel_like.config import RunConfig
+from easydel_like.data import ExampleGroup, Group, GroupLayout
+from easydel_like.data.fitting import Fitter
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import Models
 
@@ -39,14 +41,16 @@ class Mean:
         return jax.tree.map(lambda _: jnp.float32(0), self)
 
 
-@runtime_checkable
-class TrainingObjective(Protocol):
+class TrainingObjective:
     """What a run minimises and measures. Subclass it, and write at least `loss`.
 
     The result does not depend on the mesh, on packing or on gradient accumulation, because every
     figure is summed over the whole update before it is divided.
 
-    To call `models.reference`, give the class the attribute `uses_reference = True`.
+    Attributes:
+      uses_reference: Set it to call `models.reference`.
+      adds_bos: Whether a prompt and its answers start with BOS even where the chat template or
+        the tokenizer would write none.
 
     Example:
       >>> class PlainLikelihood(TrainingObjective):
@@ -56,17 +60,33 @@ class TrainingObjective(Protocol):
       >>> easydel_like.train("job.yaml", objective=PlainLikelihood())
     """
 
-    def examples(self, row: Mapping[str, Any]) -> Group:
+    adds_bos: ClassVar[bool] = False
+    uses_reference: bool = False
+
+    def examples(self, row: Any) -> Group:
         """Turns a row of the data into the sequences that stay together. It runs on the host.
 
         Args:
-          row: The row's columns.
+          row: The row's columns, as a dict.
 
         Returns:
           The sequences, each in a shape that SFT reads, and numbers that go with them. By default
           the row is one sequence.
         """
         return Group([row])
+
+    def fit(self, group: ExampleGroup, fitter: Fitter) -> Sequence[ExampleGroup]:
+        """Makes a row's tokens fit `sequence_len`, and may change which are supervised.
+
+        Args:
+          group: What `examples` returned, tokenised.
+          fitter: `fitter.cut(group)` applies the run's keys, and returns a list of what is kept.
+            `fitter.drop(reason)` counts the group as dropped, and returns an empty list.
+
+        Returns:
+          The groups to train on, each from `fitter.cut`.
+        """
+        return fitter.cut(group)
 
     def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
         """Returns what each term of the loss is divided by. It runs once for each update.
@@ -102,6 +122,29 @@ class TrainingObjective(Protocol):
           More figures to log. By default there are none.
         """
         return {}
+
+
+def reads_rows(objective: TrainingObjective) -> bool:
+    """Whether an objective has its own way to read or to fit a row."""
+    kind = type(objective)
+    return kind.examples is not TrainingObjective.examples or kind.fit is not TrainingObjective.fit
+
+
+class Method(TrainingObjective):
+    """An objective that the keys of a run can choose, and that `plan` knows without any data.
+
+    Attributes:
+      layout: What its groups have in common, once they are fitted.
+      has_dropout: Whether it trains with dropout, unless `disable_dropout` says.
+    """
+
+    layout: ClassVar[GroupLayout] = GroupLayout()
+    has_dropout: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, config: RunConfig, vocab_size: int) -> "Method":
+        """Returns the objective that a run's keys describe."""
+        raise NotImplementedError
 
 
 @runtime_checkable

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from easydel_like.config import RunConfig
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.metrics import Greatest, Least
 from easydel_like.objectives.pairs import mean_of_tokens
 from easydel_like.objectives.protocol import Mean
 
-# The names of a batch's numbers.
+# The names of a batch's extras.
 ADVANTAGE = "advantage"
 MEAN_LENGTH = "mean_length"  # of the round's completions, in which a masked one counts as 0
 OLD_LOG_PROB = "old_log_prob"  # of each target; it is there only if a round serves several updates
@@ -30,6 +31,11 @@ class Clipping(NamedTuple):
     low: float
     high: float
     cap: float | None = None  # on the ratio of a sample whose advantage is negative
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "Clipping":
+        above = config.clip_epsilon_high
+        return cls(1 - config.clip_epsilon, 1 + (config.clip_epsilon if above is None else above))
 
     def loss(self, ratios: Array, advantages: Array) -> Array:
         clipped = jnp.clip(ratios, self.low, self.high)

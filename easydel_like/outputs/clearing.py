@@ -85,7 +85,7 @@ def plan_clearing(
     written = [RUN_FILE, METRICS]
     if config.sample_prompts or config.eval_table_size:
         written.append(SAMPLES)
-    if config.rl and config.is_online:
+    if config.has_rewards:
         written.append(COMPLETIONS)
     in_the_way = [name for name in written if run_files.is_in_the_way(folder, name)]
     replaced = [folder / name for name in written if is_taken(folder / name)]

@@ -24,10 +24,10 @@ from easydel_like.hub.merging import model_tensors
 from easydel_like.hub.tokenizer_files import portable
 from easydel_like.hub.writing import NamedTensor, write_folder
 from easydel_like.io.durable import as_json
+from easydel_like.methods import NAMES
 from easydel_like.models.config import is_built_in
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.parameters import EMBEDDINGS
-from easydel_like.objectives.built_in import NAMES
 from easydel_like.reporting.model_card import model_card
 from easydel_like.runtime.hosts import together
 

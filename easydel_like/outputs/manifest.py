@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from easydel_like import __version__
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.config import RunConfig
-from easydel_like.objectives.built_in import NAMES
+from easydel_like.methods import NAMES
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.step.train_step import TrainStep
+from easydel_like.step.job import Job
 
 Manifest = Mapping[str, Any]
 
@@ -24,7 +24,11 @@ def objective_name(objective: TrainingObjective) -> str:
 
 
 def run_facts(
-    config: RunConfig, assembly: Assembly, step: TrainStep, fingerprints: DataFingerprints
+    config: RunConfig,
+    assembly: Assembly,
+    job: Job,
+    total_steps: int,
+    fingerprints: DataFingerprints,
 ) -> Manifest:
     """Returns the part of a manifest that is the same in all of a run's checkpoints."""
     source = assembly.source
@@ -32,9 +36,9 @@ def run_facts(
     return {
         "library_version": __version__,
         "config": config.model_dump(mode="json"),
-        "objective": objective_name(step.job.objective),
-        "total_steps": step.total_steps,
-        "rows_per_update": step.job.rows_per_update,
+        "objective": objective_name(job.objective),
+        "total_steps": total_steps,
+        "rows_per_update": job.rows_per_update,
         "data_fingerprint": fingerprints.training,
         "evaluation_fingerprint": fingerprints.evaluation,
         "vocab_size": assembly.spec.arch.vocab_size,

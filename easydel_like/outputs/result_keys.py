@@ -15,8 +15,8 @@ from easydel_like.console import log
 from easydel_like.hub.export_files import holds_export
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.paths import as_path
-from easydel_like.online.reward_model import names_a_model
 from easydel_like.outputs.opening import StoredResult
+from easydel_like.rl.reward_model import names_a_model
 
 DATA_KEYS = ("datasets", "test_datasets", "eval_tasks")
 BATCH_KEYS = ("global_batch_size", "micro_batch_size", "gradient_accumulation_steps")

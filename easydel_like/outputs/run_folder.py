@@ -1,6 +1,6 @@
 """A run's output folder. It takes and returns values, and holds no state of the training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -24,7 +24,6 @@ from easydel_like.outputs.destination import record_origin
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.manifest import Manifest
 from easydel_like.reporting.callback import Record
-from easydel_like.reporting.compact_record import CompactRecord
 from easydel_like.reporting.metrics_file import MetricsFile, stream_metrics
 from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
 from easydel_like.runtime.hosts import from_all_hosts, require_agreement, together
@@ -43,6 +42,7 @@ class RoomNeeded(NamedTuple):
 class ResumePoint(NamedTuple):
     checkpoint: epath.Path
     step: int
+    owes_evaluation: bool
 
 
 class RunFolder:
@@ -94,18 +94,13 @@ class RunFolder:
         step = resumed_step if self._goes_on_here else None
         return clearing.plan_clearing(self.config, self.path, files, self._inputs, step)
 
-    def history_until(self, resumed: resume.Resumed) -> list[Record]:
-        """Returns the lines of metrics that were written before a checkpoint."""
-        step = resumed.manifest["step"]
-        owes_evaluation = resumed.manifest["owes_evaluation"]
-
-        def is_before(line: Record) -> bool:
-            if line["step"] == step:
-                return "loss" in line or not owes_evaluation
-            return line["step"] < step
-
-        lines = filter(is_before, stream_metrics(resumed.path.parent))
-        return together(lambda: [CompactRecord(line) for line in lines])
+    def metrics_until(self, resumed: ResumePoint | None) -> Iterator[Record]:
+        """Yields the lines of metrics that were written before a checkpoint."""
+        for line in stream_metrics(resumed.checkpoint.parent) if resumed else ():
+            assert resumed is not None
+            is_owed = "loss" not in line and resumed.owes_evaluation
+            if line["step"] < resumed.step or (line["step"] == resumed.step and not is_owed):
+                yield line
 
     def find_checkpoint(self, step: int, resumed: ResumePoint | None) -> epath.Path | None:
         """Finds this run's checkpoint of a step, here or beside the one that it resumed from."""
@@ -135,10 +130,10 @@ class RunFolder:
         self,
         header: Mapping[str, str],
         files: Mapping[str, bytes],
-        first_step: int,
-        history: Sequence[Record],
+        resumed: ResumePoint | None,
     ) -> None:
         """Clears what the run replaces, and starts its files. It is the first change."""
+        first_step = resumed.step if resumed else 0
 
         def on_first_host() -> None:
             self._plan_clearing(files, first_step).carry_out()
@@ -154,7 +149,7 @@ class RunFolder:
                 "config": self.config.model_dump(mode="json"),
             }
             run_files.write(self.path, RUN_FILE, as_json(run))
-            self._metrics = MetricsFile(self.path, history)
+            self._metrics = MetricsFile(self.path, self.metrics_until(resumed))
 
         together(lambda: on_first_host() if jax.process_index() == 0 else None)
 

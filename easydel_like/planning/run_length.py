@@ -5,9 +5,9 @@ import math
 from easydel_core.errors import UserError
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.data import prepare
-from easydel_like.step.feed import BatchShape
 from easydel_like.step.job import Job
 from easydel_like.step.length import batches_of, total_steps
+from easydel_like.step.source import longest_shape
 
 REMEDY = "For the whole run's hours, give max_steps or --total-tokens."
 
@@ -20,7 +20,7 @@ def steps_of_run(job: Job, total_tokens: float | None) -> int:
     """Counts the updates: from a number of tokens, from `max_steps`, or else from the data."""
     config = job.config
     if total_tokens is not None:
-        length = config.sequence_len if config.is_online else BatchShape.full(job).length
+        length = config.sequence_len if config.is_online else longest_shape(job).length
         return math.ceil(total_tokens / (job.rows_per_update * length))
     if config.max_steps:
         return config.max_steps
@@ -28,7 +28,7 @@ def steps_of_run(job: Job, total_tokens: float | None) -> int:
         raise UnknownLength(f"There are no datasets. {REMEDY}")
     try:
         tokenizer = tokenizer_for(config, job.model.config).tokenizer
-        examples = prepare(config, tokenizer, job.arch.vocab_size).train
+        examples = prepare(config, tokenizer, job.arch.vocab_size, reader=job.reader).train
     except (UserError, OSError) as error:  # a plan is often made away from its data
         raise UnknownLength(f"The data was not counted: {error} {REMEDY}") from None
     return total_steps(config, batches_of(job, examples).steps_per_epoch)

@@ -4,14 +4,15 @@ import math
 from typing import NamedTuple
 
 from easydel_core.lora import merge
-from easydel_like.online.reward_model import RewardModel, names_a_model
-from easydel_like.online.rollouts import sampling_of
-from easydel_like.online.rows import shape_for
+from easydel_like.batching.batch import BatchShape
 from easydel_like.planning.estimates import Estimates, program_seconds
+from easydel_like.rl.reward_model import RewardModel, names_a_model
+from easydel_like.rl.rollouts import sampling_of
+from easydel_like.rl.shape import shape_for
 from easydel_like.runtime.chips import chip_of
-from easydel_like.sampling.sampler import CompiledSampler, Demand, Sampler
-from easydel_like.step.feed import BatchShape
+from easydel_like.sampling.sampler import CompiledSampler, Sampler, SamplerSize
 from easydel_like.step.job import Job
+from easydel_like.step.source import longest_shape
 from easydel_like.step.state import bytes_per_device
 
 NOTE = "Every completion is taken to be as long as it may be, and rewards to take no time."
@@ -23,11 +24,9 @@ class PlannedSampler(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "PlannedSampler":
-        size = job.round_size
-        demand = Demand(
-            size.prompts, _longest_prompt(job), size.samples, job.config.decode_batch_size
-        )
-        sampler = Sampler.of(job.model, job.mesh, sampling_of(job.config), demand)
+        prompts, samples = job.round_size.prompts, job.round_size.samples
+        size = SamplerSize(prompts, _longest_prompt(job), samples, job.config.decode_batch_size)
+        sampler = Sampler.of(job.model, job.mesh, sampling_of(job.config), size)
         return cls(sampler, sampler.compile(merge(*job.spec.abstract)))
 
     def added_to(self, step: Estimates, job: Job) -> Estimates:
@@ -45,7 +44,9 @@ class PlannedSampler(NamedTuple):
         waves = math.ceil(size.prompts / (sampler.programs.rows // size.samples))
         prefills = max(math.ceil(size.prompts / at_once), waves)
         round_seconds = prefills * prefill + waves * sampler.sampling.max_new_tokens * token
-        sampling = round_seconds / size.steps * (1 if job.config.rl else job.config.kd_on_policy)
+        sampling = (
+            round_seconds / size.steps * (1 if job.config.has_rewards else job.config.kd_on_policy)
+        )
 
         update = step.figures["step_seconds"]
         slowing = update / (update + sampling)
@@ -63,7 +64,7 @@ class PlannedSampler(NamedTuple):
 def full_shape(job: Job) -> BatchShape:
     """Returns the shape of any job's updates, if all its examples are as long as they may be."""
     if not job.config.is_online:
-        return BatchShape.full(job)
+        return longest_shape(job)
     return shape_for(job, job.round_size, _longest_prompt(job), job.config.sequence_len)
 
 

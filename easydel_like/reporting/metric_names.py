@@ -1,5 +1,8 @@
 """What a metric's name says about it. An objective may give its metrics any other names."""
 
+from collections.abc import Mapping
+from typing import Any
+
 EVALUATION = "eval_"
 TENSOR_NORM = "grad_norm/"
 PER_TENSOR_PREFIXES = (TENSOR_NORM, "optim/", "sparsity/")
@@ -20,6 +23,11 @@ TRAINER_METRICS = frozenset(
         "mfu",
     }
 )
+
+
+def without_per_tensor(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a line of metrics without those of single tensors, of which there are thousands."""
+    return {name: value for name, value in record.items() if not is_per_tensor(name)}
 
 
 def is_per_tensor(name: str) -> bool:

@@ -2,8 +2,7 @@
 
 import os
 
-from easydel_like.config.axolotl import note_no_effect
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
 from easydel_like.io.paths import as_path
 from easydel_like.reporting.callback import Callback, Record, Run
 

@@ -38,19 +38,19 @@ class Answer(NamedTuple):
 
 
 class AnswerDecoder:
-    """Turns completions into answers.
+    """Turns completions into answers. Without a tokenizer, their text is empty.
 
     Attributes:
       has_plain_marks: Whether reasoning is marked by text that decoding keeps, as Qwen3's is.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, stop_ids: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         self._stop_ids = set(stop_ids)
         self._marks: Marks | None = None
-        if tokenizer.chat_template:
+        if tokenizer is not None and tokenizer.chat_template:
             self._marks = Template(tokenizer).reasoning_marks
-        added = tokenizer.added_tokens_decoder.values()
+        added = [] if tokenizer is None else tokenizer.added_tokens_decoder.values()
         self._special = any_of(token.content for token in added if token.special)
         self.has_plain_marks = not (self._marks and self._special.search(self._marks.closing))
 
@@ -60,7 +60,7 @@ class AnswerDecoder:
         """Decodes a prompt's completion, up to the first of `stops`."""
         ids = completion.ids
         written = ids[:-1] if ids[-1] in self._stop_ids else ids
-        text = self._tokenizer.decode(written, skip_special_tokens=self._marks is None)
+        text = self._decoded(written)
         text = text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
         opening, reasoning, closing, content = self._split(prompt, text, completion.has_stopped)
         text = opening + reasoning + closing + content
@@ -69,10 +69,15 @@ class AnswerDecoder:
             text, ids, completion.log_probs, completion.has_stopped, content, reasoning.strip()
         )
 
+    def _decoded(self, ids: Sequence[int]) -> str:
+        if self._tokenizer is None:
+            return ""
+        return self._tokenizer.decode(ids, skip_special_tokens=self._marks is None)
+
     def _split(self, prompt: Sequence[int], text: str, has_stopped: bool) -> Split:
         if self._marks is None:
             return Split("", "", "", text)
-        prompt_end = self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:]).rstrip()
+        prompt_end = self._decoded(prompt[-PROMPT_END_TOKENS:]).rstrip()
         # A model that stops without closing what its prompt opened has skipped the reasoning.
         is_open = prompt_end.endswith(self._marks.opening) and not has_stopped
         split = self._marks.split(text, is_open=is_open)

@@ -42,7 +42,7 @@ class Completion(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Demand:
+class SamplerSize:
     """The most that a sampler is asked for in one call. It fixes the programs' shapes."""
 
     prompts: int
@@ -63,7 +63,7 @@ class Sampler:
     model: LanguageModel
     programs: Programs
     sampling: Sampling
-    demand: Demand
+    size: SamplerSize
     decode_text: Decode | None = None  # needed for stop texts
 
     @classmethod
@@ -72,19 +72,19 @@ class Sampler:
         model: LanguageModel,
         mesh: Mesh,
         sampling: Sampling,
-        demand: Demand,
+        size: SamplerSize,
         stop_ids: Collection[int] = (),
         decode_text: Decode | None = None,
     ) -> Self:
         refuse_reward_model(model)
-        capacity = round_up(demand.longest_prompt + sampling.max_new_tokens, LENGTH_MULTIPLE)
-        rows = demand.rows or _affordable_rows(model, mesh, capacity, demand.samples)
-        rows = min(max(rows, demand.samples), demand.prompts * demand.samples)
+        capacity = round_up(size.longest_prompt + sampling.max_new_tokens, LENGTH_MULTIPLE)
+        rows = size.rows or _affordable_rows(model, mesh, capacity, size.samples)
+        rows = min(max(rows, size.samples), size.prompts * size.samples)
         rows = round_up(rows, _data_shards(mesh))
         on_devices = dataclasses.replace(sampling, max_new_tokens=1, stop=())
         stops = tuple(sorted(stop_ids))
         programs = reused(Programs(model.module, mesh, rows, capacity, on_devices, stops))
-        return cls(model, programs, sampling, demand, decode_text)
+        return cls(model, programs, sampling, size, decode_text)
 
     def __call__(
         self,
@@ -103,7 +103,7 @@ class Sampler:
             ids = np.array([prompt])
             self.model.check_input(ids, np.ones_like(ids), self.sampling.max_new_tokens)
         finished: dict[int, Completion] = {}
-        bar = progress("Sampling", len(prompts) * self.demand.samples, " answers")
+        bar = progress("Sampling", len(prompts) * self.size.samples, " answers")
         bar.leave = False
         with bar:
             for number, completion in _Batch(self, params, prompts, seed).completions():
@@ -115,7 +115,7 @@ class Sampler:
         """Compiles from the weights' shapes alone. Calls then reuse the result."""
         programs = self.programs
         rows = empty_rows(programs.rows, programs.capacity)
-        prompts = self.empty_prompts(self.demand.longest_prompt)
+        prompts = self.empty_prompts(self.size.longest_prompt)
         with jax.set_mesh(programs.mesh):
             cache = programs.abstract_cache
             prefill = programs.prefill.lower(params, cache, prompts)
@@ -124,11 +124,11 @@ class Sampler:
 
     def empty_prompts(self, longest: int) -> Prompts:
         """Returns the arrays for one prefill, of the shortest bucket that holds `longest`."""
-        length = round_up(self.demand.longest_prompt, LENGTH_MULTIPLE)
+        length = round_up(self.size.longest_prompt, LENGTH_MULTIPLE)
         while length // 4 >= max(longest, SHORTEST_BUCKET):
             length = round_up(length // 4, LENGTH_MULTIPLE)
         rows = self.programs.rows
-        count = min(rows // self.demand.samples, max(PREFILL_TOKENS // length, 1))
+        count = min(rows // self.size.samples, max(PREFILL_TOKENS // length, 1))
         return Prompts.empty(round_up(count, _data_shards(self.programs.mesh)), length, rows)
 
 
@@ -142,7 +142,7 @@ class _Batch:
         self._sampler = sampler
         self._params = without_root(params)
         self._prompts = prompts
-        self._samples = sampler.demand.samples
+        self._samples = sampler.size.samples
         self._keys = _sample_keys(prompts, self._samples, seed)
         # Longest first, so that those prefilled together are of similar length.
         self._waiting = deque(sorted(range(len(prompts)), key=lambda number: -len(prompts[number])))

@@ -4,17 +4,21 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from easydel_core.errors import UserError
+import numpy as np
+import xxhash
+
+from easydel_core.errors import UserError, did_you_mean
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.batching.packing import power_of_two_above
 from easydel_like.config.section import MOST_ROWS
 from easydel_like.data import Tokenizer, encode_prompt
 from easydel_like.sampling.answers import Answer, AnswerDecoder
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.sampler import Demand, Sampler
+from easydel_like.sampling.sampler import SHORTEST_BUCKET, Sampler, SamplerSize
 
-Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a list of messages
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # a text, messages, or token ids
 Prompts = Prompt | Sequence[Prompt]
 Tools = Sequence[Mapping[str, Any]]
 
@@ -36,6 +40,17 @@ class PromptFormat:
         return {**assets.chat_template_kwargs, **(self.chat_template_kwargs or {})}
 
 
+FORMAT_OPTIONS = tuple(field.name for field in dataclasses.fields(PromptFormat))
+OPTIONS = (*(field.name for field in dataclasses.fields(Sampling)), "seed", *FORMAT_OPTIONS)
+
+
+def no_such_option(name: str) -> UserError:
+    return UserError(
+        f"{name} is no option of generate.{did_you_mean(name, OPTIONS)} It has "
+        f"{', '.join(OPTIONS)}. `sample` takes the first seven in a Sampling."
+    )
+
+
 def tokenizer_of(assets: ModelAssets) -> Tokenizer:
     if assets.tokenizer is None:
         raise UserError(
@@ -46,6 +61,8 @@ def tokenizer_of(assets: ModelAssets) -> Tokenizer:
 
 def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = None) -> list[int]:
     """Returns the tokens that the model is to continue."""
+    if _holds_ids(prompt):
+        return [int(token) for token in cast(Sequence[int], prompt)]
     tokenizer = tokenizer_of(assets)
     form = form or PromptFormat()
     is_chat = form.is_chat(assets)
@@ -54,7 +71,7 @@ def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = 
     variables = form.variables(assets)
     return encode_prompt(
         tokenizer,
-        prompt,
+        cast(str | Sequence[Mapping[str, Any]], prompt),
         chat=is_chat,
         tools=form.tools,
         chat_template_kwargs=variables,
@@ -62,16 +79,16 @@ def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = 
     )
 
 
+def _holds_ids(prompt: Prompts) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], int | np.integer)
+
+
 def sampler_for(
-    spec: ModelSpec, assets: ModelAssets, sampling: Sampling, demand: Demand
+    spec: ModelSpec, assets: ModelAssets, sampling: Sampling, size: SamplerSize
 ) -> Sampler:
     """Returns a sampler that stops where the model's answers end."""
     decode = assets.tokenizer.decode if assets.tokenizer else None
-    return Sampler.of(spec.model, spec.mesh, sampling, demand, assets.stop_ids, decode)
-
-
-def decoder_for(assets: ModelAssets) -> AnswerDecoder:
-    return AnswerDecoder(tokenizer_of(assets), assets.stop_ids)
+    return Sampler.of(spec.model, spec.mesh, sampling, size, assets.stop_ids, decode)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,12 +122,25 @@ class Request:
         seed: int,
         samples: int = 1,
     ) -> "Request":
-        is_single = isinstance(prompts, str) or (
-            len(prompts) > 0 and isinstance(prompts[0], Mapping)
+        is_single = (
+            isinstance(prompts, str)
+            or _holds_ids(prompts)
+            or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
         )
         listed = cast(Sequence[Prompt], [prompts] if is_single else prompts)
         ids = [prompt_ids(assets, each, form) for each in listed]
         return cls(ids, sampling, seed, samples, is_single)
+
+    @classmethod
+    def of_options(cls, assets: ModelAssets, prompts: Prompts, **options: Any) -> "Request":
+        """Returns the request that the keywords of `easydel_like.generate` describe."""
+        if unknown := sorted(options.keys() - set(OPTIONS)):
+            raise no_such_option(unknown[0])
+        form = PromptFormat(
+            **{name: options.pop(name) for name in FORMAT_OPTIONS if name in options}
+        )
+        seed = options.pop("seed", 0)
+        return cls.of(assets, prompts, form, Sampling(**options), seed)
 
     def answers(
         self,
@@ -118,16 +148,33 @@ class Request:
         params: Tree,
         assets: ModelAssets,
         rows: int | None = None,
+        call: int | None = None,
     ) -> list[Answer]:
-        """Returns each prompt's samples in turn. `rows` is `decode_batch_size`."""
-        demand = Demand(len(self.prompts), max(map(len, self.prompts)), self.samples, rows)
-        sampler = sampler_for(spec, assets, self.sampling, demand)
-        completions = sampler(params, self.prompts, [self.seed])
-        decode = decoder_for(assets)
+        """Returns each prompt's samples in turn. `rows` is `decode_batch_size`.
+
+        `call` numbers a request among many. It then joins the seed, and sizes are rounded up to
+        powers of two, so that the requests share a few programs.
+        """
+        prompts = len(self.prompts)
+        longest = max(map(len, self.prompts))
+        seed = [self.seed]
+        if call is not None:
+            prompts = power_of_two_above(prompts)
+            longest = max(power_of_two_above(longest), SHORTEST_BUCKET)
+            seed.append(call)
+        sampler = sampler_for(
+            spec, assets, self.sampling, SamplerSize(prompts, longest, self.samples, rows)
+        )
+        completions = sampler(params, self.prompts, seed)
+        decode = AnswerDecoder(assets.tokenizer, assets.stop_ids)
         return [
             decode(self.prompts[place // self.samples], completion, self.sampling.stop)
             for place, completion in enumerate(completions)
         ]
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(self).encode())
 
     def texts(self, answers: Sequence[Answer]) -> str | list[str]:
         """Returns the answers' texts as the prompts were given: one, or a list."""

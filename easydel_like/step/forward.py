@@ -17,10 +17,11 @@ from easydel_core.lora import Tree
 from easydel_core.loss import next_token_targets, ratio
 from easydel_core.mesh import constrain, shards_of
 from easydel_like.assembly.spec import ModelSpec
-from easydel_like.data import Batch
+from easydel_like.batching.batch import Batch
 from easydel_like.models.architecture import allows_reordering, mixing_flops
 from easydel_like.models.tokens import Tokens
 from easydel_like.objectives.batch import Numbers, TokenBatch
+from easydel_like.objectives.models import Models
 from easydel_like.objectives.protocol import ComparesMismatches, Mean
 from easydel_like.step.job import Job
 from easydel_like.step.other_weights import OtherWeights, bind
@@ -69,7 +70,7 @@ def token_batch(
     if flat.shared_lengths is not None:
         tokens = tokens.sharing(flat.shared_lengths)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
-    rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.numbers), group_size)
+    rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.extras), group_size)
     is_ring = job.model.config.execution.attention_kernel().mechanism == "ring"
     if is_ring and all(map(allows_reordering, job.architectures)):
         order = balanced_order(length, shards_of("length"))
@@ -99,9 +100,8 @@ def with_mismatch_means(
     return dataclasses.replace(batch, numbers=numbers)
 
 
-def forward(job: Job, params: Tree, others: OtherWeights, batch: TokenBatch) -> Totals:
+def forward(job: Job, models: Models, batch: TokenBatch) -> Totals:
     """Runs the objective on one micro-batch, and adds the routers' loss where it is asked for."""
-    models = bind(job, params, others)
     metrics = _checked(job.objective.loss(models, batch), job)
     workload = _workload(job.spec, batch)
     if job.aux_loss_coefficient:
@@ -127,17 +127,20 @@ def loss_terms(metrics: Mapping[str, Mean]) -> dict[str, float]:
     return {"loss": 1.0} | others
 
 
-def share_of_loss(metrics: Mapping[str, Mean], normalizers: Normalizers) -> Float[Array, ""]:
-    """Returns one micro-batch's part of the update's loss: its sums over the update's weights."""
-    terms = loss_terms(metrics)
-    if missing := sorted(terms.keys() - normalizers.keys()):
+def require_normalizers(metrics: Mapping[str, Mean], normalizers: Normalizers) -> None:
+    if missing := sorted(loss_terms(metrics).keys() - normalizers.keys()):
         raise UserError(
             f"The objective minimises {missing[0]!r}, but its normalizers has no such key. Return "
             "that metric's weight over the whole update there."
         )
+
+
+def share_of_loss(metrics: Mapping[str, Mean], normalizers: Normalizers) -> Float[Array, ""]:
+    """Returns one micro-batch's part of the update's loss: its sums over the update's weights."""
+    require_normalizers(metrics, normalizers)
     shares = (
         coefficient * ratio(jnp.asarray(metrics[name].total), jnp.asarray(normalizers[name]))
-        for name, coefficient in terms.items()
+        for name, coefficient in loss_terms(metrics).items()
     )
     return sum(shares, start=jnp.zeros(()))
 

@@ -10,15 +10,20 @@ from jax.sharding import Mesh
 from easydel_core.errors import UserError
 from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.assembly.spec import ModelSpec
-from easydel_like.config.axolotl import note_no_effect
-from easydel_like.config.objectives import ONLINE_METHODS
+from easydel_like.config.idle_keys import idle_keys
 from easydel_like.config.resolved import ResolvedConfig
-from easydel_like.data.answers.layout import layout_of
+from easydel_like.console import note_no_effect
+from easydel_like.data import GroupLayout
+from easydel_like.methods import method_of, reader_of
 from easydel_like.models.architecture import Architecture, allows_shared_prompts, aux_loss_of
 from easydel_like.models.execution import Execution
 from easydel_like.models.model import LanguageModel
-from easydel_like.objectives.built_in import built_in_objective, idle_keys
-from easydel_like.objectives.protocol import ComparesMismatches, TrainingObjective
+from easydel_like.objectives.protocol import (
+    ComparesMismatches,
+    Method,
+    TrainingObjective,
+    reads_rows,
+)
 from easydel_like.step.rounds import RoundSize
 
 
@@ -28,7 +33,9 @@ class Job:
 
     config: ResolvedConfig
     spec: ModelSpec
-    objective: TrainingObjective
+    objective: TrainingObjective  # the user's, or else `method`
+    method: Method  # what the keys choose
+    layout: GroupLayout  # of its groups
     # By the key that names each: `ref_model` and `teacher_model`.
     frozen_models: Mapping[str, FrozenModel] = dataclasses.field(default_factory=dict)
 
@@ -60,7 +67,12 @@ class Job:
 
     @property
     def uses_reference(self) -> bool:
-        return bool(getattr(self.objective, "uses_reference", False))
+        return bool(self.objective.uses_reference)
+
+    @property
+    def reader(self) -> TrainingObjective | None:
+        """What reads and fits the rows, unless each is one example."""
+        return reader_of(self.objective, self.method)
 
     @property
     def precomputes_reference(self) -> bool:
@@ -74,17 +86,12 @@ class Job:
     @property
     def has_dropout(self) -> bool:
         disabled = self.config.disable_dropout
-        return self.config.method in ("sft", *ONLINE_METHODS) if disabled is None else not disabled
-
-    @property
-    def has_pairs(self) -> bool:
-        """Whether each example is a prompt with two answers."""
-        return layout_of(self.config.method).size > 1
+        return self.method.has_dropout if disabled is None else not disabled
 
     @property
     def has_several_answers(self) -> bool:
         """Whether a prompt has more than one: a pair, or a group of completions."""
-        return self.has_pairs or self.config.method in ONLINE_METHODS
+        return self.layout.has_several_answers or self.config.has_rewards
 
     @property
     def obstacle_to_sharing(self) -> str | None:
@@ -142,9 +149,13 @@ def make_job(
             "evaluate it on pairs, set reward_model: true."
         )
     idle = idle_keys(config, objective)
-    if objective is None:
-        objective = built_in_objective(config, spec.arch.vocab_size)
-    job = Job(config, spec, objective)
+    method = method_of(config, spec.arch.vocab_size)
+    if objective is not None and reads_rows(objective) and reads_rows(method):
+        raise UserError(
+            "The objective has its own examples, so the rows cannot also be read as a prompt and "
+            "its answers. Remove rl or reward_model."
+        )
+    job = Job(config, spec, objective or method, method, method.layout)
     if config.router_aux_loss_coef and aux_loss_of(spec.arch) is None:
         idle.append("router_aux_loss_coef (the model has no balance loss)")
     if config.lora_dropout and not job.has_dropout:

@@ -3,9 +3,10 @@
 import math
 
 from easydel_core.errors import UserError
+from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
 from easydel_like.config.section import MOST_STEPS
-from easydel_like.data import Batches, Examples
+from easydel_like.data import Examples
 from easydel_like.step.job import Job
 from easydel_like.step.rounds import PromptBatches
 

@@ -21,6 +21,7 @@ from easydel_like.step.flops import FlopCounter
 from easydel_like.step.forward import Totals, loss_terms
 from easydel_like.step.job import Job
 from easydel_like.step.train_step import StepMetrics
+from easydel_like.step.updater import UpdateMetrics
 
 Join = Callable[[float, float], float]
 
@@ -65,9 +66,6 @@ class Recorder:
         workload = metrics.totals.workload
         flops = self._count_flops(*map(float, workload))
         record = totals_record(self._job, metrics.totals) | {
-            "grad_norm": float(metrics.grad_norm),
-            "learning_rate": float(metrics.learning_rate),
-            "skipped_steps": int(metrics.skipped),
             "step_time": seconds,
             "tokens_per_second": float(workload.tokens) / seconds,
             "flops": flops,
@@ -75,6 +73,15 @@ class Recorder:
         }
         if chip := chip_of(self._job.mesh):
             record["mfu"] = flops / seconds / (chip.peak_flops * self._job.mesh.size)
+        return record | self.of_update(metrics.update)
+
+    def of_update(self, metrics: UpdateMetrics) -> Record:
+        """Returns what the optimiser measured."""
+        record: Record = {
+            "grad_norm": float(metrics.grad_norm),
+            "learning_rate": float(metrics.learning_rate),
+            "skipped_steps": int(metrics.skipped),
+        }
         record |= self._per_tensor("grad_norm/{}", metrics.tensor_norms)
         for name, value in metrics.optimizer_metrics.items():
             if name.startswith("step_"):
@@ -123,15 +130,15 @@ class Recorder:
     def _per_tensor(
         self, template: str, values: Mapping[str, ArrayLike], join: Join = math.hypot
     ) -> Record:
-        """Names each tensor's figure. `join` serves the experts' B, which is two arrays here."""
-        figures: dict[str, float] = {}
+        """Names each tensor's value. `join` serves the experts' B, which is two arrays here."""
+        metrics: dict[str, float] = {}
         for array, tensors in self._tensors_in.items():
             per_layer = np.atleast_1d(values[array]).tolist()
             for tensor in tensors:
                 key = template.format(tensor.name)
-                figure = per_layer[tensor.place]
-                figures[key] = join(figures[key], figure) if key in figures else figure
-        return dict(figures)
+                value = per_layer[tensor.place]
+                metrics[key] = join(metrics[key], value) if key in metrics else value
+        return dict(metrics)
 
 
 def _float(scalar: ArrayLike) -> float:

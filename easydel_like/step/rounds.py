@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from easydel_core.errors import UserError
+from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
-from easydel_like.config.online import DEFAULT_GENERATIONS
-from easydel_like.data import Batches, Examples
+from easydel_like.data import Examples
 
 
 class RoundSize(NamedTuple):
@@ -20,9 +20,9 @@ class RoundSize(NamedTuple):
 
     @classmethod
     def of(cls, config: RunConfig, per_update: int) -> Self:
-        if not config.rl:
+        if not config.has_rewards:
             return cls(1, per_update)
-        samples = config.num_generations or DEFAULT_GENERATIONS[config.method]
+        samples = config.samples_per_prompt
         size = config.generation_batch_size or per_update * (config.updates_per_generation or 1)
         if size % per_update:
             raise UserError(
@@ -61,7 +61,9 @@ class PromptBatches(Batches):
         )
         self._size = size
         # A short round would have other statistics, so the prompts that are left over wait.
-        self._rounds_per_epoch = len(prompts) // size.prompts if config.rl else self.steps_per_epoch
+        self._rounds_per_epoch = (
+            len(prompts) // size.prompts if config.has_rewards else self.steps_per_epoch
+        )
         self.steps_per_epoch = self._rounds_per_epoch * size.steps
         if len(prompts) and not self.steps_per_epoch:
             raise UserError(

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from easydel_like.assembly.assembly import Assembly
-from easydel_like.config import RunConfig
 from easydel_like.data import Examples, PreparedData
 from easydel_like.evaluation.answer_tasks import AnswerTask
 from easydel_like.evaluation.tasks import Task
@@ -14,23 +13,6 @@ from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import FLOATS, StoredTensor, model_tensors
 from easydel_like.runtime.hosts import require_agreement, together
 from easydel_like.step.job import Job
-
-# Paths may differ, since what they hold is compared.
-MAY_DIFFER = {
-    "output_dir",
-    "dataset_prepared_path",
-    "base_model",
-    "datasets",
-    "test_datasets",
-    "lora_model_dir",
-    "ref_model",
-    "teacher_model",
-    "training_time",
-}
-
-
-def require_same_settings(config: RunConfig) -> None:
-    require_agreement(config.model_dump(mode="json", exclude=MAY_DIFFER))
 
 
 def require_same_inputs(

@@ -4,13 +4,12 @@ import jax
 
 from easydel_core.mesh import MESH_AXES, round_up
 from easydel_like.assembly import first_weights
-from easydel_like.config.axolotl import note_no_effect
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
+from easydel_like.methods import NAMES
 from easydel_like.models.architecture import attention_heads
-from easydel_like.objectives.built_in import NAMES
-from easydel_like.online.rollouts import Rollouts
 from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RunFolder
+from easydel_like.rl.rollouts import Rollouts
 from easydel_like.runtime.chips import chip_of
 from easydel_like.runtime.interruption import Stop
 from easydel_like.step.description import kernels_in_use
@@ -47,7 +46,7 @@ def _header(setup: Setup) -> dict[str, str]:
     if config.int8_matmul:
         bits = ", with int8 matmuls"
     bound = "at most " if shape.has_spare_rows and shape.micro_batches > 1 else ""
-    unit = "pairs" if job.has_pairs else "examples"
+    unit = "pairs" if _has_pairs(job) else "examples"
     if config.sample_packing:
         unit = "packed rows"
     fullness = f"rows {setup.batches.efficiency:.0%} full"
@@ -58,7 +57,7 @@ def _header(setup: Setup) -> dict[str, str]:
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
-        **_objective_lines(job, setup.batches.opening),
+        **_objective_lines(job, setup.batches.common_prefix),
         "Batch": (
             f"effective batch {job.rows_per_update} {unit}, run as {bound}{shape.micro_batches} × "
             f"{shape.rows} rows of {shape.length} tokens; {setup.step.total_steps} updates, "
@@ -68,6 +67,10 @@ def _header(setup: Setup) -> dict[str, str]:
         "Kernels": kernels_in_use(job),
         "Data": f"{setup.data.counts.summary()}; {fullness}",
     }
+
+
+def _has_pairs(job: Job) -> bool:
+    return job.layout.has_prompt and job.layout.size == 2
 
 
 def _sampling_line(rollouts: Rollouts) -> str:
@@ -80,21 +83,19 @@ def _sampling_line(rollouts: Rollouts) -> str:
     )
 
 
-def _objective_lines(job: Job, opening: int) -> dict[str, str]:
-    """Returns what the header says of a run that is more than supervised fine-tuning."""
+def _objective_lines(job: Job, common_prefix: int) -> dict[str, str]:
+    """Returns what the header says of the objective, and of any other models."""
     config = job.config
-    lines = {}
-    if config.method != "sft" or config.loss_type == "dft":
-        lines["Objective"] = objective_name(job.objective)
+    lines = {"Objective": objective_name(job.objective)}
     if config.rl and config.rl != config.method:
         lines["Objective"] += f" ({config.rl})"
-    if opening:
+    if common_prefix:
         lines["Objective"] += (
-            f"; the {opening} tokens that open every prompt are computed once a row"
+            f"; the {common_prefix} tokens that open every prompt are computed once a row"
         )
     elif job.shares_prompts:
         lines["Objective"] += (
-            f"; a {'pair' if job.has_pairs else 'group'}'s prompt is computed once"
+            f"; a {'pair' if _has_pairs(job) else 'group'}'s prompt is computed once"
         )
     elif job.has_several_answers:
         lines["Objective"] += f"; each answer repeats its prompt, since {job.obstacle_to_sharing}"
@@ -126,7 +127,7 @@ def _warn_of_waste(step: TrainStep) -> None:
             multiple,
         )
     longest_row = round_up(config.sequence_len, 2 * job.mesh.shape["sp"])
-    if job.has_pairs and config.sample_packing and step.shape.length > longest_row:
+    if job.layout.has_several_answers and config.sample_packing and step.shape.length > longest_row:
         log.warning(
             "The longest pair does not fit a row of sequence_len, so rows have %d tokens. Give "
             "`plan` that as sequence_len.",
@@ -140,7 +141,7 @@ def _warn_of_waste(step: TrainStep) -> None:
             heads,
             divisors,
         )
-    if config.fsdp_offload_params and not step.offloads:
+    if config.fsdp_offload_params and not step.updater.offloads:
         note_no_effect(["fsdp_offload_params (optimiser state is offloaded on a TPU only)"])
     if config.neftune_noise_alpha and not job.has_dropout:
         note_no_effect(["neftune_noise_alpha (to use it, set disable_dropout: false)"])

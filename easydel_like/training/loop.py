@@ -4,49 +4,38 @@ The host runs one update ahead of the metrics that it reads, so the devices neve
 online run cannot: it needs the last update's weights to make the next batch.
 """
 
+import dataclasses
 import math
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
+from easydel_like.batching.batch import Batch
+from easydel_like.batching.rows import device_batch
 from easydel_like.console import Bar, log, progress
-from easydel_like.data import Batch
 from easydel_like.errors import TrainingDiverged
-from easydel_like.online.rewards import RewardFailed
-from easydel_like.outputs.run_folder import RunFolder
+from easydel_like.evaluation.best import follows_best
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
-from easydel_like.reporting.metric_names import is_evaluation_result
+from easydel_like.reporting.metric_names import is_evaluation_result, without_per_tensor
+from easydel_like.rl.reward_functions import RewardFailed
 from easydel_like.runtime.hosts import Votes
 from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
-from easydel_like.step.job import Job
 from easydel_like.step.records import Recorder
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.decisions import (
     Decision,
-    Progress,
     Requests,
     decide,
     early_stop,
     evaluates_now,
 )
-from easydel_like.training.feeding import Feeding
+from easydel_like.training.run_state import RunState
+from easydel_like.training.starting import Attempt
 from easydel_like.training.timeline import Timeline
 
 SILENT_UPDATES = 10  # in a row without a gradient, before the run says so
-
-
-class Controls(NamedTuple):
-    """What the loop may ask of the trainer, which alone holds the state and the progress."""
-
-    progress: Callable[[], Progress]
-    feeding: Feeding
-    update: Callable[[Batch], StepMetrics]  # returns before the devices have finished
-    evaluate: Callable[[], Record | None]  # None if there is nothing to evaluate on
-    record: Callable[[Record], None]
-    save_checkpoint: Callable[[Decision], None]
 
 
 class _Pending(NamedTuple):
@@ -60,16 +49,15 @@ class _Pending(NamedTuple):
 class Loop:
     """Runs updates, and between them logs, evaluates, saves and stops as `decisions` says."""
 
-    def __init__(
-        self, job: Job, controls: Controls, folder: RunFolder, run: Run, notify: Callbacks
-    ) -> None:
-        self._controls = controls
-        self._folder = folder
+    def __init__(self, state: RunState, attempt: Attempt, run: Run, notify: Callbacks) -> None:
+        self._state = state
+        self._attempt = attempt
+        self._folder = attempt.folder
         self._run = run
         self._notify = notify
         self._timeline = Timeline(run.config, run.steps_per_epoch)
-        self._recorder = Recorder(job)
-        self._votes = Votes(job.mesh)
+        self._recorder = Recorder(state.setup.job)
+        self._votes = Votes(state.setup.job.mesh)
         self._is_evaluation_due = False
         self._updates_without_gradient = 0
         self._pending: _Pending | None = None
@@ -80,7 +68,7 @@ class Loop:
 
     @property
     def _step(self) -> int:
-        return self._controls.progress().step
+        return self._state.progress.step
 
     def __call__(self, interruption: Interruption) -> Stop:
         """Trains to the end, or to the step at which all hosts agree to stop."""
@@ -93,28 +81,31 @@ class Loop:
             if not self._save_what_is_new():
                 raise
             raise RewardFailed(
-                f"{error} The run is saved in {self._controls.progress().checkpoint}. To go on "
+                f"{error} The run is saved in {self._state.progress.checkpoint}. To go on "
                 "from there, set auto_resume_from_checkpoints: true."
             ) from error.__cause__
         return stop
 
     def _train(self, interruption: Interruption) -> Stop:
-        controls = self._controls
+        state = self._state
         config = self._run.config
         total_steps = self._run.total_steps
-        if controls.progress().owes_evaluation or (self._step == 0 and config.eval_on_start):
+        if state.progress.owes_evaluation or (self._step == 0 and config.eval_on_start):
             self._evaluate()
-        stop = early_stop(config, controls.progress().best)
+        stop = early_stop(config, state.progress.best)
         upcoming = None
         with progress("Training", total_steps, " steps", initial=self._step) as self._bar:
             self._timed_since = time.monotonic()
             while self._step < total_steps and not stop:
+                if upcoming is None:
+                    self._report_pending()
                 batch, of_batch = upcoming or self._next_batch()
-                metrics = controls.update(batch)
+                metrics = state.learner.update(state.setup.step, batch)
+                state.advance(step=self._step + 1)
                 self._run.step = self._step
                 self._is_evaluation_due = self._timeline.evaluates(self._step)
-                if self._step < total_steps and not controls.feeding.reads_weights:
-                    upcoming = controls.feeding.next_batch(self._step)
+                if self._step < total_steps and not self._attempt.source.reads_weights:
+                    upcoming = self._next_batch()
                 self._report_pending()
                 self._pending = _Pending(self._step, metrics, of_batch)
                 self._notify("on_step")
@@ -126,12 +117,14 @@ class Loop:
 
     def write(self, record: Record) -> None:
         """Logs a line of metrics."""
-        self._controls.record(record)
+        self._state.history.append(without_per_tensor(record))
+        self._folder.append_metrics(record)
         self._notify("on_log", record)
 
     def _next_batch(self) -> tuple[Batch, Record]:
-        self._report_pending()
-        return self._controls.feeding.next_batch(self._step)
+        source = self._attempt.source
+        update = source.update(self._step, self._state.learner)
+        return device_batch(update, source.shape, self._state.setup.job.mesh), dict(update.metrics)
 
     def _save_what_is_new(self) -> bool:
         """Saves a run that ends abruptly. Returns whether a checkpoint holds it now."""
@@ -150,7 +143,7 @@ class Loop:
         # A single host needs no vote to follow a callback that has just seen the evaluation.
         callback_stops = bool(self._run.should_stop) and jax.process_count() == 1
         decision = decide(
-            self._timeline, self._controls.progress(), requests, callback_stops=callback_stops
+            self._timeline, self._state.progress, requests, callback_stops=callback_stops
         )
         if decision.save and self._folder.keeps_checkpoints:
             self._save(decision)
@@ -175,8 +168,27 @@ class Loop:
 
     def _save(self, decision: Decision) -> None:
         self._report_pending()
-        self._controls.save_checkpoint(decision)
-        self._notify("on_checkpoint", str(self._controls.progress().checkpoint))
+        state = self._state
+        best = state.progress.best
+        manifest = {
+            **self._attempt.facts,
+            **state.learner.checksums,
+            "best": dataclasses.asdict(best),
+            "owes_evaluation": decision.owes_evaluation,
+            "is_interim": decision.is_interim,
+        }
+        if unfinished_round := self._attempt.source.state(self._step):
+            manifest["round"] = unfinished_round
+        assert state.learner.state is not None
+        checkpoint = self._folder.save_checkpoint(
+            self._step,
+            state.learner.state,
+            manifest,
+            state.setup.assembly.files,
+            spared_step=best.step if follows_best(state.config) else None,
+        )
+        state.advance(checkpoint=checkpoint, owes_evaluation=decision.owes_evaluation)
+        self._notify("on_checkpoint", str(checkpoint))
         self._saved_at = time.monotonic()
         self._saved_step = self._step
         self._timed_since = self._saved_at
@@ -184,9 +196,15 @@ class Loop:
     def _evaluate(self) -> None:
         self._report_pending()
         self._is_evaluation_due = True
-        measured = self._controls.evaluate()
+        state = self._state
+        state.advance(owes_evaluation=False)
+        evaluator = state.setup.evaluator
+        measured = evaluator(state.learner, state.position)
         self._is_evaluation_due = False
-        if measured is not None:
+        if evaluator.has_data:
+            if self._step:  # the untrained model has no checkpoint to go back to
+                best = state.progress.best.after(measured | {"step": self._step}, state.config)
+                state.advance(best=best)
             shown = (
                 f"{name} {measured[name]:.4f}" for name in filter(is_evaluation_result, measured)
             )
@@ -210,7 +228,7 @@ class Loop:
         self._timed_since = now
 
         self._notify("on_update", record)
-        if self._timeline.logs(step) or metrics.skipped_in_a_row:
+        if self._timeline.logs(step) or metrics.update.skipped_in_a_row:
             self.write(record)
         assert self._bar is not None
         self._bar.set_postfix(
@@ -219,8 +237,8 @@ class Loop:
             refresh=False,
         )
         self._bar.update()
-        if metrics.skipped_in_a_row:
-            self._report_skip(record, int(metrics.skipped_in_a_row))
+        if metrics.update.skipped_in_a_row:
+            self._report_skip(record, int(metrics.update.skipped_in_a_row))
         self._watch_for_no_gradient(record)
 
     def _watch_for_no_gradient(self, record: Record) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from easydel_like.api.generation import generate
 from easydel_like.reporting.callback import Record
-from easydel_like.reporting.metric_names import is_per_tensor
 from easydel_like.reporting.page import notebook_html
 from easydel_like.sampling.text import Prompts
 
@@ -21,7 +20,7 @@ class TrainResult:
     Attributes:
       output_dir: The run's folder.
       step: The updates made.
-      history: The lines of `metrics.jsonl`.
+      history: The lines of `metrics.jsonl`, without the metrics of single tensors.
       stopped_by: None if the run came to its end. "callback" or "early_stopping" if it ended
         sooner. "time_limit", "sigint", "sighup" or "sigterm" if it left a checkpoint but no export.
       checkpoint: The newest checkpoint's folder, if there is one.
@@ -39,7 +38,7 @@ class TrainResult:
 
     @property
     def metrics(self) -> Record:
-        """The last value of each figure, but for those of single tensors."""
+        """The last value of each metric."""
         return latest(self.history)
 
     def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
@@ -81,7 +80,5 @@ class TrainingInterrupted(SystemExit):
 
 
 def latest(history: Iterable[Record]) -> Record:
-    """Returns the last value of each figure, but for those of single tensors."""
-    return {
-        key: value for record in history for key, value in record.items() if not is_per_tensor(key)
-    }
+    """Returns the last value of each metric."""
+    return {key: value for record in history for key, value in record.items()}

@@ -1,6 +1,7 @@
 """Sets a run up as the checkpoint that it goes on from was: on its date, and by its rules."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from datetime import date, timedelta
@@ -22,6 +23,17 @@ from easydel_like.training.setup import Setup
 
 # A run may have started some days before its checkpoint, or in another time zone.
 DAYS_SEARCHED = (0, -1, 1, -2, -3, -4, -5, -6, -7)
+
+
+def with_checkpoint(
+    config: RunConfig, checkpoint: str | os.PathLike[str] | bool | None
+) -> RunConfig:
+    """Returns the configuration with `train`'s argument `resume_from_checkpoint` among its keys."""
+    if checkpoint is True:
+        return config.replace(resume_from_checkpoint=None, auto_resume_from_checkpoints=True)
+    if checkpoint:
+        return config.replace(resume_from_checkpoint=os.fspath(checkpoint))
+    return config
 
 
 def set_up_to_resume(

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date
 from functools import cached_property
 from typing import Self
 
@@ -13,24 +12,26 @@ from easydel_core.errors import UserError, did_you_mean
 from easydel_core.lora import Tree, merge
 from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.assembly.assets import ModelAssets
+from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
-from easydel_like.config.axolotl import note_no_effect
-from easydel_like.data import Batches, Counts, Examples, PreparedData, prepare
+from easydel_like.console import note_no_effect
+from easydel_like.data import Counts, Examples, PreparedData, prepare
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.answer_tasks import AnswerTask, load_answer_task
 from easydel_like.evaluation.best import followed_metric, follows_best
 from easydel_like.evaluation.evaluator import Evaluator
 from easydel_like.evaluation.tasks import Task, load_task
+from easydel_like.learner.building import agreed
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.online.judges import Judges
-from easydel_like.online.rollouts import Rollouts
 from easydel_like.outputs.exporting import export_bytes
 from easydel_like.outputs.run_folder import RoomNeeded
-from easydel_like.runtime.hosts import from_all_hosts, together
-from easydel_like.step.feed import Feed
+from easydel_like.rl.rewards import Rewards
+from easydel_like.rl.rollouts import Rollouts
+from easydel_like.runtime.hosts import together
 from easydel_like.step.job import Job, make_job
 from easydel_like.step.length import batches_of
+from easydel_like.step.source import StoredSource
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training import agreement
 from easydel_like.training.timeline import Timeline
@@ -47,45 +48,50 @@ class Setup:
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        return self.evaluator_for(self.data.eval, self.tasks)
+        return self.evaluator_for(self.data, self.tasks)
 
     def evaluator_for(
-        self, examples: Examples | None, tasks: Sequence[Task | AnswerTask] = ()
+        self, data: PreparedData, tasks: Sequence[Task | AnswerTask] = ()
     ) -> Evaluator:
-        return Evaluator(self.job, examples, tasks, self._rollouts_of(examples, is_held_out=True))
+        rollouts = self._rollouts_of(data.eval, data.eval_column_names, is_held_out=True)
+        return Evaluator(self.job, data.eval, tasks, rollouts)
 
     @cached_property
     def rollouts(self) -> Rollouts | None:
-        """What draws an online run's batches."""
-        return self._rollouts_of(self.data.train, is_held_out=False)
+        """What draws an online run's updates."""
+        return self._rollouts_of(self.data.train, self.data.column_names, is_held_out=False)
 
-    def _rollouts_of(self, prompts: Examples | None, *, is_held_out: bool) -> Rollouts | None:
+    def _rollouts_of(
+        self, prompts: Examples | None, column_names: Sequence[str], *, is_held_out: bool
+    ) -> Rollouts | None:
         if not prompts or not self.job.config.is_online:
             return None
         _ = self.batches  # they refuse too few prompts
         assets = self.assembly.assets
-        return Rollouts(self.job, assets, self._judges, prompts, is_held_out=is_held_out)
+        return Rollouts(
+            self.job, assets, self._rewards, prompts, column_names, is_held_out=is_held_out
+        )
 
     @cached_property
-    def _judges(self) -> Judges:
-        return Judges(self.job)
+    def _rewards(self) -> Rewards:
+        return Rewards(self.job)
 
     @cached_property
     def batches(self) -> Batches:
         return batches_of(self.job, self.data.train)
 
     @cached_property
-    def feed(self) -> Feed:
-        """The batches of a run that is not online."""
-        return Feed.of(self.job, self.batches, self._total_steps, self.job.rows_per_micro_batch)
+    def stored(self) -> StoredSource:
+        """The updates of a run that is not online."""
+        return StoredSource(self.job, self.batches, self.total_steps, self.job.rows_per_micro_batch)
 
     @property
-    def _total_steps(self) -> int:
+    def total_steps(self) -> int:
         return Timeline(self.job.config, self.batches.steps_per_epoch).total_steps
 
     @cached_property
     def step(self) -> TrainStep:
-        return TrainStep(self.job, (self.rollouts or self.feed).shape, self._total_steps)
+        return TrainStep(self.job, (self.rollouts or self.stored).shape, self.total_steps)
 
     def compile(self) -> None:
         """Compiles the step, and any sampler beside it, since XLA leaves most cores idle."""
@@ -144,26 +150,17 @@ def set_up(
     """Describes the model and prepares the data. Every host must call this together."""
     assembly = together(assemble, agreed(config), model, params, tokenizer).servable()
     job = together(make_job, assembly.config, assembly.spec, objective)
-    return set_up_job(assembly, job, objective)
+    return set_up_job(assembly, job)
 
 
-def agreed(config: RunConfig) -> RunConfig:
-    """Returns the configuration with the run's date, or refuses if the hosts' settings differ."""
-    if config.chat_template_date is None:  # hosts may lie on either side of midnight
-        today = date.fromordinal(from_all_hosts(date.today().toordinal())[0])
-        config = config.replace(chat_template_date=today)
-    agreement.require_same_settings(config)
-    return config
-
-
-def set_up_job(assembly: Assembly, job: Job, objective: TrainingObjective | None) -> Setup:
+def set_up_job(assembly: Assembly, job: Job) -> Setup:
     """Prepares the data of a model that is described already. All hosts call it together."""
-    setup = together(_with_data, assembly, job, objective)
-    agreement.require_same_inputs(setup.assembly, job, setup.data, setup.tasks)
+    setup = together(_with_data, assembly, job)
+    agreement.require_same_inputs(setup.assembly, setup.job, setup.data, setup.tasks)
     return setup
 
 
-def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None) -> Setup:
+def _with_data(assembly: Assembly, job: Job) -> Setup:
     config = job.config
     tokenizer = assembly.assets.tokenizer
     for model in job.frozen_models.values():
@@ -171,18 +168,16 @@ def _with_data(assembly: Assembly, job: Job, objective: TrainingObjective | None
     if config.eval_tasks and not config.datasets and not config.test_datasets:
         data = PreparedData(Examples([]), None, Counts(), None, [])
     else:
-        # Rows that are examples as they stand can be cached. A user's function may change unseen.
-        reads_rows = (
-            objective is not None and type(objective).examples is not TrainingObjective.examples
-        )
         data = prepare(
             config,
             tokenizer,
             job.arch.vocab_size,
             rows_needed=config.max_steps and config.max_steps * job.rows_per_update,
-            group_of=job.objective.examples if reads_rows else None,
+            reader=job.reader,
             is_multimodal=assembly.spec.model.config.is_multimodal,
         )
+    if examples := data.train or data.eval:  # only they show how an objective of one's own groups
+        job = dataclasses.replace(job, layout=examples.layout)
     assets = _assets_for(assembly, data)
     tasks = [
         load_task(spec, tokenizer, config.sequence_len)
@@ -205,7 +200,7 @@ def _assets_for(assembly: Assembly, data: PreparedData) -> ModelAssets:
     if not len(examples):
         is_chat = assets.is_chat
     elif assembly.config.reads_prompts:
-        is_chat = any(examples.prompt_row(index).is_chat for index in range(len(examples)))
+        is_chat = data.has_chats
     else:
         is_chat = _is_in_chat_template(examples, assets.tokenizer)
     variables = data.chat_template_kwargs or variables

@@ -14,19 +14,20 @@ from easydel_like.hub import peft
 from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
 from easydel_like.io.paths import as_path
+from easydel_like.learner.base import BaseLearner
+from easydel_like.learner.building import agreed
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.online.rewards import TrainerState
 from easydel_like.outputs.opening import StoredResult
 from easydel_like.outputs.result_keys import what_to_measure
 from easydel_like.planning.advice import advising
 from easydel_like.planning.jobs import with_auto_chosen
 from easydel_like.reporting.callback import Callback, Record
+from easydel_like.rl.reward_functions import TrainerState
 from easydel_like.runtime import hosts
 from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.step.job import Job, check_objective, make_job
-from easydel_like.step.other_models import OtherModels
 from easydel_like.training.result import TrainResult
-from easydel_like.training.setup import agreed, set_up_job
+from easydel_like.training.setup import set_up_job
 from easydel_like.training.trainer import Trainer
 
 
@@ -102,14 +103,12 @@ def evaluate(
     settings = agreed(with_auto_chosen(settings, None, None))
     opened = hosts.together(result.open, settings, for_inference=True)
     job = hosts.together(_job_of, result, opened.assembly, objective)
-    setup = set_up_job(opened.assembly, job, objective)
-    if not setup.evaluator.has_data:
-        raise UserError(
-            "There is nothing to evaluate on. Set test_datasets, val_set_size or eval_tasks."
-        )
+    setup = set_up_job(opened.assembly, job)
+    setup.evaluator.require_data()
     with advising(job):
-        others = OtherModels(job, opened.assembly.source)
-        return setup.evaluator(opened.load().params, others, state=TrainerState())
+        return setup.evaluator(
+            BaseLearner(setup.assembly, setup.job, opened.load()), TrainerState()
+        )
 
 
 def _job_of(result: StoredResult, assembly: Assembly, objective: TrainingObjective | None) -> Job:

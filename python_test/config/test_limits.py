@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from easydel_like import RunConfig, UserError, load_config
-from easydel_like.data import Batches, Examples
+from easydel_like.batching.batches import Batches
+from easydel_like.data import Examples
 from easydel_like.step.length import total_steps
 from support import LORA
 

@@ -7,8 +7,13 @@ import re
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from easydel_like import TrainingObjective
+from easydel_like.batching.batch import BatchShape
+from easydel_like.batching.rows import host_rows
 from easydel_like.config import load_config
 from easydel_like.data import load_tokenizer, prepare
+from easydel_like.data.example import WEIGHT
+from easydel_like.methods import method_of, reader_of
 
 VOCAB_SIZE = 320
 MARKERS = ["<bos>", "<eos>", "<open>", "<close>", "<stop>"]
@@ -56,9 +61,23 @@ def run(source, tokenizer=None, entry=None, rows_needed=None, group_of=None, **s
     )
     config = load_config({"base_model": "unused", "datasets": [where | (entry or {})]} | settings)
     tokenizer = load_tokenizer(config, tokenizer or make_tokenizer())
-    return prepare(
-        config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed, group_of=group_of
-    ), tokenizer
+    reader = objective_with(group_of) if group_of else reader_of(method_of(config, VOCAB_SIZE))
+    return prepare(config, tokenizer, VOCAB_SIZE, rows_needed=rows_needed, reader=reader), tokenizer
+
+
+def objective_with(group_of):
+    class Own(TrainingObjective):
+        examples = staticmethod(group_of)
+
+    return Own()
+
+
+def rows_of(batches, step, row_numbers, length):
+    """Returns some rows of a step, as a host builds them."""
+    examples = batches.examples
+    names = (*examples.layout.extra_names, *([WEIGHT] if examples.has_weights else []))
+    shape = BatchShape(1, 1, length, extra_names=names, shares_prompts=batches.shares_prompts)
+    return host_rows(batches.update(step), row_numbers, shape)
 
 
 def marked(example, tokenizer):

@@ -5,10 +5,13 @@ import json
 import numpy as np
 import pytest
 
+from data.data_helpers import rows_of
 from easydel_like import UserError, load_config
+from easydel_like.batching.batches import Batches
+from easydel_like.batching.mismatches import MismatchedBatches
 from easydel_like.cli.preprocess import show_data
-from easydel_like.data import Batches, load_tokenizer, prepare, preview
-from easydel_like.data.mismatches import MismatchedBatches
+from easydel_like.data import load_tokenizer, prepare, preview
+from easydel_like.methods import method_of, reader_of
 from support import VOCABULARY, write_model, write_rows
 
 CHATML = (
@@ -41,12 +44,14 @@ class Prepared:
         self.tokenizer = load_tokenizer(config)
         if edit_tokenizer:
             edit_tokenizer(self.tokenizer)
-        data = prepare(config, self.tokenizer, VOCABULARY)
+        data = prepare(
+            config, self.tokenizer, VOCABULARY, reader=reader_of(method_of(config, VOCABULARY))
+        )
         self.examples = data.train
         self.counts = data.counts
 
     def shown(self, index=0):
-        return [preview(x, self.tokenizer, False) for x in self.examples.sequences(index)]
+        return [preview(x, self.tokenizer, False) for x in self.examples.group(index).examples]
 
     def batches(self, **options):
         defaults = {"sequence_len": 64, "rows_per_update": 3, "packing": False, "shuffle": False}
@@ -106,13 +111,17 @@ def test_an_implicit_prompt_is_what_the_answers_share(base, chosen, rejected, ex
 def test_orpo_also_scores_the_chosen_prompt(base):
     data = Prepared(base, [PAIR], rl="orpo")
     assert data.shown() == ["<bos>«Q:yes<eos>»", "<bos>Q:«no<eos>»"]
-    assert data.examples.numbers(0) == {"prompt_length": 3}
+    assert data.examples.group(0).extras == {"prompt_length": 3}
 
 
 def test_a_reward_is_read_before_a_final_eos_that_is_the_pad_token(base):
     data = Prepared(base, [PAIR | {"margin": 0.5}], rl=None, reward_model=True)
     assert data.shown() == ["Q:ye«s»<eos>", "Q:n«o»<eos>"]
-    assert data.examples.numbers(0) == {"chosen_position": 4, "margin": 0.5, "rejected_position": 3}
+    assert data.examples.group(0).extras == {
+        "chosen_position": 4,
+        "margin": 0.5,
+        "rejected_position": 3,
+    }
 
 
 def test_distillation_scores_the_first_eos_where_it_is_the_pad_token(base):
@@ -194,7 +203,7 @@ def test_an_unread_column_and_a_special_token_are_reported(base, messages):
 
 def test_a_shared_prompt_is_written_once_but_for_its_last_token(base):
     data = Prepared(base, [PAIR | {"prompt": "abc:"}])
-    batch = data.batches(share_prompts=True).rows(0, [0], 13)
+    batch = rows_of(data.batches(share_prompts=True), 0, [0], 13)
     assert data.tokenizer.decode(batch.input_ids[0, :12]) == "abc:yes<eos>:no<eos>"
     assert batch.segment_ids[0].tolist() == [1] * 8 + [2] * 4 + [0]
     assert batch.shared_lengths[0].tolist() == [0] * 8 + [3] * 4 + [0]
@@ -204,7 +213,7 @@ def test_a_shared_prompt_is_written_once_but_for_its_last_token(base):
 def test_a_common_opening_is_left_out_unless_it_is_scored(base, rl, opening):
     rows = [PAIR | {"prompt": "x" * 49 + "." + name + "?"} for name in "abc"]
     batches = Prepared(base, rows, rl=rl).batches(share_prompts=True)
-    assert batches.opening == opening
+    assert batches.common_prefix == opening
 
 
 def test_packing_keeps_a_pair_that_is_longer_than_sequence_len(base):
@@ -216,19 +225,21 @@ def test_kto_splits_a_pair_and_no_prompt_gets_its_own_answer(base):
     rows = [{"prompt": f"{n}:", "completion": "abcd"[n], "label": n % 2} for n in range(4)]
     data = Prepared(base, rows, rl="kto")
     mismatched = MismatchedBatches(data.batches(), 64)
-    texts = [data.tokenizer.decode(mismatched.rows(step, [0], 12).input_ids[0]) for step in (0, 1)]
+    texts = [
+        data.tokenizer.decode(rows_of(mismatched, step, [0], 12).input_ids[0]) for step in (0, 1)
+    ]
     assert texts[0] == "0:c<eos>1:a<eos>2:b<eos>"
     assert texts[1].startswith("3:c<eos>"), "it is alone in its update"
 
     split = Prepared(base, [PAIR], rl="kto").examples
-    assert [split.numbers(index) for index in (0, 1)] == [{"label": 1}, {"label": 0}]
+    assert [split.group(index).extras for index in (0, 1)] == [{"label": 1}, {"label": 0}]
 
 
 def test_a_truncated_answer_is_whole_again_after_a_shorter_prompt(base):
     rows = [{"prompt": prompt, "completion": "abcd", "label": True} for prompt in ("123456", "1")]
     data = Prepared(base, rows, rl="kto", sequence_len=8, excess_length_strategy="truncate")
     assert data.shown() == ["123456«ab»"]
-    batch = MismatchedBatches(data.batches(sequence_len=8), 8).rows(0, [0, 1], 8)
+    batch = rows_of(MismatchedBatches(data.batches(sequence_len=8), 8), 0, [0, 1], 8)
     texts = [
         data.tokenizer.decode(ids[: np.count_nonzero(real)])
         for ids, real in zip(batch.input_ids, batch.segment_ids, strict=True)
@@ -243,7 +254,7 @@ def test_pairs_are_cached_for_each_method(base, tmp_path, messages):
     assert "come from" not in messages.text and other.shown() != first.shown()
     again = Prepared(base, path, rl="orpo", **keys)
     assert "come from" in messages.text
-    assert again.shown() == first.shown() and again.examples.numbers(0) == {"prompt_length": 3}
+    assert again.shown() == first.shown() and again.examples.group(0).extras == {"prompt_length": 3}
     assert again.examples.fingerprint == first.examples.fingerprint
 
 

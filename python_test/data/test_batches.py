@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from easydel_like.data import Batches, Examples
-from easydel_like.data.packing import pack
+from data.data_helpers import rows_of
+from easydel_like.batching.batches import Batches
+from easydel_like.batching.packing import pack
+from easydel_like.data import Examples
 
 MODES = [(True, False), (False, True), (False, False)]
 
@@ -43,14 +45,16 @@ def members(batch):
 
 def test_eos_that_doubles_as_padding_is_trained_once_a_row():
     examples = Examples.from_lists([([5, 6, 2], [1, 1, 1]), ([5, 2], [1, 1])])
-    batch = batches_of(examples, sequence_len=4, padded=True, shuffle=False).rows(0, [0, 1, 2], 4)
+    batch = rows_of(
+        batches_of(examples, sequence_len=4, padded=True, shuffle=False), 0, [0, 1, 2], 4
+    )
     assert batch.labels.tolist() == [[-100, 6, 2, -100], [-100, 2, -100, -100], [-100] * 4]
     assert batch.segment_ids.tolist() == [[1, 1, 1, 0], [1, 1, 0, 0], [0] * 4]
 
 
 def test_packed_examples_have_their_own_segments_and_no_loss_across_the_seam():
     examples = Examples.from_lists([([3, 4, 5], [1, 0, 1]), ([6, 7], [1, 1])])
-    batch = batches_of(examples, sequence_len=5, packing=True).rows(0, [0], 6)
+    batch = rows_of(batches_of(examples, sequence_len=5, packing=True), 0, [0], 6)
     assert [array.tolist() for array in batch[:3]] == [
         [[3, 4, 5, 6, 7, 0]],
         [[-100, -100, 5, -100, 7, -100]],
@@ -71,7 +75,7 @@ def test_each_epoch_holds_every_example_once_within_the_shape(
     batches = batches_of(numbered(lengths), 128, rows, packing, padded, shuffle)
     steps = batches.steps_per_epoch
     height, length = batches.shape(3 * steps)
-    updates = [batches.rows(step, range(height), length) for step in range(3 * steps)]
+    updates = [rows_of(batches, step, range(height), length) for step in range(3 * steps)]
     for epoch in range(3):
         seen = [
             member
@@ -94,11 +98,11 @@ def test_sharing_rows_keeps_each_updates_examples(shuffle):
         batches_of(examples, padded=padded, shuffle=shuffle) for padded in (False, True)
     )
     for step in range(7):
-        assert sorted(members(shared.rows(step, range(3), 64))) == sorted(
-            members(padded.rows(step, range(3), 128))
+        assert sorted(members(rows_of(shared, step, range(3), 64))) == sorted(
+            members(rows_of(padded, step, range(3), 128))
         )
     if not shuffle:
-        assert members(padded.rows(4, range(3), 128)) == [(3, 60), (4, 22), (5, 8)]
+        assert members(rows_of(padded, 4, range(3), 128)) == [(3, 60), (4, 22), (5, 8)]
         assert (shared.shape(1), shared.shape(2)) == ((1, 64), (2, 64))
 
 
@@ -110,16 +114,16 @@ def test_hosts_and_resumed_runs_see_the_same_rows(packing, padded):
         return batches_of(examples, rows=4, packing=packing, padded=padded, seed=seed)
 
     unbroken = fresh()
-    whole = [unbroken.rows(step, range(4), 128).input_ids for step in range(25)]
-    halves = [fresh().rows(23, numbers, 128).input_ids for numbers in ([0, 1], [2, 3])]
+    whole = [rows_of(unbroken, step, range(4), 128).input_ids for step in range(25)]
+    halves = [rows_of(fresh(), 23, numbers, 128).input_ids for numbers in ([0, 1], [2, 3])]
     assert np.array_equal(np.concatenate(halves), whole[23])
     assert not np.array_equal(whole[0], whole[unbroken.steps_per_epoch])
-    assert not np.array_equal(whole[0], fresh(seed=6).rows(0, range(4), 128).input_ids)
+    assert not np.array_equal(whole[0], rows_of(fresh(seed=6), 0, range(4), 128).input_ids)
 
 
 def test_unshuffled_packed_rows_follow_their_earliest_example():
     batches = batches_of(numbered([2, 5, 8, 5]), sequence_len=10, packing=True, shuffle=False)
-    assert members(batches.rows(0, range(3), 10)) == [(0, 2), (2, 8), (1, 5), (3, 5)]
+    assert members(rows_of(batches, 0, range(3), 10)) == [(0, 2), (2, 8), (1, 5), (3, 5)]
     assert batches.efficiency == 1
 
 

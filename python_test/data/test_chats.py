@@ -255,7 +255,7 @@ def test_a_chat_prompt_is_never_supervised_and_a_merge_at_its_end_is():
     turns = dialogue("a", "b", "c", "d")["messages"]
     tokenizer = make_tokenizer(merges=[(":", "d")])
     data, _ = run([{"prompt": turns[:3], "completion": turns[3:]}], tokenizer)
-    ids, supervised = data.train[0]
+    ids, supervised, *_ = data.train[0]
     assert ids.tolist() == tokenizer.apply_chat_template(turns, return_dict=True)["input_ids"]
     assert tokenizer.convert_ids_to_tokens(ids[supervised].tolist()) == [":d", "<close>"]
 

@@ -4,9 +4,18 @@ import logging
 import numpy as np
 import pytest
 
-from data.data_helpers import dialogue, make_tokenizer, marked, run, template_with, write_rows
+from data.data_helpers import (
+    dialogue,
+    make_tokenizer,
+    marked,
+    rows_of,
+    run,
+    template_with,
+    write_rows,
+)
 from easydel_core.errors import UserError
-from easydel_like.data import Batches, Group, groups
+from easydel_like.batching.batches import Batches
+from easydel_like.data import Group, groups
 
 
 def pair(row):
@@ -24,7 +33,7 @@ def weighted(row):
 
 def ids_of(examples):
     return [
-        [sequence.input_ids.tolist() for sequence in examples.sequences(index)]
+        [sequence.input_ids.tolist() for sequence in examples.group(index).examples]
         for index in range(len(examples))
     ]
 
@@ -38,15 +47,15 @@ def test_a_row_holds_whole_groups_with_a_segment_for_each_sequence():
     rows = [pair_row([1, 2, 3], [4, 5], 0.5), pair_row([6, 7], [8, 9, 10], 2)]
     train = run(rows, group_of=pair)[0].train
     batches = batches_of(train)
-    batch = batches.rows(0, [0, 1], 12)
-    assert (train.group_size, batches.group_size) == (2, 2)
-    assert batches.number_names == ("bonus", "weight")
+    batch = rows_of(batches, 0, [0, 1], 12)
+    assert train.layout.size == 2
+    assert train.layout.extra_names == ("bonus", "weight")
     assert batch.input_ids[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 0]
     assert batch.segment_ids[0].tolist() == [1, 1, 1, 2, 2, 3, 3, 4, 4, 4, 0, 0]
     assert batch.labels[0].tolist() == [-100, 2, 3, -100, 5, -100, 7, -100, 9, 10, -100, -100]
-    assert batch.numbers["weight"].tolist() == [[0.5] * 5 + [2] * 5 + [0] * 2, [0] * 12]
-    assert np.array_equal(batch.numbers["bonus"], -batch.numbers["weight"])
-    assert batch.numbers["weight"].dtype == np.float32
+    assert batch.extras["weight"].tolist() == [[0.5] * 5 + [2] * 5 + [0] * 2, [0] * 12]
+    assert np.array_equal(batch.extras["bonus"], -batch.extras["weight"])
+    assert batch.extras["weight"].dtype == np.float32
     assert (len(train), batches.examples_in(0)) == (2, 2)
     assert train[1].input_ids.tolist() == [6, 7, 8, 9, 10]
 
@@ -61,13 +70,13 @@ def test_groups_stay_whole_through_entries_holding_out_and_shuffling(packing):
     for examples in (data.train, data.eval):
         batches = batches_of(examples, packing=packing, shuffle=True)
         for step in range(batches.steps_per_epoch):
-            batch = batches.rows(step, range(2), 12)
+            batch = rows_of(batches, step, range(2), 12)
             for row, segments in enumerate(batch.segment_ids):
                 for first in range(1, segments.max(), 2):
                     chosen = batch.input_ids[row, segments == first]
                     rejected = batch.input_ids[row, segments == first + 1]
                     in_group = np.isin(segments, [first, first + 1])
-                    [weight] = set(batch.numbers["weight"][row, in_group])
+                    [weight] = set(batch.extras["weight"][row, in_group])
                     seen.append(pair_row(chosen, rejected, weight))
     assert sorted(seen, key=lambda row: row["weight"]) == rows
 
@@ -77,7 +86,7 @@ def test_each_sequence_has_its_own_shape_and_mask():
         return Group([dialogue(row["q"], row["a"]), {"prompt": row["q"], "completion": "x"}])
 
     data, tokenizer = run([{"q": "q", "a": "a"}], group_of=mixed)
-    assert [marked(sequence, tokenizer) for sequence in data.train.sequences(0)] == [
+    assert [marked(sequence, tokenizer) for sequence in data.train.group(0).examples] == [
         "<bos><open>user:q<close>\n<open>assistant:⟦a<close>⟧\n",
         "<bos>q⟦x<eos>⟧",
     ]
@@ -89,14 +98,14 @@ def test_only_groups_and_numbers_change_the_fingerprint():
 
     assert fingerprint(lambda row: Group([row])) == fingerprint(None)
     assert len({fingerprint(None), fingerprint(weighted), fingerprint(weighted, 2)}) == 3
-    assert batches_of(run([{"text": "a"}])[0].train).rows(0, [0], 12).numbers == {}
+    assert rows_of(batches_of(run([{"text": "a"}])[0].train), 0, [0], 12).extras == {}
 
 
 def test_a_group_goes_with_any_of_its_sequences():
     rows = [pair_row([1, 2], []), pair_row([1], [2, 3]), pair_row(range(5), range(4))]
     data, _ = run([*rows, pair_row([1, 2], [3, 4], 7)], group_of=pair, sequence_len=8)
     assert ids_of(data.train) == [[[1, 2], [3, 4]]]
-    assert data.train.numbers(0) == {"bonus": -7, "weight": 7}
+    assert data.train.group(0).extras == {"bonus": -7, "weight": 7}
     assert data.counts.read == 4
     assert data.counts.dropped == {
         "empty": 1,
@@ -123,7 +132,7 @@ def test_only_a_lone_sequence_may_give_several_examples():
     rows = [{"text": "abcdefghij", "weight": 3}]
     options = {"entry": {"split_long_text": True}, "sequence_len": 4}
     train = run(rows, group_of=weighted, **options)[0].train
-    assert [train.numbers(index) for index in range(len(train))] == [{"weight": 3}] * 3
+    assert [train.group(index).extras for index in range(len(train))] == [{"weight": 3}] * 3
     with pytest.raises(UserError, match=r"row 1: .* split_long_text: false"):
         run(rows, group_of=lambda row: Group([row, row]), **options)
 
@@ -133,7 +142,7 @@ def test_only_a_lone_sequence_may_give_several_examples():
     for answer in chat["messages"][1::2]:
         answer["reasoning_content"] = "think"
     train = run([chat], tokenizer, group_of=weighted)[0].train
-    assert [train.numbers(index) for index in range(len(train))] == [{"weight": 2}] * 2
+    assert [train.group(index).extras for index in range(len(train))] == [{"weight": 2}] * 2
     with pytest.raises(UserError, match="row 1: sequence 1 of its group gives 2 examples"):
         run([chat], tokenizer, group_of=lambda row: Group([row, row]))
 
@@ -190,7 +199,7 @@ def test_groups_are_not_cached_and_token_files_have_none(tmp_path, caplog):
     assert "are not kept" in caplog.text
     assert not list((tmp_path / "cache").iterdir())
     np.save(tmp_path / "tokens.npy", np.arange(64))
-    with pytest.raises(UserError, match="no rows for the objective"):
+    with pytest.raises(UserError, match="no rows to read as prompts, answers or groups"):
         run(tmp_path / "tokens.npy", group_of=weighted)
 
 

@@ -194,7 +194,7 @@ class TestCache:
         assert entry.read_text() == "mine"
 
     def test_the_key_covers_code_in_subfolders(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(store, "CODE", tmp_path)
+        monkeypatch.setattr(store, "CODE", [tmp_path])
         before = store.cache_key([], [])
         (tmp_path / "inner").mkdir()
         (tmp_path / "inner" / "module.py").write_text("x = 1")

@@ -33,7 +33,7 @@ def test_a_prompt_is_the_start_of_its_training_example():
     variables = {"mood": "glad"}
     row = {"prompt": messages, "completion": "four", "tools": tools}
     data, tokenizer = run([row], make_tokenizer(WITH_TOOLS), {"chat_template_kwargs": variables})
-    ids, supervised = data.train[0]
+    ids, supervised, *_ = data.train[0]
     prompt = encode_prompt(
         tokenizer, messages, chat=True, tools=tools, chat_template_kwargs=data.chat_template_kwargs
     )

@@ -17,7 +17,7 @@ ONLINE = {"rl": "grpo", "reward_funcs": ["any.function"], "max_completion_length
 
 def sequences(rows, tokenizer=None, entry=None, **keys):
     data, tokenizer = run(rows, tokenizer, entry, **{"rl": "dpo"} | keys)
-    groups = map(data.train.sequences, range(len(data.train)))
+    groups = [data.train.group(index).examples for index in range(len(data.train))]
     return [marked(example, tokenizer) for group in groups for example in group]
 
 
@@ -123,4 +123,4 @@ def test_a_question_is_not_trained_without_its_context():
 @pytest.mark.parametrize("name", ["weight", "loss", "loss_weight", "loss_scale", "loss_mask"])
 def test_a_messages_weight_has_several_names(name):
     data, _ = run([{"messages": [*Q, YES[0] | {name: 0.5}]}])
-    assert set(data.train.weights(0)[data.train[0].supervised]) == {0.5}
+    assert set(data.train[0].weights[data.train[0].supervised]) == {0.5}

@@ -63,7 +63,7 @@ def test_calls_and_answers_are_trained_and_nothing_else(name):
 def test_glm_learns_to_stop_as_with_its_training_template():
     row = chat_with_a_call()
     tokenizer = tokenizer_for("glm4moe")
-    [(ids, supervised)] = prepared(row, tokenizer).train
+    [(ids, supervised, *_)] = prepared(row, tokenizer).train
     expected = tokenizer.apply_chat_template(
         row["messages"],
         row["tools"],
@@ -96,7 +96,7 @@ def test_reasoning_is_trained_right_after_the_generation_prompt(name):
     row = changed(changed(CHAT, 1, reasoning_content="REASON1"), 3, reasoning_content="REASON2")
     data = prepared(row, tokenizer)
     assert trained_words(data, tokenizer) == ["REASON1", "ANSWER1", "REASON2", "ANSWER2"]
-    for (ids, supervised), turn in zip(data.train, (1, 3), strict=True):
+    for (ids, supervised, *_), turn in zip(data.train, (1, 3), strict=True):
         prompt = encode_prompt(tokenizer, row["messages"][:turn], chat=True)
         assert ids[: supervised.argmax()].tolist() == prompt
 
@@ -107,7 +107,7 @@ def test_generation_markers_give_the_mask_of_transformers(name):
     expected = tokenizer.apply_chat_template(
         CHAT["messages"], return_dict=True, return_assistant_tokens_mask=True
     )
-    [(ids, supervised)] = prepared(CHAT, tokenizer).train
+    [(ids, supervised, *_)] = prepared(CHAT, tokenizer).train
     assert ids.tolist() == expected["input_ids"]
     np.testing.assert_array_equal(supervised, expected["assistant_masks"])
 

@@ -12,7 +12,7 @@ def tokens(rows, entry=None, **settings):
         base_model="unused", datasets=[{"data": rows, **(entry or {})}], **settings
     )
     examples = prepare(config, None, VOCAB_SIZE).train
-    return [(ids.tolist(), ids[supervised].tolist()) for ids, supervised in examples]
+    return [(ids.tolist(), ids[supervised].tolist()) for ids, supervised, *_ in examples]
 
 
 @pytest.mark.parametrize(

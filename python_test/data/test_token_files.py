@@ -21,7 +21,7 @@ def test_each_file_is_cut_into_runs_and_its_tail_dropped(tmp_path, dtype, monkey
     IDS.astype(dtype).tofile(tmp_path / "a.npy")
     IDS[:20].astype(dtype).tofile(tmp_path / "b.npy")
     whole = read(tmp_path, memmap_dtype=dtype)
-    assert [ids.tolist() for ids, _ in whole.train] == np.append(IDS[:96], IDS[:16]).reshape(
+    assert [ids.tolist() for ids, *_ in whole.train] == np.append(IDS[:96], IDS[:16]).reshape(
         -1, 8
     ).tolist()
     assert whole.counts.supervised_tokens == 14 * 7
@@ -41,7 +41,7 @@ def test_label_masks_and_token_zero(tmp_path):
     np.array([1] + [0] * 7 + [1, 0, 1, 1, 1, 0, 0, 0], bool).tofile(tmp_path / "mask.npy")
     for ignored, expected in ((False, [7, 0, 5]), (True, [7, 5])):
         data = read(tmp_path, settings={"ignore_token_zero": ignored}, label_mask_paths="mask.npy")
-        assert [ids[supervised].tolist() for ids, supervised in data.train] == [expected]
+        assert [ids[supervised].tolist() for ids, supervised, *_ in data.train] == [expected]
         assert (data.counts.supervised_tokens, data.counts.dropped) == (
             len(expected),
             {"with nothing supervised": 1},

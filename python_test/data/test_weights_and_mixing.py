@@ -6,17 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from data.data_helpers import changed, dialogue, learnt, run, write_rows
+from data.data_helpers import changed, dialogue, learnt, rows_of, run, write_rows
 from easydel_like import UserError
-from easydel_like.data import Batches
+from easydel_like.batching.batches import Batches
 
 
 def weighted_parts(rows, entry=None, **settings):
     """The supervised stretches with their weights, as a packed batch hands them to the loss."""
     data, tokenizer = run(rows, entry=entry, **settings)
     options = {"packing": True, "pad_to_sequence_len": True, "shuffle": False, "seed": 0}
-    batch = Batches(data.train, sequence_len=512, rows_per_update=1, **options).rows(0, [0], 512)
-    weights = batch.numbers["target_weight"][0, :-1] * (batch.labels[0, 1:] >= 0)
+    batch = rows_of(
+        Batches(data.train, sequence_len=512, rows_per_update=1, **options), 0, [0], 512
+    )
+    weights = batch.extras["target_weight"][0, :-1] * (batch.labels[0, 1:] >= 0)
     runs = itertools.groupby(zip(batch.input_ids[0, 1:], weights, strict=True), lambda x: x[1])
     return sorted((tokenizer.decode([id for id, _ in run]), w) for w, run in runs if w)
 
@@ -43,7 +45,7 @@ def test_a_late_weight_leaves_earlier_rows_at_one_and_changes_the_fingerprint():
         return run(rows, entry={"field_weight": "w"})[0].train
 
     examples = train(4)
-    assert [examples.weights(n)[1] for n in (0, 1199, 1200, 1201, 2099)] == [1, 1, 4, 1, 1]
+    assert [examples[n].weights[1] for n in (0, 1199, 1200, 1201, 2099)] == [1, 1, 4, 1, 1]
     plain = run([{"input_ids": [1, 2]}] * 2100)[0].train
     assert train(1).fingerprint == plain.fingerprint != examples.fingerprint
 
@@ -68,7 +70,7 @@ def test_a_mix_has_its_shares_and_every_example_and_holds_out_first():
     entries = [entry(1, 90, weight=0.6), entry(2, 10, weight=0.4)]
     data, _ = run([], datasets=entries, val_set_size=20)
     train, held_out = ids(data.train), ids(data.eval)
-    assert np.mean([kind == 1 for kind, _ in train]) == pytest.approx(0.6, abs=0.01)
+    assert np.mean([kind == 1 for kind, _, *_ in train]) == pytest.approx(0.6, abs=0.01)
     assert len({*train, *held_out}) == 100 and not {*train} & {*held_out}
     repeats = {kind: {n for x, n in Counter(train).items() if x[0] == kind} for kind in (1, 2)}
     assert repeats[1] == {1} and max(repeats[2]) - min(repeats[2]) <= 1

@@ -12,6 +12,7 @@ import easydel_like
 from easydel_like.models.config import FAMILIES
 from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.prediction import Choice, Predictor
+from easydel_like.reporting.metrics_file import read_metrics
 from models.hybrid import HybridConfig, as_published, reference_logits
 from support import (
     LORA,
@@ -98,7 +99,7 @@ def test_full_training_on_a_ring_has_the_gradients_of_the_reference_and_resumes(
     base, tensors = write_hybrid(tmp_path / "base", pattern)
     keys = keys_for(tmp_path, base, sharding_array=[2, 2, 1, 2], weight_decay=0.1, max_steps=2)
     keys |= {"sample_packing": True, "save_strategy": "steps", "save_steps": 1}
-    history = easydel_like.train(keys).history
+    history = read_metrics(easydel_like.train(keys).output_dir)
 
     loss, gradients = jax.jit(jax.value_and_grad(lambda x: reference_loss(pattern, x)))(tensors)
     assert history[0]["loss"] == pytest.approx(float(loss), rel=1e-5)
@@ -126,7 +127,7 @@ def test_an_adapter_goes_by_layer_number(tmp_path):
     base, tensors = write_hybrid(tmp_path / "base", SHORT)
     keys = keys_for(tmp_path, base, **LORA, max_steps=1, learning_rate=0.05)
     keys |= {"peft_layers_to_transform": [3, 4], "lora_rank_pattern": {"4.mixer.out_proj": 2}}
-    first = easydel_like.train(keys).history[0]
+    first = read_metrics(easydel_like.train(keys).output_dir)[0]
 
     adapter = tensors_in(tmp_path / "out")
     adapter = {name.removeprefix("base_model.model."): x for name, x in adapter.items()}

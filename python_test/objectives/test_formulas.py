@@ -8,9 +8,10 @@ import pytest
 
 from easydel_core.loss import TokenScores
 from easydel_like import Models, TokenBatch, load_config
+from easydel_like.config.idle_keys import idle_keys
+from easydel_like.methods import method_of
 from easydel_like.models.tokens import Tokens
 from easydel_like.objectives.batch import Numbers
-from easydel_like.objectives.built_in import built_in_objective, idle_keys
 
 # Two pairs in a row, and padding. Each chosen answer comes first.
 SEGMENTS = np.repeat([1, 2, 3, 4, 0], [4, 3, 2, 5, 2])[None]
@@ -63,7 +64,7 @@ class Given:
 
 
 def loss_of(**keys):
-    objective = built_in_objective(load_config(base_model="base", rl_beta=BETA, **keys), 9)
+    objective = method_of(load_config(base_model="base", rl_beta=BETA, **keys), 9)
 
     @jax.jit
     def metrics(mask):

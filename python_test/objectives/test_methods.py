@@ -98,7 +98,7 @@ def test_prompts_that_open_alike_share_the_opening_and_no_score_changes(base, un
     rows = [pair | {"prompt": f"Be brief, now: {n}?"} for n, pair in enumerate(PAIRS * 2)]
     keys = keys_for(tmp_path, base, rows, rl="dpo", global_batch_size=8, max_steps=1)
     trainer = Trainer(keys | {"sequence_len": 64, "sharding_array": [1, 1, 2, 1]})
-    assert trainer.batches.opening == len("Be brief, now: ")
+    assert trainer.batches.common_prefix == len("Be brief, now: ")
     (line,) = trainer.train().history
     for side in ("chosen", "rejected"):
         expected = log_probs(untrained, rows, side).mean()

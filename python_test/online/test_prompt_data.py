@@ -2,6 +2,7 @@
 
 import sys
 import types
+from decimal import Decimal
 
 import pytest
 
@@ -25,7 +26,7 @@ def trainer_for(folder, *entries, **keys):
 
 def transformed(folder, monkeypatch, make):
     monkeypatch.setitem(sys.modules, "transforms", types.SimpleNamespace(make=make))
-    return trainer_for(folder, {"data": ROWS, "type": "transforms.make"}).data.train.prompt_row(0)
+    return trainer_for(folder, {"data": ROWS, "type": "transforms.make"}).data.train.group(0).row
 
 
 def ask(row):
@@ -63,7 +64,8 @@ def test_a_sample_has_every_entrys_columns_and_keeps_its_stop_string(tmp_path):
     entries = [{"data": [{"prompt": "Hi"}]}, {"data": ROWS}]
     trainer = trainer_for(tmp_path, *entries, stop_strings=["</a>"])
     ids = trainer.tokenizer.encode("<a>4</a>")
-    sample = trainer._setup.rollouts._sample(0, Completion(ids, [0.0] * len(ids), True))
+    prompt = trainer.data.train.group(0)
+    sample = trainer._run.setup.rollouts._sample(prompt, Completion(ids, [0.0] * len(ids), True))
     assert sample.completion == "<a>4</a>"
     assert sample.row.columns == {"prompt": "Hi", "question": None, "answer": None, "level": None}
 
@@ -75,7 +77,7 @@ def test_chats_are_known_though_an_answer_opens_otherwise_than_a_prompt_ends(tmp
     )
     write_tokenizer(write_model(tmp_path / "base"), template)
     trainer = trainer_for(tmp_path, {"data": ROWS, "type": "chat_template"})
-    assert trainer._setup.assembly.assets.is_chat is True
+    assert trainer._run.setup.assembly.assets.is_chat is True
 
 
 def test_settings_that_prompts_cannot_follow_are_noted_or_refused(tmp_path, messages):
@@ -99,3 +101,19 @@ def test_a_task_beyond_the_models_positions_is_refused_before_training(tmp_path)
 def test_a_stored_task_reads_the_same_column(keys, column):
     stored = TaskSpec(path="quiz.jsonl", **keys).model_dump(mode="json")
     assert load_config(base_model="x", eval_tasks=[stored]).eval_tasks[0].field_context == column
+
+
+def test_prompts_and_their_columns_come_back_from_the_cache(tmp_path, messages):
+    entry = {"path": write_rows(tmp_path / "prompts.jsonl", ROWS), "type": "chat_template"}
+    first, again = (
+        trainer_for(tmp_path, entry, dataset_prepared_path=str(tmp_path / "cache")).data
+        for _ in range(2)
+    )
+    assert "come from" in messages.text and first.fingerprint == again.fingerprint
+    row = again.train.group(1).row
+    assert (row.columns, row.prompt) == (ROWS[1], [{"role": "user", "content": "Say 1"}])
+
+
+def test_a_column_that_json_cannot_hold_reaches_the_rewards_as_it_is(tmp_path):
+    rows = [{"prompt": f"{n}", "answer": (n, Decimal(n))} for n in range(4)]
+    assert trainer_for(tmp_path, {"data": rows}).data.train.group(3).row.columns == rows[3]

@@ -6,18 +6,18 @@ import pytest
 
 from easydel_like import Answer, UserError, load_config
 from easydel_like.config import TaskSpec
-from easydel_like.data.prompt_rows import PromptRow
+from easydel_like.data import PromptRow
 from easydel_like.evaluation.matching import is_right
-from easydel_like.online.rewards import RewardFunctions, Sample, TrainerState
+from easydel_like.rl.reward_functions import RewardFunctions, Sample, TrainerState
 
 CHAT = [{"role": "user", "content": "b?"}]
 SAMPLES = [
     Sample(
-        PromptRow([1], "a?", {"prompt": "a?", "n": 1}, "line 1"),
+        PromptRow("a?", {"prompt": "a?", "n": 1}, "line 1"),
         Answer("x", [5, 2], [], True, "x", ""),
     ),
     Sample(
-        PromptRow([2], CHAT, {"prompt": CHAT, "m": 2}, "line 2"),
+        PromptRow(CHAT, {"prompt": CHAT, "m": 2}, "line 2"),
         Answer("yy", [6], [], False, "yy", ""),
     ),
 ]
@@ -92,7 +92,7 @@ def test_a_function_is_found_in_the_working_directory_and_its_signature_checked(
     with pytest.raises(
         UserError, match=r"right cannot be called.*solution.*keywords n, m, prompts"
     ):
-        functions.check_columns([sample.row for sample in SAMPLES])
+        functions.check_columns(["prompt", "n", "m"])
     with pytest.raises(UserError, match=r"no function rigth\. Did you mean 'right'"):
         RewardFunctions({"right": "my_judges.rigth"}, "reward_funcs")
 
@@ -135,5 +135,5 @@ def test_axolotls_block_is_honoured_noted_or_refused(messages):
 def test_a_headers_spelling_keeps_no_column_from_a_function(function):
     row = SAMPLES[0].row._replace(columns={"Prompt": "a?", "Right Answer": 4})
     functions = RewardFunctions({"f": function}, "reward_funcs")
-    functions.check_columns([row])
+    functions.check_columns(list(row.columns))
     assert functions([SAMPLES[0]._replace(row=row)], TrainerState()).values.tolist() == [[4]]

@@ -10,7 +10,7 @@ import pytest
 import easydel_like
 from easydel_like import UserError
 from easydel_like.outputs.opening import open_model
-from easydel_like.step.feed import Feed
+from easydel_like.step.source import StoredSource
 from support import LORA, job_keys, model_config, tensors_in, write_rows
 
 DONE = 259  # the template's end of turn
@@ -70,14 +70,14 @@ def test_a_signal_cuts_an_evaluation_short_and_its_checkpoint_wins_over_an_older
     )
     easydel_like.train(keys, max_steps=1)
     trainer = easydel_like.Trainer(keys | {"max_steps": 3})
-    batch, calls = Feed.batch, []
+    batch, calls = StoredSource.update, []
 
-    def interrupted(feed, step):
+    def interrupted(feed, step, policy):
         if feed.batches.examples is trainer.data.eval:
             calls.append(os.kill(os.getpid(), signal.SIGTERM))
-        return batch(feed, step)
+        return batch(feed, step, policy)
 
-    monkeypatch.setattr(Feed, "batch", interrupted)
+    monkeypatch.setattr(StoredSource, "update", interrupted)
     with pytest.raises(easydel_like.TrainingInterrupted) as interruption:
         trainer.train()
     result = interruption.value.result

@@ -17,7 +17,7 @@ from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.plan import step_of
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.programs import Until, empty_rows
-from easydel_like.sampling.sampler import Demand, Sampler
+from easydel_like.sampling.sampler import Sampler, SamplerSize
 from easydel_like.step.other_weights import abstract_others
 from families.store import keywords_of
 from support import LORA, model_config
@@ -71,7 +71,7 @@ def test_recurrences_and_travelling_tokens_lower():
 
 def test_decoding_lowers():
     job = job_of(model_config("llama"), **LORA)
-    programs = Sampler.of(job.model, job.mesh, Sampling(), Demand(8, 128, 2, None)).programs
+    programs = Sampler.of(job.model, job.mesh, Sampling(), SamplerSize(8, 128, 2, None)).programs
     with jax.set_mesh(job.mesh):
         placed = (merge(*job.spec.abstract), programs.abstract_cache)
     on_host = (empty_rows(programs.rows, programs.capacity), Until(1, 1))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 
 import easydel_like
 from easydel_like import Group, TrainingObjective
+from easydel_like.batching.rows import device_batch
+from easydel_like.rl.source import SampledSource
 from easydel_like.sampling.sampler import Completion, Sampler
 from support import EOS, LORA, write_model
 
@@ -82,27 +85,22 @@ JOBS = {
 }
 
 
-def recited(sampler, params, prompts, seed, *_):
+def recited(sampler, params, prompts, seed):
     """Stands in for the sampler, whose draws would depend on rounding."""
     rng = np.random.RandomState(seed)
-    lengths = rng.randint(1, 10, len(prompts) * sampler.demand.samples)
+    lengths = rng.randint(1, 10, len(prompts) * sampler.size.samples)
     ids = [[*rng.randint(256, size=n - 1).tolist(), EOS if n < 9 else 5] for n in lengths]
     return [Completion(each, [0.0] * len(each), each[-1] == EOS) for each in ids]
 
 
 def batches_of(trainer):
-    from easydel_like.online.feed import OnlineFeed
-    from easydel_like.online.rewards import TrainerState
-    from easydel_like.online.rollouts import Current
-
-    setup = trainer._setup
-    if not setup.rollouts:
-        return [setup.feed.batch(step) for step in range(STEPS)]
-    feed = OnlineFeed(setup.rollouts, setup.batches, True)
-    return [
-        feed.batch(Current(None, None, TrainerState(step, STEPS)), lambda *_: None)[0]
-        for step in range(STEPS)
-    ]
+    setup = trainer._run.setup
+    if setup.rollouts:
+        source = SampledSource(setup.rollouts, setup.batches, STEPS, show=lambda *_: None)
+    else:
+        source = setup.stored
+    updates = (source.update(step, SimpleNamespace(params=None)) for step in range(STEPS))
+    return [device_batch(update, source.shape, setup.job.mesh) for update in updates]
 
 
 def described(name, base):

@@ -61,5 +61,5 @@ def test_the_token_that_closes_reasoning_never_stops_an_answer(row, keys):
 
 def test_a_pair_keeps_the_reasoning_that_its_template_cuts():
     data, tokenizer = run([pair(reasoning_content="hm")], make_tokenizer(OPENED), rl="dpo")
-    chosen = data.train.sequences(0)[0]
+    chosen = data.train.group(0).examples[0]
     assert tokenizer.decode(chosen.input_ids[chosen.supervised]) == "hm\n</think>\n\nchosen<stop>"

@@ -14,7 +14,7 @@ from easydel_core import LoraWeight, make_mesh
 from easydel_like import LanguageModel, Sampling
 from easydel_like.cli.commands import app
 from easydel_like.sampling.programs import Programs, _with_whole_adapters
-from easydel_like.sampling.sampler import Demand, Sampler
+from easydel_like.sampling.sampler import Sampler, SamplerSize
 from support import model_config, write_model, write_rows
 
 RNG = np.random.default_rng(0)
@@ -31,8 +31,8 @@ def built(family, sizes=(1, 1, 1, 1), **execution):
 
 
 def sampler_of(model, params, sampling=HOT, rows=None, **options):
-    demand = Demand(len(PROMPTS), 14, samples=2, rows=rows)
-    return Sampler.of(model, model.mesh_of(params), sampling, demand, STOP_IDS, **options)
+    size = SamplerSize(len(PROMPTS), 14, samples=2, rows=rows)
+    return Sampler.of(model, model.mesh_of(params), sampling, size, STOP_IDS, **options)
 
 
 def whole_logits(model, params, completions):

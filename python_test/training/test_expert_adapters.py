@@ -15,6 +15,7 @@ from easydel_like.hub.peft import PREFIX, peft_config
 from easydel_like.models.adapter import choose_modules
 from easydel_like.models.config import config_from_dict
 from easydel_like.models.parameters import parameters_of
+from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.trl import LoraConfig
 from families.one_device import open_on_one_device
 from families.store import keywords_of, transformers_model, write_case
@@ -73,7 +74,7 @@ def test_a_quantised_run_on_experts_resumes_reports_and_merges(tmp_path):
     )
     easydel_like.train(keys, max_steps=2)
     trainer = Trainer(keys)
-    last = trainer.train().history[-1]
+    last = read_metrics(trainer.train().output_dir)[-1]
 
     stored = {name.removeprefix(PREFIX): x for name, x in tensors_in(tmp_path / "out").items()}
     assert {name.partition("experts.")[2]: x.shape for name, x in stored.items()} == {

@@ -11,11 +11,11 @@ from etils import epath
 
 import easydel_like
 from easydel_like import Callback, UserError
+from easydel_like.batching.batch import BatchShape
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.io.ledger import LEDGER
 from easydel_like.outputs import array_store, checkpoints
 from easydel_like.reporting.metrics_file import read_metrics
-from easydel_like.step.feed import BatchShape
 from easydel_like.step.train_step import TrainStep
 from support import (
     LORA,

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from easydel_core.errors import UserError
 from easydel_core.mesh import MESH_AXES, make_mesh
 from easydel_like.compat.arguments import refuse_keywords
-from easydel_like.config.axolotl import note_no_effect
+from easydel_like.console import note_no_effect
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.loading import Form, load_weights
 from easydel_like.hub.tensors import model_tensors

@@ -25,10 +25,9 @@ from easydel_like.compat.easydel.model import configured, require_backend
 from easydel_like.compat.easydel.output import CausalLMTrainerOutput, EasyDelState
 from easydel_like.compat.easydel.translation import translate
 from easydel_like.compat.hooks import is_overridden, refuse_hooks
-from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.loading import check_each_key, read_config
 from easydel_like.config.refusals import Refusals
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.hub.export_files import holds_export
 from easydel_like.hub.files import ModelFiles

@@ -7,7 +7,7 @@ from typing import Any
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import CheckedKeywords, Keys, changed
 from easydel_like.compat.trl.arguments import LoraConfig
-from easydel_like.config.axolotl import note_no_effect
+from easydel_like.console import note_no_effect
 
 BITSANDBYTES = ("bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage")
 

@@ -6,7 +6,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import optax
@@ -25,17 +25,16 @@ from easydel_like.compat.trl.missing import ExplainsMissing
 from easydel_like.compat.trl.model_keys import ModelArguments
 from easydel_like.compat.trl.translation import translate
 from easydel_like.compat.trl.uploading import Upload
-from easydel_like.config.axolotl import note_no_effect
 from easydel_like.config.loading import check_each_key
 from easydel_like.config.refusals import Refusals
-from easydel_like.console import log
+from easydel_like.console import log, note_no_effect
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.outputs import checkpoint_folders
 from easydel_like.reporting.callback import Callback, Record
 from easydel_like.runtime import hosts
 from easydel_like.runtime.interruption import Stop
-from easydel_like.sampling.text import Prompts, Tools
+from easydel_like.sampling.text import Prompts
 from easydel_like.training.result import TrainingInterrupted
 from easydel_like.training.trainer import Trainer
 
@@ -289,22 +288,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         }
         return self._events.report_evaluation(record, prefix=metric_key_prefix, speed=speed)
 
-    def generate(
-        self,
-        prompts: Prompts,
-        *,
-        max_new_tokens: int = 128,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        repetition_penalty: float = 1.0,
-        stop: str | Sequence[str] = (),
-        seed: int = 0,
-        chat: bool | None = None,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str | list[str]:
+    def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
         """Answers with the current weights. The arguments are those of `easydel_like.generate`.
 
         Returns:
@@ -313,20 +297,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         Example:
           >>> trainer.generate("Hello!", max_new_tokens=32)
         """
-        return self._trainer.generate(
-            prompts,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            stop=stop,
-            seed=seed,
-            chat=chat,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-        )
+        return self._trainer.generate(prompts, **options)
 
     def add_callback(self, callback: AnyCallback) -> None:
         """Adds a callback to the run.

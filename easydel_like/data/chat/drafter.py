@@ -58,7 +58,7 @@ class ChatDrafter:
             if self._is_first:
                 self._check_template()
         except TemplateFault as fault:
-            raise row.error(f"{fault}. Mend the row, or choose another chat_template.") from None
+            raise fault.about(row) from None
         return [
             Draft(row.where, [piece], framed=False, is_extra=number > 0)
             for number, piece in enumerate(pieces)

@@ -10,7 +10,6 @@ from easydel_like.config import DatasetSpec
 from easydel_like.data.chat.reasoning import REASONING_KEYS
 from easydel_like.data.findings import holds_something, other_fields
 from easydel_like.data.reading.row import Row, folded
-from easydel_like.data.weights import checked_weight
 
 Message = dict[str, Any]  # with `role` and `content`, as transformers takes it
 Variables = dict[str, Any]  # for the template, `tools` among them
@@ -185,7 +184,7 @@ class ChatReader:
         if self._data_version == 1 and not named:  # only `weight` could hold a fraction
             keys = [x for x in FIRST_FLAG_KEYS if x == "weight" or message.get(x) in (0, 1)]
         given = {key: message.pop(key) for key in keys if message.get(key) is not None}
-        flags = [checked_weight(value, f"its {key}", row) for key, value in given.items()]
+        flags = [row.as_weight(f"its {key}", value) for key, value in given.items()]
         return math.prod(set(flags)) if flags else None  # one weight may stand under two names
 
 

@@ -1,5 +1,6 @@
 """The check that a chat template writes all that a chat holds."""
 
+import contextlib
 from typing import Any
 
 from easydel_like.data.chat.messages import Chat, Message
@@ -64,6 +65,17 @@ class OmissionCheck:
                 self._check_tools(chat, text, where)
             elif name not in self._template.source:
                 what = f"the variable {name!r:.60}, which the chat template does not read"
+                self._findings.left_out(what, where)
+
+    def check_prompt(self, chat: Chat, text: str, where: str) -> None:
+        """Checks a chat that has no answer yet, whose prompt is `text`."""
+        # A template that insists on an answer leaves only the texts to check.
+        with contextlib.suppress(TemplateFault):
+            whole = self._template.render(chat.messages, chat.variables)
+            self.check_chat(chat, whole, where, masked=True)
+        for message in chat.messages:
+            if message["content"].strip() not in text:
+                what = f"text of the role {message['role']}, which the chat template leaves out"
                 self._findings.left_out(what, where)
 
     def _check_empty(self, message: Message, is_trained: bool, where: str) -> None:

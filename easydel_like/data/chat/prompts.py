@@ -6,11 +6,22 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
-from easydel_like.data.chat.messages import ChatReader
+from easydel_like.data.chat.messages import Chat, ChatReader
 from easydel_like.data.chat.renderer import Renderer, TemplateFault
+from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.terminal import printable_errors
 from easydel_like.data.tokenizer import Tokenizer, framing
+
+
+def render_prompt(renderer: Renderer, chat: Chat, row: Row) -> str:
+    """Returns a chat's text with the generation prompt. Every prompt is written here."""
+    if not chat.messages:
+        raise row.error("its prompt has no messages. Give at least one.")
+    try:
+        return renderer.render(chat.messages, chat.variables, prompt=True)
+    except TemplateFault as fault:
+        raise fault.about(row) from None
 
 
 def encode_prompt(
@@ -51,13 +62,6 @@ def encode_prompt(
     }
     with printable_errors():
         row = as_row(columns, "The prompt")
-        if not messages:
-            raise row.error("it has no messages. Give at least one.")
         read = ChatReader(DatasetSpec(data=[], formatting_func=None)).read(row, messages, [])
-        try:
-            text = Renderer(tokenizer, today=today).render(
-                read.messages, read.variables, prompt=True
-            )
-        except TemplateFault as fault:
-            raise row.error(f"{fault}. Mend its messages.") from None
+        text = render_prompt(Renderer(tokenizer, today=today), read, row)
     return tokenizer.encode(text, add_special_tokens=False)

@@ -23,6 +23,7 @@ from easydel_like.data.chat.probes import (
 from easydel_like.data.chat.reasoning import REASONING_KEYS, split_reasoning, tags_of
 from easydel_like.data.draft import Span
 from easydel_like.data.matching import any_of
+from easydel_like.data.reading.row import Row
 from easydel_like.data.tokenizer import Tokenizer
 
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
@@ -35,6 +36,9 @@ PART_ROLES: list[set[str]] = [set(), {"user", "tool"}, {"assistant"}, {"user", "
 
 class TemplateFault(Exception):
     """The template refuses a chat, or hides where its turns are. The caller knows the row."""
+
+    def about(self, row: Row) -> UserError:
+        return row.error(f"{self}. Mend the row, or choose another chat_template.")
 
 
 class RoleTokens(NamedTuple):

@@ -1,6 +1,7 @@
 """A row of data, and where it came from."""
 
 import json
+import numbers
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,6 +12,7 @@ from easydel_like.data.terminal import printable
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+LARGEST_WEIGHT = 1e12  # so that an update's sum of them stays finite in float32
 TOO_LARGE = (
     f"is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
     "Split it, or close what it leaves open."
@@ -113,6 +115,18 @@ class Row(NamedTuple):
         if type(value) is int:
             return str(value)
         raise self.error(f"{name} is {value!r:.60}, where text is expected. Put it in quotes.")
+
+    def as_weight(self, name: str, value: object) -> float:
+        """Returns a weight on the loss. A table's cell holds it as text."""
+        try:
+            weight = float(value) if isinstance(value, str | numbers.Real) else -1.0
+        except (ValueError, OverflowError):
+            weight = -1.0
+        if not 0 <= weight <= LARGEST_WEIGHT:
+            raise self.error(
+                f"{name} is {value!r:.40}. Expected a number from 0 to {LARGEST_WEIGHT:.0e}."
+            )
+        return weight
 
     def parsed(self, name: str, value: Any) -> Any:
         """Returns a list or an object, which tables and some data sets hold as JSON text."""

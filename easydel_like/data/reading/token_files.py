@@ -11,7 +11,8 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.console import progress
 from easydel_like.data import counts as reasons
 from easydel_like.data.counts import Counts
-from easydel_like.data.examples import Part, TokenSummarizer, origin_of
+from easydel_like.data.example import origin_of
+from easydel_like.data.examples import Part, TokenSummarizer
 from easydel_like.data.reading.files import matching
 
 CHUNK_TOKENS = 1 << 22

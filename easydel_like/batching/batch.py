@@ -1,0 +1,87 @@
+"""An update's arrays, and all that is static about them."""
+
+import dataclasses
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from easydel_core.mesh import layout, round_up
+
+
+class Batch(NamedTuple):
+    """Rows of tokens. Every array has the shape [micro_batches, rows, length].
+
+    Attributes:
+      input_ids: int32, and 0 on padding.
+      labels: int32 and unshifted. They are `IGNORED` where unsupervised, on padding, and on the
+        first token of each example.
+      segment_ids: int32, and 0 on padding. Example e of a row's g-th group has the id
+        1 + g * group_size + e.
+      extras: float32, by name, and 0 on padding. A group's extra stands at each of its positions.
+        A value per token stands at the position that predicts that token.
+      shared_lengths: int32, if prompts are shared. An example leaves out so many of its first
+        tokens, and sees those of the nearest earlier example that is whole.
+      mismatched: For an objective that asks for them, the same prompts with each other's answers.
+    """
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    segment_ids: np.ndarray
+    extras: dict[str, np.ndarray]
+    shared_lengths: np.ndarray | None = None
+    mismatched: "Batch | None" = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchShape:
+    """All that is static in an update's batch."""
+
+    micro_batches: int
+    rows: int  # in a micro-batch
+    length: int
+    group_size: int = 1
+    extra_names: tuple[str, ...] = ()
+    shares_prompts: bool = False
+    mismatched: "BatchShape | None" = None
+    has_spare_rows: bool = False  # whether the last micro-batches are often empty
+
+    @classmethod
+    def holding(cls, rows: int, length: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
+        """Returns the least shape that holds the rows and that the mesh divides."""
+        data_shards = mesh.shape["dp"] * mesh.shape["fsdp"]
+        micro_batches = math.ceil(rows / round_up(rows_per_micro_batch, data_shards))
+        # A ring takes two chunks of a row to each device.
+        length_multiple = 2 * mesh.shape["sp"] if mesh.shape["sp"] > 1 else 1
+        return cls(
+            micro_batches,
+            round_up(math.ceil(rows / micro_batches), data_shards),
+            round_up(length, length_multiple),
+        )
+
+    @property
+    def dimensions(self) -> tuple[int, int, int]:
+        return self.micro_batches, self.rows, self.length
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        axes = (None, "batch", "length")
+        return NamedSharding(mesh, layout(self.dimensions, axes, sizes=mesh.shape))
+
+    def abstract(self, mesh: Mesh) -> Batch:
+        """Returns a batch of shapes and shardings, to compile with."""
+
+        def array(dtype: DTypeLike) -> np.ndarray:
+            return jax.ShapeDtypeStruct(self.dimensions, dtype, sharding=self.sharding(mesh))  # type: ignore[return-value]
+
+        return Batch(
+            input_ids=array(jnp.int32),
+            labels=array(jnp.int32),
+            segment_ids=array(jnp.int32),
+            extras={name: array(jnp.float32) for name in self.extra_names},
+            shared_lengths=array(jnp.int32) if self.shares_prompts else None,
+            mismatched=self.mismatched.abstract(mesh) if self.mismatched else None,
+        )

@@ -1,0 +1,133 @@
+"""An example, and a group of them: what every row becomes, and every batch is made of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike
+
+from easydel_like.data.matching import common_prefix_length
+
+IGNORED = -100  # the label of a token that is not supervised
+WEIGHT = "target_weight"  # among an example's values per token: the weight of its loss
+
+
+class Example(NamedTuple):
+    """A sequence of tokens, and which of them the model learns to predict.
+
+    Attributes:
+      input_ids: The token ids, as a NumPy array.
+      supervised: Whether each token is a target. The first never is.
+      prompt_length: The tokens before the answer, if the row had a prompt and answers.
+      per_token: Further numbers for each token as a target, by name, such as its weight.
+    """
+
+    input_ids: np.ndarray
+    supervised: np.ndarray
+    prompt_length: int | None = None
+    per_token: Mapping[str, np.ndarray] = {}
+
+    @classmethod
+    def of_answer(cls, prompt: ArrayLike, answer: ArrayLike) -> "Example":
+        """Returns a prompt's ids and then an answer's, which are supervised."""
+        length = np.size(prompt)
+        ids = np.concatenate([prompt, answer]).astype(np.int32)
+        return cls(ids, np.arange(len(ids)) >= max(length, 1), length)
+
+    @property
+    def prompt(self) -> np.ndarray:
+        """The ids before the answer."""
+        return self.input_ids[: self.prompt_length or 0]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The weight of each token's loss. It is 1 unless the data gives another."""
+        weights = self.per_token.get(WEIGHT)
+        return np.ones(len(self.input_ids), np.float32) if weights is None else weights
+
+    def cut(self, start: int, end: int | None = None) -> "Example":
+        """Returns the tokens from `start` up to `end`, whose first is then no target."""
+        supervised = self.supervised[start:end].copy()
+        supervised[:1] = False
+        prompt_length = self.prompt_length and max(self.prompt_length - start, 0)
+        per_token = {name: values[start:end] for name, values in self.per_token.items()}
+        return Example(self.input_ids[start:end], supervised, prompt_length, per_token)
+
+
+class PromptRow(NamedTuple):
+    """The row behind a prompt that the model is to answer, as its rewards get it."""
+
+    prompt: str | list[Any]  # a text, or messages
+    columns: Mapping[str, Any]  # all of the row's
+    where: str
+    answer: Any = None  # the content of the assistant's turn that ended the row's chat
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.prompt, str)
+
+
+class GroupLayout(NamedTuple):
+    """What all groups of a run have in common."""
+
+    size: int = 1
+    extra_names: tuple[str, ...] = ()  # sorted
+    has_prompt: bool = False  # whether the examples are answers to one prompt
+
+    @property
+    def has_several_answers(self) -> bool:
+        return self.has_prompt and self.size > 1
+
+    def __str__(self) -> str:
+        sequences = "1 sequence" if self.size == 1 else f"{self.size} sequences"
+        after = " after a prompt" if self.has_prompt else ""
+        numbers = f"the numbers {', '.join(self.extra_names)}" if self.extra_names else "no numbers"
+        return f"{sequences}{after} and {numbers}"
+
+
+class ExampleGroup(NamedTuple):
+    """The examples of one row. They are dropped, held out, shuffled and packed together.
+
+    Attributes:
+      examples: In the order of the `Group` that they were made of.
+      extras: Numbers that go with them, by name. The loss finds them in `batch.numbers`.
+      origin: A hash of the row, which its copies and its other groups have too.
+      overflow: Ids that were cut from the last example. They are stored, but are in no batch.
+      row: What rewards need of the row, if the model is to write the answer.
+    """
+
+    examples: Sequence[Example]
+    extras: Mapping[str, float] = {}
+    origin: int = 0
+    overflow: np.ndarray = np.zeros(0, np.int32)
+    row: PromptRow | None = None
+
+    @property
+    def layout(self) -> GroupLayout:
+        size = len(self.examples)
+        is_plain = size == 1 and not self.extras
+        has_prompt = self.examples[0].prompt_length is not None and not is_plain
+        return GroupLayout(size, tuple(sorted(self.extras)), has_prompt)
+
+    @property
+    def length(self) -> int:
+        """The tokens in all its examples."""
+        return sum(len(example.input_ids) for example in self.examples)
+
+    @property
+    def prefix_length(self) -> int:
+        """The tokens of the prompt that every example starts with."""
+        first, *others = (example.prompt.tolist() for example in self.examples)
+        return min([len(first), *(common_prefix_length(first, other) for other in others)])
+
+
+def origin_of(contents: Iterable[str | ArrayLike]) -> int:
+    """Returns a hash of a row's texts or token ids, which is the same for its copies."""
+    state = xxhash.xxh3_64()
+    for content in contents:
+        if isinstance(content, str):
+            state.update(content.encode(errors="surrogatepass") + b"\0")
+        else:
+            state.update(np.ascontiguousarray(content, "<i8").data)
+    return state.intdigest()

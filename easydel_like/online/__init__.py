@@ -1,1 +1,0 @@
-"""Batches made of the model's own samples: drawing them, scoring them and laying them out."""

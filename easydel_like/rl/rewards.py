@@ -1,0 +1,43 @@
+"""All that `reward_funcs` names, functions and models, as one table of scores."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from easydel_like.rl.reward_functions import (
+    RewardFunctions,
+    Sample,
+    Scores,
+    TrainerState,
+    unique_names,
+)
+from easydel_like.rl.reward_model import RewardModel, names_a_model
+from easydel_like.step.job import Job
+
+
+class Rewards:
+    """Imports the functions, and reads the models' configs and tokenizers."""
+
+    def __init__(self, job: Job) -> None:
+        given = job.config.reward_funcs if job.config.has_rewards else []
+        self.names = unique_names(given)
+        entries = dict(zip(self.names, given, strict=True))
+        self._models = {
+            name: RewardModel(str(entry), job)
+            for name, entry in entries.items()
+            if names_a_model(entry)
+        }
+        for model in self._models.values():
+            _ = model.tokenizer
+        functions = {name: entry for name, entry in entries.items() if name not in self._models}
+        self.functions = RewardFunctions(functions, "reward_funcs")
+
+    def __call__(self, samples: Sequence[Sample], state: TrainerState, group_size: int) -> Scores:
+        """Returns a column of scores for each name. Every host must call this together."""
+        scores = self.functions(samples, state, group_size)
+        of_functions = iter(scores.values.T)
+        columns = [
+            self._models[name](samples) if name in self._models else next(of_functions)
+            for name in self.names
+        ]
+        return scores._replace(values=np.stack(columns, axis=1))
