@@ -21,8 +21,11 @@ from .compat.easydel import conversations_formatting_function as conversations_f
 from .config import RunConfig as RunConfig
 from .config import UserError as UserError
 from .config import load_config as load_config
+from .data import Example as Example
+from .data import ExampleGroup as ExampleGroup
 from .data import Group as Group
 from .errors import TrainingDiverged as TrainingDiverged
+from .learner.learner import Learner as Learner
 from .models.architecture import Architecture as Architecture
 from .models.block import Block as Block
 from .models.config import PretrainedConfig as PretrainedConfig

@@ -93,10 +93,26 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def _do(*, signal=None, prompt=None, fail=None, leave=None, **keys):
+def own_loop(keys):
+    """Returns what a short loop on a `Learner` measures, after it has gone back to a checkpoint."""
+    learner = easydel_like.Learner(keys)
+    learner.save_state(keys["output_dir"])
+    for _ in range(2):
+        learner.load_state(keys["output_dir"])
+        answers = learner.sample([[1, 2, 3]], easydel_like.Sampling(4, temperature=1), samples=3)
+        rows = [{"input_ids": [1, 2, 3, *answer.ids]} for answer in answers]
+        log_probs = [float(each.sum()) for each in learner.forward_backward(rows)]
+        metrics = learner.optim_step(learning_rate=1e-2)
+    learner.save(Path(keys["output_dir"], "export"))
+    return {"numbers": [*log_probs, metrics["loss"], metrics["grad_norm"]]}
+
+
+def _do(*, own=False, signal=None, prompt=None, fail=None, leave=None, **keys):
     """`fail` names a function that raises as storage would, and `leave` a file left by a kill."""
     from easydel_like.hub.tensors import StoredTensor
 
+    if own:
+        return own_loop(keys)
     if leave:
         Path(leave).parent.mkdir(parents=True)
         Path(leave).write_text("half")

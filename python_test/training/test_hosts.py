@@ -22,7 +22,7 @@ from support import (
     write_model,
     write_rows,
 )
-from training.processes import log_of, on_two_hosts, started, wait_for
+from training.processes import log_of, on_two_hosts, own_loop, started, wait_for
 
 
 @pytest.fixture
@@ -142,6 +142,7 @@ def pod(tmp_path_factory):
         alone[name] = vars(trainer.train()) | {
             "answer": trainer.generate("hello", max_new_tokens=6)
         }
+    alone["own"] = own_loop(full | LORA | {"output_dir": str(folder / "alone-own")})
     shutil.copytree(folder / "alone-lora/checkpoint-2", folder / "moved/checkpoint-2")
 
     def pair(keys, name, first=(), second=()):
@@ -162,6 +163,7 @@ def pod(tmp_path_factory):
         "full": pair(full | {"prompt": "hello"}, "full", second=elsewhere),
         "lora": pair(lora | {"prompt": "hello"}, "lora"),
         "grpo": pair(grpo, "grpo"),
+        "own": pair(full | LORA | {"own": True}, "own"),
         "moved": pair(lora | {"auto_resume_from_checkpoints": True}, "moved"),
         "export": pair(
             lora | {"auto_resume_from_checkpoints": True},
@@ -287,3 +289,10 @@ def test_the_command_exits_with_2_on_hosts_that_disagree(tmp_path):
         assert [host.wait(120) for host in pair] == [2, 2]
     for number in (0, 1):
         assert log_of(tmp_path, number).startswith("error: The hosts disagree: seed is 1 on host 0")
+
+
+@pytest.mark.slow
+def test_a_loop_of_ones_own_on_two_hosts_is_that_on_one(pod):
+    for outcome in pod.two["own"]:
+        np.testing.assert_allclose(outcome["numbers"], pod.alone["own"]["numbers"], rtol=1e-4)
+    assert_close_tensors(pod.folder / "own/export", pod.folder / "alone-own/export")
