@@ -7,6 +7,7 @@ from typing import Any
 
 from easydel_like.api.generation import generate
 from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.reporting.page import notebook_html
 from easydel_like.sampling.text import Prompts
 
@@ -56,7 +57,13 @@ class TrainResult:
         return generate(self.output_dir, prompts, **options)
 
     def _repr_html_(self) -> str:
-        return notebook_html(self.output_dir, self.history, self.stopped_by)
+        stored = read_metrics(self.output_dir)  # it also has the metrics of single tensors
+        is_this_run = [x.get("step_time") for x in stored] == [
+            x.get("step_time") for x in self.history
+        ]
+        return notebook_html(
+            self.output_dir, stored if is_this_run else self.history, self.stopped_by
+        )
 
 
 class TrainingInterrupted(SystemExit):
