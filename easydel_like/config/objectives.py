@@ -93,7 +93,7 @@ class ObjectiveKeys(Section):
     center_rewards_coefficient: Fixed[NonNegative] = 0
     """The weight of a term that keeps a pair's scores centred on 0."""
     teacher_model: str | None = None
-    """A hub id or folder to distil from. It needs the same vocabulary."""
+    """A hub id or folder to distil from. It needs the same tokenizer."""
     teacher_load_in_4bit: Fixed[bool] = False
     """Hold the teacher in 4 bits."""
     teacher_load_in_8bit: Fixed[bool] = False

@@ -205,7 +205,8 @@ class AdapterKeys(Section):
     """Token ids whose embeddings are trained, or such a list for `embed_tokens` and for `lm_head`.
     Unset, the added tokens in the data that the base model never learnt; `[]` is none."""
     merge_lora: bool = False
-    """Also write the merged model to `merged/`."""
+    """Also write the merged model to `merged/`. Unset, that is done if a server could not load
+    the adapter as it was trained."""
     recipe: Fixed[str | None] = None
     """An llm-compressor recipe, as a path or as text."""
 

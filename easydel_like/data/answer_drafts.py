@@ -79,14 +79,25 @@ class AnswerDrafter:
     def _text_start_ids(self) -> list[int]:
         return framing(self._vocabulary.tokenizer).opening
 
+    @cached_property
+    def _ends_in_markup(self) -> bool:
+        """Whether the entry's type ends each answer with a token. Plain text could not stop one."""
+        markup = MARKUPS.get(str(self._spec.type).partition(".")[0])
+        if markup is None or self._entry.config.data_version == 1:
+            return markup is not None
+        return len(self._vocabulary.encode(markup.end)) == 1
+
     def _text_piece(self, text: str, row: Row) -> Piece:
         """Appends EOS, unless the text ends with it or with another token that ends a turn."""
         spec = self._spec
         self._entry.keys_used.add("append_eos")
         if not spec.type:  # a type's own markup is meant to hold them
             self._entry.check_special_tokens(Draft(row.where, [Piece(text, [])]), row.where)
-        has_markup = str(spec.type).startswith(tuple(MARKUPS))
-        if has_markup or not spec.append_eos or text.rstrip().endswith(self._vocabulary.endings):
+        if (
+            not spec.append_eos
+            or self._ends_in_markup
+            or text.rstrip().endswith(self._vocabulary.endings)
+        ):
             return Piece.whole(text, True)
         eos = self._vocabulary.tokenizer.eos_token
         if eos is None:

@@ -132,7 +132,7 @@ def test_distillation_scores_the_first_eos_where_it_is_the_pad_token(base):
 
 
 IN_TEMPLATE = "<turn>user\nQ<eos>\n<turn>assistant\n«yes<eos>"
-IN_CHATML = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«yes<|im_end|>»"
+IN_CHATML = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«yes<|im_end|><eos>»"
 WHOLE_CHATS = {"chosen": QUESTION + YES, "rejected": QUESTION + NO}
 ANSWERS = {"chosen": "yes", "rejected": "no"}
 
@@ -159,7 +159,7 @@ ANSWERS = {"chosen": "yes", "rejected": "no"}
             {"type": "llama3.icr"},
             ANSWERS | {"input": "Q"},
             "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|>"
-            "<|start_header_id|>assistant<|end_header_id|>\n\n«yes<|eot_id|>»",
+            "<|start_header_id|>assistant<|end_header_id|>\n\n«yes<|eot_id|><eos>»",
         ),
         (
             {
@@ -264,3 +264,9 @@ def test_preprocess_shows_both_answers(base, capsys):
     assert "1, chosen ---\nQ:«yes<eos>»\n--- example 1, rejected ---\nQ:«no<eos>»" in printed.err
     rejected = json.loads(printed.out)["rejected"]
     assert rejected["labels"] == [-100, -100, *rejected["input_ids"][2:]]
+
+
+def test_a_markup_whose_end_is_a_token_gets_no_eos(base):
+    row = ANSWERS | {"question": "Q"}
+    data = Prepared(base, [row], {"type": "chatml.intel"}, tokens=["<|im_end|>"])
+    assert data.shown()[0].endswith("«yes<|im_end|>»")

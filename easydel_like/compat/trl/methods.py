@@ -191,7 +191,7 @@ class GKDTrainer(TrainerWithTeacher):
     It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
 
     Args:
-      teacher_model: A hub id or a folder, of any family with the student's vocabulary.
+      teacher_model: A hub id or a folder, of any family with the student's tokenizer.
       args: A `GKDConfig`.
       train_dataset: Rows of `messages`. The last message is the one that is distilled.
 

@@ -108,7 +108,7 @@ class DistillationTrainer(TrainerWithTeacher, _SamplingTrainer):
     It has the methods of `SFTTrainer`, and those of its arguments that are not listed here.
 
     Args:
-      teacher_model: A hub id or a folder, of any family with the student's vocabulary.
+      teacher_model: A hub id or a folder, of any family with the student's tokenizer.
       args: A `DistillationConfig`.
       train_dataset: Rows with a `prompt`, as text or as messages.
 
