@@ -1,9 +1,8 @@
 """The one error that users are meant to read."""
 
+import difflib
 import re
 from collections.abc import Iterable
-
-SHORTEST_START = 0.7  # of a name, that may stand for it
 
 
 class UserError(ValueError):
@@ -24,39 +23,18 @@ class UserError(ValueError):
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """Offers the valid name that `name` may be a typing slip for, after a leading space.
 
-    A slip is a wrong, missing, extra or swapped character, and one more for every ten in the name.
-    A name that stops a little short counts too. Case, spaces and hyphens are free.
+    Case, spaces and hyphens are free.
     """
     typed = _plain(name)
-    allowed = 1 + len(typed) // 10 if len(typed) > 2 else 0
-    near = []
-    for candidate in valid:
-        meant = _plain(candidate)
-        is_cut_short = meant.startswith(typed) and len(typed) >= SHORTEST_START * len(meant)
-        if is_cut_short or abs(len(meant) - len(typed)) <= allowed:
-            slips = _slips(typed, meant)
-            if is_cut_short or slips <= allowed:
-                near.append((slips, str(candidate)))
-    return f" Did you mean {min(near)[1]!r}?" if near else ""
+    names = {_plain(candidate): str(candidate) for candidate in valid}
+    # One wrong character passes in any name. A long name may have a few, or stop a little short.
+    cutoff = min(1 - 1 / len(typed), 0.85) if len(typed) > 2 else 1
+    near = difflib.get_close_matches(typed, names, n=1, cutoff=cutoff - 1e-9)
+    return f" Did you mean {names[near[0]]!r}?" if near else ""
 
 
 def _plain(name: object) -> str:
     return re.sub(r"[\s-]", "_", str(name).casefold())
-
-
-def _slips(typed: str, meant: str) -> int:
-    """Counts the edits between two texts, with a swap of neighbours as one."""
-    rows = [list(range(len(meant) + 1))]
-    for i, character in enumerate(typed, start=1):
-        above = rows[-1]
-        row = [i]
-        for j, other in enumerate(meant, start=1):
-            fewest = min(above[j] + 1, row[j - 1] + 1, above[j - 1] + (character != other))
-            if i > 1 and j > 1 and (typed[i - 2], character) == (other, meant[j - 2]):
-                fewest = min(fewest, rows[-2][j - 2] + 1)
-            row.append(fewest)
-        rows.append(row)
-    return rows[-1][-1]
 
 
 def some_of(names: Iterable[str], limit: int = 4) -> str:
