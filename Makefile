@@ -5,9 +5,9 @@ MARKED ?= reference or tpu_compiler or slow
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed-$(EXTRAS)
 LOWEST := .venv-lowest
-# They cover configs, the command line, tokenizers, data files, the hub, training and checkpoints.
+# They cover configs, the command line, tokenizers, data files, the hub, training, checkpoints and charts.
 LOWEST_TESTS := config cli hub releases data/test_tokenizer.py data/test_chats.py data/test_files.py \
-	reporting/test_console.py
+	reporting/test_console.py reporting/test_report.py
 
 # pip installs without bytecode, to save time. Without this, each process would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,43 +1,35 @@
-"""The geometry of the layer-by-step map of gradient norms. `charts.jinja` draws it."""
+"""The map of gradient norms by layer and step."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib.colors import LogNorm, to_hex
 
-from easydel_like.reporting.charts import WIDE, Axis, Frame, Tick, short_number
+from easydel_like.reporting.charts import WIDE
 from easydel_like.reporting.runs import RunSummary
+from easydel_like.reporting.svg import axes_by_step, inline_svg
+from easydel_like.reporting.tables import short_number
 
 MOST_COLUMNS = 150
 MOST_LABELS = 16
-SHADES = 32
-RAMP = np.array([(26, 26, 78), (40, 84, 150), (32, 148, 150), (130, 200, 110), (250, 235, 120)])
+LABEL_HEIGHT = 12
 NOT_FINITE = "#ff2d55"
 NOT_LOGGED = -1.0  # below any norm, so that a maximum ignores it
-LABEL_HEIGHT = 12
-
-
-def _colour_at(place: float) -> str:
-    """Returns the colour at a fractional index of `RAMP`."""
-    red, green, blue = (round(np.interp(place, range(len(RAMP)), channel)) for channel in RAMP.T)
-    return f"#{red:02x}{green:02x}{blue:02x}"
-
-
-PALETTE = [_colour_at(place) for place in np.linspace(0, len(RAMP) - 1, SHADES)]
+COLOUR_MAP = matplotlib.colormaps["viridis"].with_extremes(bad=NOT_FINITE)
+RAMP = [to_hex(COLOUR_MAP(share)) for share in np.linspace(0, 1, 8)]
 
 
 class HeatMap(NamedTuple):
-    """All that the template needs to draw one run's map."""
+    """One run's map, drawn, with what its legend says."""
 
     run: str
-    frame: Frame
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
-    cells: dict[str, str]  # for each colour, one path with all its cells
+    svg: str
     least: str
     greatest: str
+    is_finite: bool
 
 
 class _Grid(NamedTuple):
@@ -54,13 +46,9 @@ def heat_maps_of(runs: Sequence[RunSummary]) -> list[HeatMap]:
     if not grids:
         return []
     norms = np.concatenate([grid.norms[grid.norms > 0] for grid in grids])
-    if norms.size:
-        # The ends are percentiles, so that one explosion does not wash out the rest.
-        least, greatest = np.percentile(norms, [0.5, 99.5])
-        shade = Axis(least, greatest, 0, SHADES - 1, is_log=True)
-    else:
-        shade = Axis(0.0, 0.0, 0, SHADES - 1)
-    return [_heat_map(grid, shade) for grid in grids]
+    # The ends are percentiles, so that one explosion does not wash out the rest.
+    least, greatest = np.percentile(norms, [0.5, 99.5]) if norms.size else (0.0, 0.0)
+    return [_heat_map(grid, least, greatest) for grid in grids]
 
 
 def _grid(run: RunSummary) -> _Grid:
@@ -74,51 +62,38 @@ def _grid(run: RunSummary) -> _Grid:
     return _Grid(run, steps, norms)
 
 
-def _heat_map(grid: _Grid, shade: Axis) -> HeatMap:
+def _heat_map(grid: _Grid, least: float, greatest: float) -> HeatMap:
     rows, columns = grid.norms.shape
+    shares = grid.norms.clip(least, greatest)
+    shares = LogNorm(least, greatest)(shares) if least < greatest else shares * 0
+    colours = COLOUR_MAP(shares)
+    colours[grid.norms == NOT_LOGGED] = 0  # transparent
+
+    first, last = grid.steps[[0, -1]]
+    half_cell = (last - first) / (columns - 1) / 2 if columns > 1 else 0.5
     row_height = int(np.clip(300 // rows, 4, 22))
-    frame = Frame.sized(WIDE.width, rows * row_height + 36, left=96)
-    edges = np.linspace(frame.left, frame.right, columns + 1).round().astype(int)
-    shades = np.nan_to_num(shade(np.clip(grid.norms, shade.low, shade.high))).round().astype(int)
-
-    cells: dict[str, str] = defaultdict(str)
-    for (row, column), norm in np.ndenumerate(grid.norms):
-        if norm == NOT_LOGGED:
-            continue
-        if math.isnan(norm):
-            colour = NOT_FINITE
-        else:
-            colour = PALETTE[shades[row, column] if norm else 0]
-        left, right = edges[column : column + 2]
-        top = frame.top + row * row_height
-        cells[colour] += f"M{left},{top}H{right}v{row_height}H{left}z"
-
-    half_cell = (frame.right - frame.left) / columns / 2
-    x = Axis(grid.steps[0], grid.steps[-1], frame.left + half_cell, frame.right - half_cell)
-    return HeatMap(
-        run=grid.run.name,
-        frame=frame,
-        x_ticks=x.ticks(10, whole=True),
-        y_ticks=_layer_ticks(list(grid.run.layer_norms), frame.top, row_height),
-        cells=cells,
-        least=short_number(shade.low),
-        greatest=short_number(shade.high),
-    )
+    labels = _row_labels(list(grid.run.layer_norms), row_height)
+    with axes_by_step(WIDE[0], rows * row_height + 36, left=104) as axes:
+        extent = (first - half_cell, last + half_cell, rows - 0.5, -0.5)
+        axes.imshow(colours, extent=extent, aspect="auto", interpolation="none", clip_on=False)
+        axes.set_yticks(list(labels), labels.values())
+        svg = inline_svg(axes, "Gradient norm by layer and step", {})
+    is_finite = not np.isnan(grid.norms).any()
+    return HeatMap(grid.run.name, svg, short_number(least), short_number(greatest), is_finite)
 
 
-def _layer_ticks(layers: list[str], top: float, row_height: int) -> list[Tick]:
+def _row_labels(layers: list[str], row_height: int) -> dict[int, str]:
     """Labels named rows first, and then numbered ones, wherever the labels do not touch."""
     stride = math.ceil(len(layers) / MOST_LABELS)
     named = []
     numbered = []
     for row, layer in enumerate(layers):
-        middle = top + (row + 0.5) * row_height
         if not layer.isdecimal():
-            named.append(Tick(middle, layer))
+            named.append((row, "".join(filter(str.isprintable, layer))))  # as XML requires
         elif int(layer) % stride == 0:
-            numbered.append(Tick(middle, f"layer {layer}"))
-    ticks: list[Tick] = []
-    for tick in [*reversed(named), *numbered]:
-        if all(abs(tick.position - other.position) >= LABEL_HEIGHT for other in ticks):
-            ticks.append(tick)
-    return sorted(ticks)
+            numbered.append((row, f"layer {layer}"))
+    labels: dict[int, str] = {}
+    for row, label in [*reversed(named), *numbered]:
+        if all(abs(row - other) * row_height >= LABEL_HEIGHT for other in labels):
+            labels[row] = label
+    return labels

@@ -11,9 +11,8 @@ from easydel_core.errors import UserError
 from easydel_like import __version__
 from easydel_like.io import migrations
 from easydel_like.io.durable import write_atomically
-from easydel_like.reporting import heat_map, tables
+from easydel_like.reporting import tables
 from easydel_like.reporting.callback import Record
-from easydel_like.reporting.charts import charts_of, colour_of
 from easydel_like.reporting.runs import RunSummary
 
 REPORT = "report.html"
@@ -72,7 +71,7 @@ def _is_our_page(content: bytes) -> bool:
 
 
 def notebook_html(name: str, history: Iterable[Record], stopped_by: str | None) -> str:
-    """Returns a run's headline figures and charts as a fragment of HTML."""
+    """Returns a run's headline metrics and charts as a fragment of HTML."""
     return _render("notebook.jinja", [RunSummary.of(name, history)], stopped_by=stopped_by)
 
 
@@ -86,6 +85,8 @@ def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
 
 
 def _render(template: str, runs: Sequence[RunSummary], **variables: object) -> str:
+    from easydel_like.reporting import charts, heat_map  # matplotlib takes a second to import
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("easydel_like.reporting", "."),
         autoescape=True,
@@ -94,12 +95,12 @@ def _render(template: str, runs: Sequence[RunSummary], **variables: object) -> s
         lstrip_blocks=True,
     )
     environment.globals |= {
-        "colour_of": colour_of,
+        "colour_of": charts.colour_of,
         "headlines": tables.headlines,
         "not_finite": heat_map.NOT_FINITE,
-        "palette": heat_map.PALETTE,
+        "ramp": heat_map.RAMP,
         "version": __version__,
     }
     return environment.get_template(template).render(
-        runs=runs, charts=charts_of(runs), heat_maps=heat_map.heat_maps_of(runs), **variables
+        runs=runs, charts=charts.charts_of(runs), heat_maps=heat_map.heat_maps_of(runs), **variables
     )

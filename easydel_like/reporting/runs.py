@@ -49,7 +49,7 @@ class RunSummary:
     """A run's metrics as series, with what its folder says of its set-up."""
 
     name: str
-    figures: dict[str, Series]
+    metrics: dict[str, Series]
     layer_norms: dict[str, Series]  # of each layer's gradient, from the embeddings to the head
     header: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -63,7 +63,7 @@ class RunSummary:
         It keeps a norm for each layer, not each tensor, so a long run need not fit in memory.
         """
         # Each array holds steps and values by turns.
-        figures: dict[str, array] = defaultdict(lambda: array("d"))
+        metrics: dict[str, array] = defaultdict(lambda: array("d"))
         layers: dict[str, array] = defaultdict(lambda: array("d"))
         for record in records:
             norms = defaultdict(list)
@@ -74,12 +74,12 @@ class RunSummary:
                 if key.startswith(TENSOR_NORM):
                     norms[_layer_of(key)].append(number)
                 elif not is_per_tensor(key):
-                    figures[key].extend((record["step"], number))
+                    metrics[key].extend((record["step"], number))
             for layer, of_tensors in norms.items():
                 layers[layer].extend((record["step"], math.hypot(*of_tensors)))
         return cls(
             name,
-            {key: _series(pairs) for key, pairs in figures.items()},
+            {key: _series(pairs) for key, pairs in metrics.items()},
             {layer: _series(layers[layer]) for layer in sorted(layers, key=_depth)},
         )
 

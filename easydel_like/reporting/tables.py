@@ -1,13 +1,13 @@
 """The report's tables: a row for each fact, and a column for each run."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from easydel_like.config import DatasetSpec, RunConfig
-from easydel_like.reporting.charts import short_number
 from easydel_like.reporting.runs import RunSummary
 
 ABSENT = "–"
@@ -41,20 +41,34 @@ class ConfigRows(NamedTuple):
     defaults: list[Row]
 
 
+def short_number(value: float) -> str:
+    """Returns a number in a few characters, such as `2.345`, `12.5k` or `3e-5`."""
+    size = abs(value)
+    if not math.isfinite(value):
+        return "not finite"
+    if 1e6 <= size < 1e9:
+        return f"{value / 1e6:.4g}M"
+    if 1e4 <= size < 1e6:
+        return f"{value / 1e3:.4g}k"
+    if 0 < size < 1e-3:
+        return f"{value:.3g}".replace("e-0", "e-")
+    return f"{value:.4g}"
+
+
 def headlines(run: RunSummary) -> dict[str, str]:
-    """Returns the few figures that stand above a run's charts, by their labels."""
-    figures = run.figures
-    lines = {"Steps": f"{figures['step'].values[-1]:,.0f}" if "step" in figures else "0"}
-    name = "reward" if "reward" in figures else "loss"
+    """Returns the few metrics that stand above a run's charts, by their labels."""
+    metrics = run.metrics
+    lines = {"Steps": f"{metrics['step'].values[-1]:,.0f}" if "step" in metrics else "0"}
+    name = "reward" if "reward" in metrics else "loss"
     for label, key in ((f"Training {name}", name), (f"Evaluation {name}", f"eval_{name}")):
-        if key in figures:
-            values = figures[key].values
+        if key in metrics:
+            values = metrics[key].values
             first_and_last = values[[0, -1]] if len(values) > 1 else values
             lines[label] = " → ".join(map(short_number, first_and_last))
-    if "tokens_per_second" in figures and figures["tokens_per_second"].finite.size:
-        lines["Median tokens a second"] = f"{np.median(figures['tokens_per_second'].finite):,.0f}"
-    if "skipped_steps" in figures and figures["skipped_steps"].finite.any():
-        lines["Skipped steps"] = f"{figures['skipped_steps'].finite.max():,.0f}"
+    if "tokens_per_second" in metrics and metrics["tokens_per_second"].finite.size:
+        lines["Median tokens a second"] = f"{np.median(metrics['tokens_per_second'].finite):,.0f}"
+    if "skipped_steps" in metrics and metrics["skipped_steps"].finite.any():
+        lines["Skipped steps"] = f"{metrics['skipped_steps'].finite.max():,.0f}"
     return lines
 
 

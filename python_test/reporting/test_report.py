@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import re
 import subprocess
@@ -7,10 +9,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgba_array
+from matplotlib.image import imread
 
 import easydel_like
 from easydel_like import TrainResult, UserError, __version__, report
-from easydel_like.reporting.heat_map import NOT_FINITE, PALETTE
+from easydel_like.reporting.heat_map import NOT_FINITE, RAMP
 from easydel_like.reporting.runs import RunSummary
 from support import write_rows
 
@@ -54,25 +58,31 @@ def losses(*values):
     return [{"step": step, "loss": value} for step, value in enumerate(values, start=1)]
 
 
+def groups(svg, kind):
+    return [group for group in svg.iter("g") if group.get("class", "").split("_")[0] == kind]
+
+
+def corners(path):
+    return np.array(re.findall(r"[ML] (\S+) (\S+)", path.get("d")), float)
+
+
 def read_off(svg, kind="line"):
     """The points of each path in the units of the axes' labels, as a reader would find them."""
 
-    def scale(axis):
-        ticks = svg.findall(f".//text[@class='{axis}']")
-        places, values = (
-            [float(t.get(axis)) for t in ticks],
-            [float(t.text.replace(",", "")) for t in ticks],
-        )
-        return np.poly1d(np.polyfit(places, values, 1))
+    def scale(axis, place):
+        ticks = groups(svg, axis)
+        values = [float(tick.findtext(".//text").replace(",", "")) for tick in ticks]
+        return np.poly1d(np.polyfit(list(map(place, ticks)), values, 1))
 
-    paths = [
-        re.findall(r"([\d.]+),([\d.]+)", path.get("d"))
-        for path in svg.findall(f".//path[@class='{kind}']")
-    ]
-    return [
-        np.array([(scale("x")(float(x)), scale("y")(float(y))) for x, y in points])
-        for points in paths
-    ]
+    x = scale("xtick", lambda tick: float(tick.find(".//text").get("x")))
+    y = scale("ytick", lambda tick: corners(tick.find(".//path"))[0, 1])
+    found = []
+    for group in groups(svg, kind):
+        points = corners(group.find(".//path"))
+        if kind == "band" and (use := group.find(".//use")) is not None:
+            points += float(use.get("x")), float(use.get("y"))
+        found.append(np.stack([x(points[:, 0]), y(points[:, 1])], axis=1))
+    return found
 
 
 def test_a_report_replaces_only_an_unedited_report(tmp_path):
@@ -140,20 +150,26 @@ def test_a_long_run_is_small_and_keeps_its_one_spike(tmp_path):
 
 def test_a_null_breaks_the_line(tmp_path):
     [svg] = page_of(write_run(tmp_path / "run", losses(3, 2, None, 1, 0))).pictures("Loss")
-    assert svg.find(".//path[@class='line']").get("d").count("M") == 2
+    assert groups(svg, "line")[0].find("path").get("d").count("M") == 2
     np.testing.assert_allclose(read_off(svg)[0], [(1, 3), (2, 2), (4, 1), (5, 0)], atol=0.01)
+
+
+def test_a_point_between_two_nulls_gets_a_dot(tmp_path):
+    page = page_of(write_run(tmp_path / "run", losses(3, 2, None, 1.5, None, 1, 0)))
+    assert [text for text in page.texts if " at step " in text] == ["run: loss 1.5 at step 4"]
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "values", [[], [None], [0], [2.5], [1, 1], [1e-30, 3e38], [-1, float("inf"), float("nan")]]
+    "values",
+    [[], [None], [0], [2.5], [1, 1], [1e-30, 3e38], [2, 1e308], [-1, float("inf"), float("nan")]],
 )
 def test_degenerate_runs_draw_only_real_coordinates(tmp_path, values):
     records = [
         r | dict.fromkeys(("learning_rate", "grad_norm/h.0.w"), r["loss"]) for r in losses(*values)
     ]
     page = page_of(write_run(tmp_path / "run", records))
-    assert not re.search(r"(?<![a-z])(nan|inf)(?![a-gi-z])", page.html)
+    assert not re.search(r"(?<![a-z])(nan|inf)(?![a-gi-z])", re.sub('"data:[^"]*"', "", page.html))
     assert len(page.pictures("Loss")) == (values not in ([], [None]))
 
 
@@ -179,15 +195,13 @@ def test_the_heat_map_puts_each_norm_at_its_layer_and_step(tmp_path):
         {"step": 2, "grad_norm/h.0.w": None},
     ]
     [svg] = page_of(write_run(tmp_path / "run", records)).pictures("Gradient norm by layer")
-    corners = {
-        p.get("fill"): re.match(r"M(\d+),(\d+)", p.get("d")).groups() for p in svg.findall("path")
-    }
-    least, greatest, broken = (
-        np.array(corners.pop(c), int) for c in (PALETTE[0], PALETTE[-1], NOT_FINITE)
-    )
-    assert np.sign(greatest - least).tolist() == [0, 1]
-    assert np.sign(broken - least).tolist() == [1, 0]
-    assert not corners
+    png = base64.b64decode(svg.find(".//image").get("href").partition(",")[2])
+    (least, broken), (greatest, absent) = imread(io.BytesIO(png))
+    expected = to_rgba_array([RAMP[0], RAMP[-1], NOT_FINITE])
+    np.testing.assert_allclose([least, greatest, broken], expected, atol=0.005)
+    assert absent[3] == 0
+    labels = {text.text: float(text.get("y")) for text in svg.iter("text")}
+    assert labels["layer 0"] < labels["layer 1"]
 
 
 def test_only_differences_are_marked(tmp_path):
@@ -219,8 +233,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
     assert in_notebook.texts.count(MARKUP) == 2
     for each in (page, in_notebook):
         assert not each.tags & {"script", "img", "link", "iframe", "a"}
-        assert not each.attributes & {"src", "href", "onerror"}
-        assert not re.search(r"url\(|@import|https?:", each.html)
+        assert not each.attributes & {"src", "onerror"}
+        assert not re.search(r"url\(|@import|https?:|href=\"(?!#|data:)", each.html)
 
 
 @pytest.mark.parametrize(
@@ -257,3 +271,10 @@ def test_the_command_reads_a_run_in_progress_without_jax(tmp_path):
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{output}\n", "")
     assert "1.25" in Page(output.read_text()).texts
+
+
+def test_only_a_report_imports_matplotlib():
+    code = "import sys, easydel_like.cli.commands, easydel_like.training.verbs"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'matplotlib' not in sys.modules"], check=True
+    )
