@@ -202,12 +202,6 @@ class Architecture:
     def _stacks(self) -> tuple[Stack, ...]:
         return group_into_stacks(self.blocks, self.layer_groups)
 
-    @property
-    def windowed_layers(self) -> int:
-        """The number of layers whose attention has a window."""
-        counts = mixers_of(self)
-        return sum(counts[mixer] for mixer in attentions_of(self) if mixer.window is not None)
-
 
 def _require_frozen_dataclass(part: Mixer | FeedForward | None) -> None:
     """Parts are compared to form stacks, and hashed to find compiled code."""

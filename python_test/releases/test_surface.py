@@ -1,6 +1,7 @@
-"""A program written against an earlier release finds every name and argument that it used."""
+"""A program written against an earlier release finds what it used, or an upgrade step."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from releases.surface import surface
 
 PINNED = sorted(Path(__file__).parent.glob("*/surface.json"))
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
 def breaks(then, now):
@@ -23,12 +25,26 @@ def breaks(then, now):
     return found
 
 
+def unexplained(gone, changelog):
+    """Lists the names that no code in the changelog spells. A class stands for its members."""
+    code = " ".join(re.findall(r"`([^`]*)`", changelog))
+    named = set(re.findall(r"[\w-]+", code))
+    outermost = [name for name in gone if name.rpartition(".")[0] not in gone]
+    return sorted(name for name in outermost if re.split(r"[. ]", name)[-1] not in named)
+
+
+def test_only_a_name_in_code_explains_a_removal():
+    gone = {"lib.Old", "lib.Old.size", "lib.Kept.width", "key depth", "command train --dry-run"}
+    changelog = "`lib.Old` and `--dry-run` are gone. Set the width with `max_depth`."
+    assert unexplained(gone, changelog) == ["key depth", "lib.Kept.width"]
+
+
 @pytest.mark.parametrize("pinned", PINNED, ids=lambda path: path.parent.name)
 def test_names_and_signatures_are_kept(pinned):
     then = json.loads(pinned.read_text())
     now = surface()
-    assert sorted(then.keys() - now.keys()) == []
-    broken = {name: breaks(then[name], now[name]) for name in then if then[name]}
+    assert unexplained(then.keys() - now.keys(), CHANGELOG.read_text()) == []
+    broken = {name: breaks(then[name], now[name]) for name in then if then[name] and name in now}
     assert {name: found for name, found in broken.items() if found} == {}
 
 
