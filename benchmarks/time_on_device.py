@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import easydel_like
-from easydel_core import linear_cross_entropy, make_mesh
+from easydel_core import make_mesh
 from easydel_core.attention import AttentionKernel, attention
+from easydel_core.linear_loss import linear_cross_entropy
 
 REPEATS = 5
 LARGE = {

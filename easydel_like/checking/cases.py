@@ -16,7 +16,7 @@ from easydel_core.attention import AttentionKernel, attention
 from easydel_core.experts import mix_experts
 from easydel_core.kernels.ring import balanced_order
 from easydel_core.linear_loss import linear_cross_entropy
-from easydel_core.loss import Objective
+from easydel_core.loss import TokenLoss
 from easydel_core.mesh import Axes, round_up, shards_of
 from easydel_core.recurrence import linear_recurrence
 from easydel_core.token_ring import TokenRing
@@ -30,7 +30,7 @@ from easydel_like.models.mixers.delta_net import GatedDeltaNet
 HEADS = ("batch", "length", "heads", None)
 TOKENS = ("batch", "length", None)
 VOCABULARY_PER_DEVICE = 1100  # several tiles, the last of them partly padding
-OBJECTIVE = Objective(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
+TOKEN_LOSS = TokenLoss(smoothing=0.1, z_loss=1e-3)  # every term of the gradient is in use
 RECURRENCE_STARTS = (0, 37, 38, 300)  # of the examples in a row; one spans a whole chunk
 RECURRENCE_LENGTH = 320
 DECODING_SLOTS = 1024
@@ -328,7 +328,7 @@ def _loss_case(workload: Workload) -> Case:
             x,
             table,
             *labels,
-            OBJECTIVE,
+            TOKEN_LOSS,
             soft_cap=arch.logit_soft_cap,
             pallas=pallas,
             chunk_tokens=workload.sizes.loss_tokens // 4,
@@ -349,7 +349,7 @@ def _loss_case(workload: Workload) -> Case:
         },
         constants=labels,
         kernel=loss,
-        reference=partial(references.cross_entropy, objective=OBJECTIVE, soft_cap=cap),
+        reference=partial(references.cross_entropy, token_loss=TOKEN_LOSS, soft_cap=cap),
     )
 
 

@@ -8,7 +8,7 @@ from einops import rearrange
 
 from easydel_core import noise
 from easydel_core.kernels.blocks import HEAD_STRIDE
-from easydel_core.loss import Objective
+from easydel_core.loss import TokenLoss
 from easydel_core.mesh import constrain
 
 QUERIES_AT_ONCE = 128
@@ -96,7 +96,7 @@ def cross_entropy(
     x: jax.Array,
     table: jax.Array,
     *,
-    objective: Objective,
+    token_loss: TokenLoss,
     soft_cap: float | None,
 ) -> dict[str, jax.Array]:
     """The weighted sum of the loss from whole logits, and each token's cross-entropy."""
@@ -104,8 +104,10 @@ def cross_entropy(
     logits = constrain(_capped(x @ table.T, soft_cap), (None, None, "vocab"))
     log_probabilities = jax.nn.log_softmax(logits)
     plain = -(jax.nn.one_hot(targets, len(table)) * log_probabilities).sum(-1)
-    smoothed = (1 - objective.smoothing) * plain - objective.smoothing * log_probabilities.mean(-1)
-    losses = smoothed + objective.z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    smoothed = (1 - token_loss.smoothing) * plain - token_loss.smoothing * log_probabilities.mean(
+        -1
+    )
+    losses = smoothed + token_loss.z_loss * jax.nn.logsumexp(logits, -1) ** 2
     return {
         "output": (weights * losses).sum(),
         "token losses": jnp.where(weights == 0, 0, plain)[..., None],

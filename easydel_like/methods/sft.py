@@ -7,7 +7,7 @@ from typing import Self
 
 from jax.typing import ArrayLike
 
-from easydel_core.loss import Objective, TokenScores
+from easydel_core.loss import TokenLoss, TokenScores
 from easydel_like.config import RunConfig
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import Models
@@ -22,13 +22,13 @@ class SupervisedFineTuning(Method):
 
     has_dropout = True
 
-    form: Objective
+    form: TokenLoss
 
     @classmethod
     def of(cls, config: RunConfig, vocab_size: int) -> Self:
         if config.label_smoothing_style == "t5x":
-            return cls(Objective.t5x(config.label_smoothing_factor, config.z_loss, vocab_size))
-        return cls(Objective(config.label_smoothing_factor, config.z_loss))
+            return cls(TokenLoss.t5x(config.label_smoothing_factor, config.z_loss, vocab_size))
+        return cls(TokenLoss(config.label_smoothing_factor, config.z_loss))
 
     def normalizers(self, batch: TokenBatch) -> Mapping[str, ArrayLike]:
         return {"loss": batch.weights.sum()}

@@ -12,7 +12,7 @@ from easydel_core.errors import UserError
 from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.log_probs import log_probs_and_scores
 from easydel_core.lora import Tree
-from easydel_core.loss import Objective, TokenScores
+from easydel_core.loss import TokenLoss, TokenScores
 from easydel_core.precision import precision_for
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.models.decoder import Output
@@ -63,7 +63,7 @@ class Prediction:
         )
 
     def cross_entropy(
-        self, weights: Float[Array, "rows length"], form: Objective | None = None
+        self, weights: Float[Array, "rows length"], form: TokenLoss | None = None
     ) -> tuple[Float[Array, ""], TokenScores]:
         """Returns a weighted sum of the tokens' losses. It saves a matmul over `log_probs`.
 
@@ -80,7 +80,7 @@ class Prediction:
             self.output.head,
             _within_table(self.spec, self.batch.targets),
             weights,
-            form or Objective(),
+            form or TokenLoss(),
             soft_cap=self.soft_cap,
             pallas=self.spec.model.config.execution.pallas_loss,
         )

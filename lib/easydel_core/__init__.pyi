@@ -1,13 +1,10 @@
 from .errors import UserError as UserError
 from .flax_lora import with_lora as with_lora
-from .linear_loss import linear_cross_entropy as linear_cross_entropy
-from .log_probs import token_log_probs as token_log_probs
 from .lora import LoraWeight as LoraWeight
 from .lora import materialize as materialize
 from .lora import merge as merge
 from .lora import split as split
 from .lora_targets import rapture as rapture
-from .loss import Objective as Objective
 from .loss import (
     compute_weighted_cross_entropy_and_accuracy as compute_weighted_cross_entropy_and_accuracy,
 )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from easydel_core.errors import UserError
 from easydel_core.kernels.common import LANES
-from easydel_core.loss import Objective, TokenScores
+from easydel_core.loss import TokenLoss, TokenScores
 from easydel_core.mesh import pad_axis
 from easydel_core.sharded_loss import Settings, scores_and_gradients
 
@@ -32,7 +32,7 @@ def linear_cross_entropy(
     table: Float[Array, "vocabulary width"],
     targets: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
-    objective: Objective = Objective(),  # noqa: B008 (it is frozen)
+    token_loss: TokenLoss = TokenLoss(),  # noqa: B008 (it is frozen)
     *,
     soft_cap: float | None = None,
     pallas: bool = False,
@@ -40,7 +40,7 @@ def linear_cross_entropy(
 ) -> tuple[Float[Array, ""], TokenScores]:
     """Computes the weighted cross-entropy of the logits `x @ table.T`, a chunk of tokens at a time.
 
-    With the default objective, that is `sum(weights * (logsumexp(logits) - logits[targets]))`.
+    By default, that is `sum(weights * (logsumexp(logits) - logits[targets]))`.
     The work is split over the mesh that `jax.set_mesh` has set, if there is one.
 
     Args:
@@ -48,7 +48,7 @@ def linear_cross_entropy(
       table: The output head, with a row for each token of the vocabulary.
       targets: The token to predict at each position. They are not shifted here.
       weights: Each position's weight. Positions of weight 0 are skipped.
-      objective: The label smoothing and the z-loss.
+      token_loss: The label smoothing and the z-loss.
       soft_cap: If given, logits are `soft_cap * tanh(logits / soft_cap)`.
       pallas: Whether to use the fused Pallas kernel, which is interpreted off a TPU.
       chunk_tokens: How many tokens' logits exist at once. By default it follows the vocabulary.
@@ -79,7 +79,7 @@ def linear_cross_entropy(
     if pallas:
         x = pad_axis(x, 2, LANES)
         table = pad_axis(table, 1, LANES)
-    settings = Settings(objective, soft_cap, pallas, chunk_tokens)
+    settings = Settings(token_loss, soft_cap, pallas, chunk_tokens)
     total, scores = _loss(x, table, targets, weights, settings)
     return total, lax.stop_gradient(scores)
 
@@ -121,7 +121,7 @@ def _loss_and_gradients(
     x: Array, table: Array, targets: Array, weights: Array, settings: Settings
 ) -> tuple[tuple[Array, TokenScores], _Gradients]:
     scores, d_x, d_table = scores_and_gradients(x, table, targets, weights, settings)
-    total = (weights * settings.objective(scores)).sum()
+    total = (weights * settings.token_loss(scores)).sum()
     if d_table is not None:
         d_table = d_table[: len(table)].astype(table.dtype)
     return (total, scores), _Gradients(d_x, d_table)

@@ -29,7 +29,7 @@ class TokenScores(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class TokenLoss:
     """The loss of one token: cross-entropy with PyTorch's label smoothing, and a z-loss.
 
     With `lse` the log-sum-exp of the token's logits, the loss is::
@@ -45,7 +45,7 @@ class Objective:
     Example:
       >>> from easydel_core.loss import TokenScores
       >>> scores = TokenScores(lse=3.0, target_logit=2.0, mean_logit=0.0, correct=1.0, entropy=1.0)
-      >>> print(f"{Objective(smoothing=0.1)(scores):.2f}")
+      >>> print(f"{TokenLoss(smoothing=0.1)(scores):.2f}")
       1.20
     """
 
@@ -54,8 +54,8 @@ class Objective:
     offset: float = 0.0
 
     @classmethod
-    def t5x(cls, smoothing: float, z_loss: float, vocab_size: int) -> "Objective":
-        """Makes the objective that equals T5X's loss.
+    def t5x(cls, smoothing: float, z_loss: float, vocab_size: int) -> "TokenLoss":
+        """Makes the loss that equals T5X's.
 
         T5X spreads the smoothing over the other classes only, and subtracts the entropy of the
         smoothed target, so that the least cross-entropy is 0.
@@ -66,10 +66,10 @@ class Objective:
           vocab_size: The number of classes.
 
         Returns:
-          An objective with the equivalent smoothing and offset.
+          A loss with the equivalent smoothing and offset.
 
         Example:
-          >>> print(f"{Objective.t5x(0.1, 0.0, vocab_size=5).smoothing:.3f}")
+          >>> print(f"{TokenLoss.t5x(0.1, 0.0, vocab_size=5).smoothing:.3f}")
           0.125
         """
         confidence = 1 - smoothing
@@ -88,7 +88,7 @@ class Objective:
 
         Example:
           >>> from easydel_core.loss import TokenScores
-          >>> print(Objective(z_loss=0.5).z_term(TokenScores(3.0, 2.0, 0.0, 1.0, 1.0)))
+          >>> print(TokenLoss(z_loss=0.5).z_term(TokenScores(3.0, 2.0, 0.0, 1.0, 1.0)))
           4.5
         """
         return self.z_loss * jnp.square(scores.lse)
@@ -127,7 +127,7 @@ def compute_weighted_cross_entropy_and_accuracy(
     """Computes T5X's loss and the accuracy from logits that exist already.
 
     The loss is `sum(weights * token_loss) / loss_normalizing_factor`, with the token loss of
-    `Objective.t5x`.
+    `TokenLoss.t5x`.
 
     Args:
       logits: Each position's logits.
@@ -172,10 +172,10 @@ def compute_weighted_cross_entropy_and_accuracy(
         mean_logit=logits.mean(-1) if label_smoothing else target_logit,
         correct=logits.argmax(-1) == targets,
     )
-    objective = Objective.t5x(label_smoothing, z_loss, logits.shape[-1])
+    token_loss = TokenLoss.t5x(label_smoothing, z_loss, logits.shape[-1])
     return (
-        ratio((loss_weights * objective(scores)).sum(), divisor),
-        ratio((loss_weights * objective.z_term(scores)).sum(), divisor),
+        ratio((loss_weights * token_loss(scores)).sum(), divisor),
+        ratio((loss_weights * token_loss.z_term(scores)).sum(), divisor),
         weights.sum(),
         ratio((weights * scores.correct).sum(), weights.sum()),
     )

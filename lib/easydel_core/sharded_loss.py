@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Int
 
 from easydel_core.kernels import fused_loss, logits
 from easydel_core.kernels.logits import NO_ROW, GradientCoefficients, LogitStatistics, LossKernel
-from easydel_core.loss import Objective, TokenScores
+from easydel_core.loss import TokenLoss, TokenScores
 from easydel_core.mesh import layout, mesh_axes_in, pad_axis, per_device, shards_of
 from easydel_core.precision import precision_for
 from easydel_core.token_chunks import MeshAxes, chunk_size, scan_chunks
@@ -34,7 +34,7 @@ TableGradient: TypeAlias = Float[Array, "rows width"] | None  # in float32; None
 class Settings(NamedTuple):
     """The static arguments of `linear_cross_entropy`, and which gradients to make."""
 
-    objective: Objective
+    token_loss: TokenLoss
     soft_cap: float | None
     pallas: bool
     chunk_tokens: int | None
@@ -194,11 +194,11 @@ class _TableShard:
     def _coefficients(
         self, scores: TokenScores, weights: Float[Array, " tokens"]
     ) -> GradientCoefficients:
-        """Differentiates the weighted `Objective` with respect to the logits."""
-        objective = self.settings.objective
+        """Differentiates the weighted `TokenLoss` with respect to the logits."""
+        token_loss = self.settings.token_loss
         return GradientCoefficients(
             lse=scores.lse,
-            of_softmax=weights * (1 + 2 * objective.z_loss * scores.lse),
-            of_target=weights * (1 - objective.smoothing),
-            of_all=weights * (objective.smoothing / self.vocabulary),
+            of_softmax=weights * (1 + 2 * token_loss.z_loss * scores.lse),
+            of_target=weights * (1 - token_loss.smoothing),
+            of_all=weights * (token_loss.smoothing / self.vocabulary),
         )

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from easydel_core import make_mesh, token_log_probs
+from easydel_core import make_mesh
+from easydel_core.log_probs import token_log_probs
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 12, 16)).astype("float32")

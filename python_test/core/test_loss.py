@@ -7,7 +7,7 @@ import pytest
 from easydel_core import UserError
 from easydel_core.linear_loss import linear_cross_entropy
 from easydel_core.loss import (
-    Objective,
+    TokenLoss,
     compute_weighted_cross_entropy_and_accuracy,
     next_token_targets,
 )
@@ -54,7 +54,7 @@ def test_value_and_gradients_equal_the_plain_loss(pallas, sizes, smoothing, z_lo
             table,
             targets,
             weights,
-            Objective(smoothing, z_loss),
+            TokenLoss(smoothing, z_loss),
             soft_cap=cap,
             pallas=pallas,
             chunk_tokens=128,

@@ -14,10 +14,12 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from easydel_core import Objective, linear_cross_entropy, make_mesh
+from easydel_core import make_mesh
 from easydel_core.attention import AttentionKernel, attention
 from easydel_core.kernels import decode, fused_loss, grouped_matmul
 from easydel_core.kernels.ring import balanced_order
+from easydel_core.linear_loss import linear_cross_entropy
+from easydel_core.loss import TokenLoss
 from easydel_core.recurrence import linear_recurrence
 from easydel_core.token_ring import TokenRing
 
@@ -118,7 +120,7 @@ def test_the_fused_loss(strictly, monkeypatch, sizes):
 
     def fused(x, table):
         options = {"soft_cap": 5.0, "pallas": True, "chunk_tokens": 256}
-        return linear_cross_entropy(x, table, targets, weights, Objective(), **options)[0]
+        return linear_cross_entropy(x, table, targets, weights, TokenLoss(), **options)[0]
 
     expected = with_gradients(plain, inputs, 1.0)
     with strictly(sizes):

@@ -10,7 +10,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import easydel_like
-from easydel_core import QuantizedWeight, linear, linear_cross_entropy, make_mesh
+from easydel_core import QuantizedWeight, linear, make_mesh
+from easydel_core.linear_loss import linear_cross_entropy
 from easydel_like.models.config import config_from_dict
 from easydel_like.models.parameters import parameters_of
 from easydel_like.planning.hlo import work_of

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from easydel_core import linear_cross_entropy, make_mesh
+from easydel_core import make_mesh
+from easydel_core.linear_loss import linear_cross_entropy
 from easydel_like import load_config
 from easydel_like.assembly.resolving import resolve
 from easydel_like.models.model import LanguageModel
