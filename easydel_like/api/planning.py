@@ -8,7 +8,7 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig, load_config
 from easydel_like.config.loading import ConfigSource
 from easydel_like.console import log
-from easydel_like.planning.estimates import run_figures
+from easydel_like.planning.estimates import run_estimates
 from easydel_like.planning.jobs import SEARCHED_KEYS, job_maker
 from easydel_like.planning.plan import compile_plan
 from easydel_like.planning.result import Plan, Plans
@@ -92,5 +92,5 @@ def _plan_for(config: RunConfig, tpu: str, auto: bool, total_tokens: float | Non
         steps = steps_of_run(job, total_tokens)
     except UnknownLength as reason:
         return dataclasses.replace(result, notes=[*result.notes, str(reason)])
-    whole_run = run_figures(job, result.estimates["step_seconds"], steps)
+    whole_run = run_estimates(job, result.estimates["step_seconds"], steps)
     return dataclasses.replace(result, estimates=result.estimates | whole_run)

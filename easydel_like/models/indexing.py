@@ -2,8 +2,8 @@
 
 `lax.scan` can slice only whole arrays, so a loop over a part of a stack has to index it. Autodiff
 would then make a stack-sized array of zeros for each layer's gradient, and add them all up. Here a
-*sink* is passed from layer to layer instead. The forward pass never reads it. Its cotangent is the
-stack's gradient, into which each layer writes its own part, in place.
+*gradient proxy* is passed from layer to layer instead. The forward pass never reads it. Its
+cotangent is the stack's gradient, into which each layer writes its own part, in place.
 """
 
 import jax
@@ -11,31 +11,31 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 Place = Int[Array, ""] | int
-Sinks = dict[int, jax.Array]  # by the number of the leaf
+Proxies = dict[int, jax.Array]  # by the number of the leaf
 
 
-def open_sinks(stack: PyTree) -> tuple[PyTree, Sinks]:
-    """Returns the stack to index, and a sink for each of its leaves that needs a gradient."""
+def open_proxies(stack: PyTree) -> tuple[PyTree, Proxies]:
+    """Returns the stack to index, and a proxy for each of its leaves that needs a gradient."""
     leaves, structure = jax.tree.flatten(stack)
-    # A sink on any other leaf would be saved for the backward pass, once for each layer.
-    sinks = {number: leaf for number, leaf in enumerate(leaves) if _is_differentiated(leaf)}
-    for number in sinks:
+    # A proxy on any other leaf would be saved for the backward pass, once for each layer.
+    proxies = {number: leaf for number, leaf in enumerate(leaves) if _is_differentiated(leaf)}
+    for number in proxies:
         leaves[number] = lax.stop_gradient(leaves[number])
-    return jax.tree.unflatten(structure, leaves), sinks
+    return jax.tree.unflatten(structure, leaves), proxies
 
 
-def take_layer(stack: PyTree, sinks: Sinks, place: Place) -> tuple[PyTree, Sinks]:
-    """Returns the layer at `place`, and the sinks to use next. Take each layer once at most."""
+def take_layer(stack: PyTree, proxies: Proxies, place: Place) -> tuple[PyTree, Proxies]:
+    """Returns the layer at `place`, and the proxies to use next. Take each layer once at most."""
     leaves, structure = jax.tree.flatten(stack)
-    sinks = dict(sinks)
+    proxies = dict(proxies)
     pieces = []
     for number, leaf in enumerate(leaves):
-        if number in sinks:
-            piece, sinks[number] = _take(leaf, sinks[number], place)
+        if number in proxies:
+            piece, proxies[number] = _take(leaf, proxies[number], place)
         else:
             piece = at_place(leaf, place)
         pieces.append(piece)
-    return jax.tree.unflatten(structure, pieces), sinks
+    return jax.tree.unflatten(structure, pieces), proxies
 
 
 def at_place(stack: PyTree, place: Place) -> PyTree:
@@ -51,14 +51,14 @@ def with_layer(stack: PyTree, layer: PyTree, place: Place) -> PyTree:
 
 
 @jax.custom_vjp
-def _take(stack: jax.Array, sink: jax.Array, place: Place) -> tuple[jax.Array, jax.Array]:
-    return at_place(stack, place), sink
+def _take(stack: jax.Array, proxy: jax.Array, place: Place) -> tuple[jax.Array, jax.Array]:
+    return at_place(stack, place), proxy
 
 
 def _take_forward(
-    stack: jax.Array, sink: jax.Array, place: Place
+    stack: jax.Array, proxy: jax.Array, place: Place
 ) -> tuple[tuple[jax.Array, jax.Array], Place]:
-    return (at_place(stack, place), sink), place
+    return (at_place(stack, place), proxy), place
 
 
 def _take_backward(

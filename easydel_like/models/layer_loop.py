@@ -24,7 +24,7 @@ from easydel_like.models.cache import (
     with_prompts,
 )
 from easydel_like.models.execution import LAYER_INPUT
-from easydel_like.models.indexing import Place, Sinks, at_place, open_sinks, take_layer
+from easydel_like.models.indexing import Place, Proxies, at_place, open_proxies, take_layer
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.stacks import Repeat, Schedule, Stack, layers_in, schedule_of
 
@@ -53,8 +53,8 @@ def run_layers(
         return BlockOutput(x, None, None)
 
     caches = dict.fromkeys(runners) if cache is None else cache.layers
-    sinks = {name: runner.sinks for name, runner in runners.items()}
-    state = _State(x, scope.shared, caches, sinks)
+    proxies = {name: runner.proxies for name, runner in runners.items()}
+    state = _State(x, scope.shared, caches, proxies)
     schedule = schedule_of([runner.stack for runner in runners.values()])
     state, load = _Loops(runners).run(schedule, state, dict.fromkeys(runners, 0))
     return BlockOutput(state.x, cache and Cache(state.caches, cache.capacity), load)
@@ -74,7 +74,7 @@ class _State(NamedTuple):
     x: Hidden
     shared: Shared
     caches: dict[str, PyTree]
-    sinks: dict[str, Sinks]
+    proxies: dict[str, Proxies]
 
     def only(self, stacks: Sequence[str], shared: Sequence[str]) -> "_State":
         """Returns the part that belongs to some stacks and some shared values."""
@@ -82,7 +82,7 @@ class _State(NamedTuple):
             self.x,
             {name: self.shared[name] for name in shared},
             {name: self.caches[name] for name in stacks},
-            {name: self.sinks[name] for name in stacks},
+            {name: self.proxies[name] for name in stacks},
         )
 
     def updated(self, part: "_State") -> "_State":
@@ -90,7 +90,7 @@ class _State(NamedTuple):
             part.x,
             self.shared | part.shared,
             self.caches | part.caches,
-            self.sinks | part.sinks,
+            self.proxies | part.proxies,
         )
 
 
@@ -114,7 +114,7 @@ class _StackRunner:
             number=jnp.array(stack.layer_numbers),
             variant=jnp.array([variants.index(own) for own in own_mixers]),
         )
-        self._indexed_layers, self.sinks = open_sinks(self.layers)
+        self._indexed_layers, self.proxies = open_proxies(self.layers)
 
     def run_layer(
         self, layer: _Layer, x: Hidden, cache: PyTree, shared: Shared
@@ -150,16 +150,16 @@ class _StackRunner:
 
         # The weights are taken inside the checkpoint, or a copy of each layer's would be saved.
         def step(
-            x: Hidden, shared: Shared, sinks: Sinks, place: Place
-        ) -> tuple[BlockOutput, Shared, Sinks]:
-            layer, sinks = take_layer(self._indexed_layers, sinks, place)
-            return *self.run_layer(layer, x, None, shared), sinks
+            x: Hidden, shared: Shared, proxies: Proxies, place: Place
+        ) -> tuple[BlockOutput, Shared, Proxies]:
+            layer, proxies = take_layer(self._indexed_layers, proxies, place)
+            return *self.run_layer(layer, x, None, shared), proxies
 
         # Unless a loop parts them, XLA could merge the recomputation with the forward pass, or run
         # several layers' at once.
         step = self._recomputed(step, prevent_cse=not is_whole_loop_body)
-        output, written, sinks = step(state.x, state.shared, state.sinks[name], place)
-        return state.updated(_State(output.x, written, {}, {name: sinks})), output.load
+        output, written, proxies = step(state.x, state.shared, state.proxies[name], place)
+        return state.updated(_State(output.x, written, {}, {name: proxies})), output.load
 
     def can_run_all(self, times: int) -> bool:
         """Whether `run_all` can stand for a loop of so many turns over this stack alone."""

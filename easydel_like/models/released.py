@@ -1,4 +1,4 @@
-"""The quantised forms in which models are released, as `quantization_config` describes them."""
+"""The quantised formats in which models are released, as `quantization_config` describes them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class ReleaseFormat(NamedTuple):
 
 
 def release_format(description: Mapping[str, Any] | None) -> ReleaseFormat | None:
-    """Reads a `quantization_config`, and refuses a form that cannot be expanded."""
+    """Reads a `quantization_config`, and refuses a format that cannot be expanded."""
     if not description:
         return None
     method = description.get("quant_method") if isinstance(description, Mapping) else description

@@ -15,7 +15,7 @@ from easydel_like.models.block import Block
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Layers that one piece of compiled code can run.
+    """Layers that the same compiled code can run.
 
     Attributes:
         name: Its key in the parameter tree: `layers` if it starts at layer 0, and `layers_N` if it

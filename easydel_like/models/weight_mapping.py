@@ -66,7 +66,7 @@ class Fused(WeightMapping):
         axis: The axis of a part along which they are joined.
         interleaved: Whether their entries alternate along it, and do not follow each other.
         transposed: Whether the joined tensor is stored with its last two axes swapped.
-        exported: Whether an export is fused too. A checkpoint may have either form.
+        exported: Whether an export is fused too. A checkpoint may be fused or not.
 
     Example:
         >>> gate_and_up = Fused(

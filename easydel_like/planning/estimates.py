@@ -21,7 +21,7 @@ SECONDS_IN_AN_HOUR = 3600
 class Estimates(NamedTuple):
     """What `Plan` shows of time."""
 
-    figures: dict[str, float]
+    values: dict[str, float]
     limited_by: str | None
     notes: list[str]
 
@@ -53,7 +53,7 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
     )
     mixing = tokens * float(mixing_flops(job.arch, _context(job)).mean())
     useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing)
-    figures = {
+    values = {
         "megacycles": cycles / 1e6,
         "network_megacycles": times["network"] * chip.peak_flops / chip.flops_per_cycle / 1e6,
         "collective_bytes": math.ceil(work.received_bytes),
@@ -67,7 +67,7 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
     notes = []
     if work.unknown_loops:
         notes.append(_unknown_loops_in_words(job, work.unknown_loops))
-    return Estimates(figures, max(times, key=times.__getitem__), notes)
+    return Estimates(values, max(times, key=times.__getitem__), notes)
 
 
 def program_seconds(job: Job, hlo: str) -> float | None:
@@ -80,7 +80,7 @@ def program_seconds(job: Job, hlo: str) -> float | None:
     return max(flops / chip.peak_flops, work.received_bytes / network_bandwidth(job.mesh, chip))
 
 
-def run_figures(job: Job, step_seconds: float, steps: int) -> dict[str, float]:
+def run_estimates(job: Job, step_seconds: float, steps: int) -> dict[str, float]:
     """Returns the whole run's time, without its start-up, evaluations and saves."""
     chips = len({tuple(device.coords) for device in job.mesh.devices.flat})
     hours = steps * step_seconds / SECONDS_IN_AN_HOUR

@@ -118,7 +118,7 @@ def compile_plan(job: Job) -> Plan:
         settings={"global_batch_size": job.rows_per_update} | settings,
         kernels=kernels_in_use(job),
         memory=memory,
-        estimates=estimates.figures,
+        estimates=estimates.values,
         advice=[] if fits else advice_for(job),
         hlo=hlo,
         arguments_and_temporaries_bytes=needed.arguments_and_temporaries,

@@ -94,27 +94,27 @@ class Plan:
         return lines
 
     def _time_lines(self) -> list[str]:
-        figures = self.estimates
+        estimates = self.estimates
         if self.limited_by is None:
             return []
         details = {
-            "compute": f"of which attention {figures['attention_seconds']:.2f} s",
-            "network": f"for {figures['collective_bytes'] / GIB:.1f} GiB into each chip",
+            "compute": f"of which attention {estimates['attention_seconds']:.2f} s",
+            "network": f"for {estimates['collective_bytes'] / GIB:.1f} GiB into each chip",
         }
-        if figures["host_bytes"]:
-            details["host"] = f"for {figures['host_bytes'] / GIB:.1f} GiB to the host and back"
-        if "sampling_seconds" in figures:
-            details["sampling"] = f"at {1000 * figures['token_seconds']:.1f} ms a token"
+        if estimates["host_bytes"]:
+            details["host"] = f"for {estimates['host_bytes'] / GIB:.1f} GiB to the host and back"
+        if "sampling_seconds" in estimates:
+            details["sampling"] = f"at {1000 * estimates['token_seconds']:.1f} ms a token"
         lines = [
-            f"Estimates, not timings: at least {figures['step_seconds']:.2f} s a step and at most "
-            f"{figures['mfu']:.0%} MFU, limited by {LIMITS[self.limited_by]}"
+            f"Estimates, not timings: at least {estimates['step_seconds']:.2f} s a step and at "
+            f"most {estimates['mfu']:.0%} MFU, limited by {LIMITS[self.limited_by]}"
         ]
         for name, detail in details.items():
-            lines.append(f"  {name:<28}{figures[f'{name}_seconds']:6.2f} s, {detail}")
-        if "hours" in figures:
+            lines.append(f"  {name:<28}{estimates[f'{name}_seconds']:6.2f} s, {detail}")
+        if "hours" in estimates:
             lines.append(
-                f"Whole run: {figures['steps']:,} steps, {figures['hours']:,.2f} hours, "
-                f"{figures['chip_hours']:,.1f} chip-hours"
+                f"Whole run: {estimates['steps']:,} steps, {estimates['hours']:,.2f} hours, "
+                f"{estimates['chip_hours']:,.1f} chip-hours"
             )
         return lines
 
@@ -150,7 +150,7 @@ class Plans(dict[str, Plan]):
 
 
 def _cells(plan: Plan) -> list[str]:
-    def figure(name: str) -> str:
+    def estimate(name: str) -> str:
         return f"{plan.estimates[name]:,.2f}" if name in plan.estimates else "-"
 
     return [
@@ -158,8 +158,8 @@ def _cells(plan: Plan) -> list[str]:
         f"{plan.peak_hbm_bytes / GIB:.2f} of {plan.hbm_limit_bytes / GIB:.2f}",
         str(plan.settings["global_batch_size"]),
         str(plan.settings["sharding_array"]),
-        figure("step_seconds"),
+        estimate("step_seconds"),
         plan.limited_by or "-",
-        figure("hours"),
-        figure("chip_hours"),
+        estimate("hours"),
+        estimate("chip_hours"),
     ]

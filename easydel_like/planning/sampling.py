@@ -32,7 +32,7 @@ class PlannedSampler(NamedTuple):
     def added_to(self, step: Estimates, job: Job) -> Estimates:
         """Returns a step's estimates with its share of the round's sampling."""
         prefill, token = (program_seconds(job, each.as_text() or "") for each in self.compiled)
-        if not step.figures or prefill is None or token is None:
+        if not step.values or prefill is None or token is None:
             return step
         size = job.round_size
         sampler = self.sampler
@@ -48,17 +48,17 @@ class PlannedSampler(NamedTuple):
             round_seconds / size.steps * (1 if job.config.has_rewards else job.config.kd_on_policy)
         )
 
-        update = step.figures["step_seconds"]
+        update = step.values["step_seconds"]
         slowing = update / (update + sampling)
-        figures = step.figures | {
+        values = step.values | {
             "token_seconds": token,
             "sampling_seconds": sampling,
             "step_seconds": update + sampling,
-            "tokens_per_second": step.figures["tokens_per_second"] * slowing,
-            "mfu": step.figures["mfu"] * slowing,
+            "tokens_per_second": step.values["tokens_per_second"] * slowing,
+            "mfu": step.values["mfu"] * slowing,
         }
         limited_by = "sampling" if sampling > update else step.limited_by
-        return Estimates(figures, limited_by, [*step.notes, NOTE])
+        return Estimates(values, limited_by, [*step.notes, NOTE])
 
 
 def full_shape(job: Job) -> BatchShape:

@@ -1,1 +1,1 @@
-"""Where a run's figures go: the metrics file, loggers, the model card and the report."""
+"""Where a run's metrics go: the metrics file, loggers, the model card and the report."""

@@ -31,7 +31,7 @@ def without_per_tensor(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_per_tensor(name: str) -> bool:
-    """Whether a metric is in one of the groups that have a figure for each tensor.
+    """Whether a metric is in one of the groups that have a value for each tensor.
 
     A slash alone does not say so: `rewards/margins` is an objective's own metric.
     """

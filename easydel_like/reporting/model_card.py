@@ -11,7 +11,7 @@ from easydel_like import __version__
 from easydel_like.config import RunConfig
 from easydel_like.reporting.metric_names import is_evaluation_result
 
-TRAINING_FIGURES = ("step", "epoch", "loss")
+TRAINING_METRICS = ("step", "epoch", "loss")
 # PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
 SNIPPET = """```python
 from transformers import AutoTokenizer, GenerationConfig
@@ -66,9 +66,9 @@ OWN_FAMILY = (
 )
 
 
-def card_figures(metrics: Mapping[str, Any]) -> dict[str, float | None]:
-    """Picks the figures that a card shows from a run's latest metrics."""
-    names = [*TRAINING_FIGURES, *filter(is_evaluation_result, metrics)]
+def card_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """Picks what a card shows from a run's latest metrics."""
+    names = [*TRAINING_METRICS, *filter(is_evaluation_result, metrics)]
     return {name: metrics.get(name) for name in names}
 
 
@@ -92,7 +92,7 @@ def model_card(
     Args:
       config: The run's configuration.
       base: The base model's hub id, if it has one.
-      results: Figures for the table. Those that are None are left out.
+      results: Metrics for the table. Those that are None are left out.
       is_adapter: Whether the export is a PEFT adapter, and not a whole model.
       shows_merged: Whether the code loads `merged/`, since PEFT would load another base.
       is_chat: Whether the model expects its chat template.

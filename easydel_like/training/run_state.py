@@ -11,7 +11,7 @@ from easydel_like.learner.exports import Exporter
 from easydel_like.outputs import resume
 from easydel_like.outputs.manifest import objective_name
 from easydel_like.reporting.callback import Record
-from easydel_like.reporting.model_card import card_figures
+from easydel_like.reporting.model_card import card_metrics
 from easydel_like.rl.reward_functions import TrainerState
 from easydel_like.training.decisions import Progress
 from easydel_like.training.result import latest
@@ -70,5 +70,5 @@ class RunState:
             weights=self.learner.loaded,
             origin=self.origin,
             objective=objective_name(self.setup.job.objective),
-            metrics=card_figures(metrics),
+            metrics=card_metrics(metrics),
         )

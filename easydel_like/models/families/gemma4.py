@@ -120,7 +120,7 @@ class Gemma4UnifiedTextConfig(PretrainedConfig):
         return replace(attention, shared_as=kind) if self.num_kv_shared_layers else attention
 
     def _own_sizes(self, layer: int, kind: str) -> dict[str, int]:
-        """Returns the sizes in which a layer's heads differ from the config's, in either form."""
+        """Returns the sizes in which a layer's heads differ from the config's, however given."""
         if "per_layer_config" in self.fields:
             by_layer = {int(number): own for number, own in (self.per_layer_config or {}).items()}
             sizes = by_layer.get(layer, {})

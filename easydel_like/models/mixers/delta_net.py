@@ -85,7 +85,7 @@ class GatedDeltaNet(Recurrent):
 
 @dataclasses.dataclass(frozen=True)
 class FusedGatedDeltaNet(GatedDeltaNet):
-    """Qwen3-Next's form. It has two input projections, whose columns are ordered by key head."""
+    """Qwen3-Next's variant. It has two input projections, whose columns are ordered by key head."""
 
     def project(self, scope: Scope, x: Hidden) -> DeltaInputs:
         modules = {"in_proj_qkvz": self.channels + self.value_width, "in_proj_ba": 2 * self.heads}

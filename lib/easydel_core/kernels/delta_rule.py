@@ -1,4 +1,4 @@
-"""The gated delta rule as Pallas kernels. `easydel_core.recurrence` has the maths and a plain form.
+"""The gated delta rule as Pallas kernels. `easydel_core.recurrence` has the maths and a reference.
 
 A program takes one chunk of one group: its queries and keys, and the values of its few member
 heads. Chunks run in order, and the state stays in VMEM between them. So do a chunk's squares, which
