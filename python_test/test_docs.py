@@ -8,6 +8,8 @@ from typing import Literal, Optional, Union
 
 import pytest
 
+import easydel_core
+import easydel_like
 from easydel_like.models.config import FAMILIES
 from easydel_like.reference import PAGES as GENERATED
 from easydel_like.reference import api, docstrings, keys
@@ -71,6 +73,12 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_page_is_current(name):
     assert (ROOT / "docs" / name).read_text() == GENERATED[name](), "run `make docs`"
+
+
+def test_a_written_page_shows_every_public_name():
+    written = "".join(page.read_text() for page in PAGES if page.name not in GENERATED)
+    names = {*easydel_like.__all__, *easydel_core.__all__}
+    assert sorted(names - set(re.findall(r"\w+", written))) == []
 
 
 def test_every_public_name_has_a_docstring():
