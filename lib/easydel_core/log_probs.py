@@ -26,7 +26,7 @@ class _Saved(NamedTuple):
     mask: Float[Array, "batch length"]
 
 
-def token_log_probs(
+def log_probs_and_scores(
     x: Float[Array, "batch length width"],
     table: Float[Array, "vocabulary width"],
     targets: Int[Array, "batch length"],
@@ -35,7 +35,7 @@ def token_log_probs(
     soft_cap: float | None = None,
     pallas: bool = False,
     chunk_tokens: int | None = None,
-) -> Float[Array, "batch length"]:
+) -> tuple[Float[Array, "batch length"], TokenScores]:
     """Computes `log_softmax(x @ table.T)` at the targets, a chunk of tokens at a time.
 
     The backward pass projects each chunk again, so it takes one more matmul than
@@ -52,28 +52,15 @@ def token_log_probs(
 
     Returns:
       The log-probabilities in float32, and 0 where `mask` is 0. Gradients flow to `x` and `table`.
+      The scores come from the same pass, and have no gradient.
 
     Example:
-      >>> log_probs = token_log_probs(hidden, head, targets, mask)
-      >>> sequence_log_probs = log_probs.sum(-1)
+      >>> hidden, table = jnp.ones((8, 2, 4)), jnp.zeros((10, 4))
+      >>> targets = jnp.zeros((8, 2), jnp.int32)
+      >>> log_probs, _ = log_probs_and_scores(hidden, table, targets, jnp.ones((8, 2)))
+      >>> print(f"{jnp.exp(log_probs).mean():.2f}")
+      0.10
     """
-    log_probs, _ = log_probs_and_scores(
-        x, table, targets, mask, soft_cap=soft_cap, pallas=pallas, chunk_tokens=chunk_tokens
-    )
-    return log_probs
-
-
-def log_probs_and_scores(
-    x: Float[Array, "batch length width"],
-    table: Float[Array, "vocabulary width"],
-    targets: Int[Array, "batch length"],
-    mask: Float[Array, "batch length"],
-    *,
-    soft_cap: float | None = None,
-    pallas: bool = False,
-    chunk_tokens: int | None = None,
-) -> tuple[Float[Array, "batch length"], TokenScores]:
-    """Is `token_log_probs`, with the scores that come from the same pass and have no gradient."""
     x, table, targets = map(jnp.asarray, (x, table, targets))
     is_scored = (jnp.asarray(mask) != 0).astype(jnp.float32)
     options = _Options(soft_cap, pallas, chunk_tokens)

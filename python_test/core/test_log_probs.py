@@ -1,4 +1,4 @@
-"""`token_log_probs` against autodiff through whole logits."""
+"""`log_probs_and_scores` against autodiff through whole logits."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from easydel_core import make_mesh
-from easydel_core.log_probs import token_log_probs
+from easydel_core.log_probs import log_probs_and_scores
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 12, 16)).astype("float32")
@@ -33,7 +33,7 @@ def sequence_loss(log_probs):
 )
 def test_values_and_gradients_equal_those_of_whole_logits(mesh, options):
     def ours(x, table):
-        log_probs = token_log_probs(x, table, TARGETS, MASK, **options)
+        log_probs, _ = log_probs_and_scores(x, table, TARGETS, MASK, **options)
         return sequence_loss(log_probs), log_probs
 
     def expected(x, table):
@@ -53,7 +53,7 @@ def test_neither_the_logits_nor_a_frozen_tables_gradient_is_formed():
     targets = np.zeros((1, 2048), int)
 
     def loss(x, table):
-        return token_log_probs(x, table, targets, targets + 1, chunk_tokens=16).sum()
+        return log_probs_and_scores(x, table, targets, targets + 1, chunk_tokens=16)[0].sum()
 
     memory = jax.jit(jax.grad(loss)).lower(x, table).compile().memory_analysis()
     logits_bytes = 4 * 2048 * 16384
