@@ -40,7 +40,7 @@ def export(
         `hub_model_id`.
 
     Example:
-      >>> easydel_like.export("model-out/checkpoint-400", "my-model", merge=True)
+      >>> easydel_like.export("model-out/checkpoint-1", "exported", merge=True)
     """
     merge = bool(keys.pop("merge_lora", False)) or merge
     folder = as_path(out)

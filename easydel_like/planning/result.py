@@ -39,9 +39,9 @@ class Plan:
       decode_hlo: For a job that samples, the module whose loop decodes a token for every row.
 
     Example:
-      >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8", auto=True)
+      >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8")
       >>> if plan.fits:
-      ...     print(plan.settings)
+      ...     print(plan.peak_hbm_bytes)
     """
 
     fits: bool
@@ -123,7 +123,8 @@ class Plans(dict[str, Plan]):
     """A job's `Plan` for each of several slices, by the slice's name. It prints as a table.
 
     Example:
-      >>> print(easydel_like.plan("job.yaml", tpu=["v4-32", "v5e-8"]))
+      >>> plans = easydel_like.plan("job.yaml", tpu=["v4-8", "v5e-8"])
+      >>> print(plans)
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def report(
       UserError: If a folder holds no run, or the page would replace a file of the user's.
 
     Example:
-      >>> easydel_like.report("outputs/rank-8", "outputs/rank-64", output="ranks.html")
+      >>> easydel_like.report("model-out", output="first-try.html").name
+      'first-try.html'
     """
     if not output_dirs:
         raise UserError("There is no run to report on. Give the output_dir of at least one.")

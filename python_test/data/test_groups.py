@@ -1,4 +1,3 @@
-import doctest
 import logging
 
 import numpy as np
@@ -15,7 +14,7 @@ from data.data_helpers import (
 )
 from easydel_core.errors import UserError
 from easydel_like.batching.batches import Batches
-from easydel_like.data import Group, groups
+from easydel_like.data import Group
 
 
 def pair(row):
@@ -201,7 +200,3 @@ def test_groups_are_not_cached_and_token_files_have_none(tmp_path, caplog):
     np.save(tmp_path / "tokens.npy", np.arange(64))
     with pytest.raises(UserError, match="no rows to read as prompts, answers or groups"):
         run(tmp_path / "tokens.npy", group_of=weighted)
-
-
-def test_the_docstrings_example_runs():
-    assert doctest.testmod(groups) == (0, 3)

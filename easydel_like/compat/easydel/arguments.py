@@ -111,6 +111,7 @@ class EasyDeLXRapTureConfig(CheckedKeywords):
       dtype: The dtype of the trained weights.
 
     Example:
+      >>> model, params = AutoEasyDelModelForCausalLM.from_pretrained("my-model")
       >>> EasyDeLXRapTureConfig(params, lora_dim=8, lora_fine_tune_parameters=["q_proj", "v_proj"])
     """
 

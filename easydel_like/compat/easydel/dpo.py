@@ -69,8 +69,7 @@ class DPOTrainer(CausalLanguageModelTrainer):
       **ignored: EasyDeL's other keywords, which are noted as having no effect.
 
     Example:
-      >>> trainer = DPOTrainer(arguments, "my-model", train_dataset="pairs.jsonl")
-      >>> output = trainer.train()
+      >>> trainer = DPOTrainer(TrainArguments("chat", 1), "my-model", train_dataset="pairs.jsonl")
     """
 
     def __init__(

@@ -172,7 +172,8 @@ class AutoEasyDelModelForCausalLM:
           The model, which holds no weights, and the weights.
 
         Example:
-          >>> model, params = AutoEasyDelModelForCausalLM.from_config(LlamaConfig(hidden_size=256))
+          >>> config = LlamaConfig(hidden_size=64, num_hidden_layers=2, vocab_size=99)
+          >>> model, params = AutoEasyDelModelForCausalLM.from_config(config)
         """
         params = EasyDelModelForCausalLM(config, dtype, param_dtype, seed=seed, **ignored).params
         return EasyDelModelForCausalLM(config, dtype, param_dtype, _do_init=False), params

@@ -75,7 +75,8 @@ class CausalLanguageModelTrainer:
       callbacks: `Callback` objects that watch the run.
 
     Example:
-      >>> output = CausalLanguageModelTrainer(arguments, rows).train(params)
+      >>> arguments = TrainArguments("chat", 1, model_huggingface_repo_id="my-model")
+      >>> trainer = CausalLanguageModelTrainer(arguments, [{"input_ids": [1, 2, 3]}] * 32)
     """
 
     tokenizer: Tokenizer | None = None
@@ -142,9 +143,6 @@ class CausalLanguageModelTrainer:
         Returns:
           An object with `state` (which has `params`, `step` and `opt_state`), `mesh`,
           `checkpoint_path` (the result's folder), `gather_fns`, `shard_fns` and `history`.
-
-        Example:
-          >>> trained = trainer.train(params).state.params
         """
         self._refuse_hooks()
         if not self.arguments.do_train:
@@ -180,9 +178,6 @@ class CausalLanguageModelTrainer:
 
         Yields:
           One record for all the data, with `eval/loss`, `eval/accuracy` and so on.
-
-        Example:
-          >>> next(trainer.eval(output.state))["eval/loss"]
         """
         self._refuse_hooks()
         if self._dataset_eval is None:
@@ -288,7 +283,8 @@ class SFTTrainer(CausalLanguageModelTrainer):
       **ignored: EasyDeL's other keywords, which are noted as having no effect.
 
     Example:
-      >>> output = SFTTrainer(arguments, tokenizer, train_dataset="chats.jsonl").train()
+      >>> tokenizer = transformers.AutoTokenizer.from_pretrained("my-model")
+      >>> trainer = SFTTrainer(arguments, tokenizer, train_dataset="chats.jsonl")
     """
 
     def __init__(

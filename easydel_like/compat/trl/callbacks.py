@@ -47,7 +47,7 @@ class TrainerCallback:
       >>> class StopWhenLow(TrainerCallback):
       ...     def on_log(self, args, state, control, logs, **keywords):
       ...         control.should_training_stop = logs.get("loss", 1.0) < 0.1
-      >>> trainer.add_callback(StopWhenLow)
+      >>> trainer = SFTTrainer("my-model", train_dataset="chats.jsonl", callbacks=[StopWhenLow()])
     """
 
     def on_init_end(

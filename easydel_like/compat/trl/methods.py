@@ -94,7 +94,7 @@ class DPOTrainer(_TrainerWithReference):
       train_dataset: Rows of `prompt`, `chosen` and `rejected`, as text or as messages.
 
     Example:
-      >>> DPOTrainer("my-model", args=DPOConfig("out"), train_dataset="pairs.jsonl").train()
+      >>> trainer = DPOTrainer("my-model", args=DPOConfig("out"), train_dataset="pairs.jsonl")
     """
 
     _config_class = DPOConfig
@@ -111,7 +111,7 @@ class KTOTrainer(_TrainerWithReference):
       train_dataset: Rows of `prompt`, `completion` and `label`. A pair is split in two.
 
     Example:
-      >>> KTOTrainer("my-model", args=KTOConfig("out"), train_dataset="rated.jsonl").train()
+      >>> trainer = KTOTrainer("my-model", args=KTOConfig("out"), train_dataset="rated.jsonl")
     """
 
     _config_class = KTOConfig
@@ -127,7 +127,7 @@ class ORPOTrainer(MethodTrainer):
       train_dataset: Rows of `prompt`, `chosen` and `rejected`, as text or as messages.
 
     Example:
-      >>> ORPOTrainer("my-model", ORPOConfig("out"), train_dataset="pairs.jsonl").train()
+      >>> trainer = ORPOTrainer("my-model", ORPOConfig("out"), train_dataset="pairs.jsonl")
     """
 
     _config_class = ORPOConfig
@@ -143,7 +143,7 @@ class CPOTrainer(MethodTrainer):
       train_dataset: Rows of `prompt`, `chosen` and `rejected`, as text or as messages.
 
     Example:
-      >>> CPOTrainer("my-model", CPOConfig("out"), train_dataset="pairs.jsonl").train()
+      >>> trainer = CPOTrainer("my-model", CPOConfig("out"), train_dataset="pairs.jsonl")
     """
 
     _config_class = CPOConfig
@@ -160,7 +160,7 @@ class RewardTrainer(MethodTrainer):
       train_dataset: Rows of `chosen` and `rejected`, and perhaps `prompt` and `margin`.
 
     Example:
-      >>> RewardTrainer("my-model", RewardConfig("out"), train_dataset="pairs.jsonl").train()
+      >>> trainer = RewardTrainer("my-model", RewardConfig("out"), train_dataset="pairs.jsonl")
     """
 
     _config_class = RewardConfig
@@ -196,7 +196,7 @@ class GKDTrainer(TrainerWithTeacher):
       train_dataset: Rows of `messages`. The last message is the one that is distilled.
 
     Example:
-      >>> GKDTrainer("small", "large", GKDConfig("out"), train_dataset="chats.jsonl").train()
+      >>> trainer = GKDTrainer("small", "large", GKDConfig("out"), train_dataset="chats.jsonl")
     """
 
     _config_class = GKDConfig

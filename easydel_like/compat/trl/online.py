@@ -83,7 +83,8 @@ class GRPOTrainer(_RewardedTrainer):
     Example:
       >>> def short(completions, **kwargs):
       ...     return [-len(text) for text in completions]
-      >>> GRPOTrainer("my-model", short, GRPOConfig("out"), "prompts.jsonl").train()
+      >>> args = GRPOConfig("out", max_completion_length=64)
+      >>> trainer = GRPOTrainer("my-model", short, args, "prompts.jsonl")
     """
 
     _config_class = GRPOConfig
@@ -96,7 +97,8 @@ class RLOOTrainer(_RewardedTrainer):
       args: An `RLOOConfig`.
 
     Example:
-      >>> RLOOTrainer("my-model", "my-reward-model", RLOOConfig("out"), "prompts.jsonl").train()
+      >>> args = RLOOConfig("out", max_completion_length=64)
+      >>> trainer = RLOOTrainer("my-model", "my-reward-model", args, "prompts.jsonl")
     """
 
     _config_class = RLOOConfig
@@ -113,7 +115,8 @@ class DistillationTrainer(TrainerWithTeacher, _SamplingTrainer):
       train_dataset: Rows with a `prompt`, as text or as messages.
 
     Example:
-      >>> DistillationTrainer("small", "large", train_dataset="prompts.jsonl").train()
+      >>> args = DistillationConfig("out", max_completion_length=64)
+      >>> trainer = DistillationTrainer("small", "large", args, train_dataset="prompts.jsonl")
     """
 
     _config_class = DistillationConfig

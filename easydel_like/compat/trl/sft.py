@@ -42,7 +42,6 @@ class SFTTrainer(BaseTrainer):
 
     Example:
       >>> trainer = SFTTrainer("my-model", SFTConfig("out"), train_dataset="chats.jsonl")
-      >>> trainer.train()
     """
 
     _config_class = SFTConfig

@@ -211,7 +211,10 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
           A named tuple of `global_step`, `training_loss` and `metrics`.
 
         Example:
-          >>> trainer.train(resume_from_checkpoint=True).training_loss
+          >>> args = SFTConfig("out", max_steps=1, hub_model_id="my-name/my-model")
+          >>> trainer = SFTTrainer("my-model", args, train_dataset="chats.jsonl")
+          >>> trainer.train().global_step
+          1
         """
         self._refuse_hooks()
         if is_overridden(self, "save_model", BaseTrainer):
@@ -264,9 +267,6 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
 
         Returns:
           The metrics, under TRL's names.
-
-        Example:
-          >>> trainer.evaluate()["eval_loss"]
         """
         self._refuse_hooks()
         started = time.monotonic()
@@ -293,9 +293,6 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
 
         Returns:
           The answer, or a list of answers to a list of prompts.
-
-        Example:
-          >>> trainer.generate("Hello!", max_new_tokens=32)
         """
         return self._trainer.generate(prompts, **options)
 
@@ -342,7 +339,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
           UserError: A file of that name is there, which this library did not write.
 
         Example:
-          >>> trainer.save_metrics("eval", trainer.evaluate())
+          >>> trainer.save_metrics("eval", {"eval_loss": 1.5})
         """
         self._events.save_json(f"{split}_results.json", metrics)
 
