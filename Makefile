@@ -12,7 +12,7 @@ LOWEST_TESTS := config cli hub releases data/test_tokenizer.py data/test_chats.p
 # pip installs without bytecode, to save time. Without this, each process would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-marked test-exhaustive test-lowest lint docs
+.PHONY: install demo test test-marked test-exhaustive test-lowest lint docs keys
 
 $(INSTALLED): setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -53,5 +53,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# This needs the `docs` extra. A broken link or anchor fails it.
 docs: $(INSTALLED)
-	$(BIN)/python -m easydel_like.reference docs
+	$(BIN)/mkdocs build --strict
+
+keys: $(INSTALLED)
+	$(BIN)/python scripts/key_reference.py

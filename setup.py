@@ -33,6 +33,7 @@ setup(
             "gcsfs",
         ],
         "reference": ["torch==2.13.0", "peft", "trl"],
+        "docs": ["mkdocs>=1.6", "mkdocstrings-python>=2"],
         "lint": ["ruff", "mypy", "import-linter", "types-PyYAML", "types-tqdm"],
     },
     entry_points={"console_scripts": ["easydel-like = easydel_like.cli:main"]},

@@ -1,9 +1,12 @@
-"""The manual's code runs, its links lead somewhere, and its generated pages are current."""
+"""The manual's code runs, and it covers the public names and keys. `make docs` checks links."""
 
-import dataclasses
+import importlib
+import inspect
 import re
+import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal, Optional, Union
 
 import pytest
@@ -11,12 +14,18 @@ import pytest
 import easydel_core
 import easydel_like
 from easydel_like.models.config import FAMILIES
-from easydel_like.reference import PAGES as GENERATED
-from easydel_like.reference import api, docstrings, keys
 from support import write_model, write_rows
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+API = ROOT / "docs/api.md"
+PUBLIC_MODULES = [
+    "easydel_like",
+    "easydel_like.trl",
+    *(f"easydel_like.trl.experimental.{name}" for name in ("orpo", "cpo", "gkd")),
+    "easydel_core",
+]
+keys = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/key_reference.py")))
 REAL_MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?")
 
 
@@ -60,52 +69,56 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         FAMILIES.update(families)
 
 
-def test_links_lead_somewhere():
-    broken = [
-        (page.name, link)
-        for page in PAGES
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        if not (page.parent / link).exists()
-    ]
-    assert broken == []
+def test_every_page_that_the_source_names_exists():
+    named = {
+        path
+        for folder in ("easydel_like", "lib", "examples")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".yaml", ".ipynb")
+        for path in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())
+    }
+    assert named
+    assert sorted(path for path in named if not (ROOT / path).exists()) == []
 
 
-@pytest.mark.parametrize("name", GENERATED)
-def test_a_generated_page_is_current(name):
-    assert (ROOT / "docs" / name).read_text() == GENERATED[name](), "run `make docs`"
+def test_the_key_reference_is_current():
+    assert keys.PAGE.read_text() == keys.page(), "run `make keys`"
+
+
+def public_objects():
+    modules = map(importlib.import_module, PUBLIC_MODULES)
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
+def test_the_api_page_lists_every_public_object_and_no_other():
+    public = public_objects()
+    listed = {public[name] for name in re.findall(r"^::: (\S+)", API.read_text(), re.M)}
+    assert [name for name, value in public.items() if value not in listed] == []
 
 
 def test_a_written_page_shows_every_public_name():
-    written = "".join(page.read_text() for page in PAGES if page.name not in GENERATED)
+    written = "".join(page.read_text() for page in PAGES if page not in (API, keys.PAGE))
     names = {*easydel_like.__all__, *easydel_core.__all__}
     assert sorted(names - set(re.findall(r"\w+", written))) == []
 
 
+def is_our_method(member):
+    function = member.fget if isinstance(member, property) else member
+    return inspect.isroutine(function) and str(getattr(function, "__module__", "")).startswith(
+        "easydel"
+    )
+
+
 def test_every_public_name_has_a_docstring():
-    documented = {}
-    for public in api.public_names():
-        documented[f"{public.module}.{public.name}"] = public.value
-        if isinstance(public.value, type):
-            for name, member in api.members(public.value).items():
-                documented[f"{public.module}.{public.name}.{name}"] = member
-    assert "easydel_like.trl.SFTTrainer.train" in documented
-    missing = [name for name, value in documented.items() if not docstrings.docstring(value)]
-    assert not missing, "\n".join(missing)
-
-
-def test_a_docstring_that_python_made_up_does_not_count():
-    @dataclasses.dataclass
-    class Bare:
-        size: int
-
-    assert docstrings.docstring(Bare) == ""
-
-
-@pytest.mark.parametrize("name", GENERATED)
-def test_a_generated_page_holds_no_text_of_pythons_or_typers(name):
-    """Their reprs and their names for types change between versions."""
-    foreign = r" at 0x|<(?:class|function|factory)|typing\.|Optional\[|Sentinel|INTEGER|\[OPTIONS\]"
-    assert re.findall(foreign, GENERATED[name]()) == []
+    docstrings = {}
+    for name, value in public_objects().items():
+        # Python gives a dataclass or a named tuple its signature as a docstring.
+        docstrings[name] = re.sub(rf"^{value.__name__}\(.*\)$", "", value.__doc__ or "")
+        for member, inner in inspect.getmembers(value) if inspect.isclass(value) else ():
+            if not member.startswith("_") and is_our_method(inner):
+                docstrings[f"{name}.{member}"] = inspect.getdoc(inner)
+    assert "easydel_like.trl.SFTTrainer.train" in docstrings
+    assert [name for name, text in docstrings.items() if not text] == []
 
 
 def test_a_type_reads_the_same_however_python_holds_its_union():
@@ -115,16 +128,6 @@ def test_a_type_reads_the_same_however_python_holds_its_union():
         Optional[int | Literal["auto"]],  # noqa: UP045
     ]
     assert {keys.type_name(spelling) for spelling in spellings} == {"int or `auto`"}
-
-
-def test_a_docstring_reads_the_same_whether_or_not_python_strips_its_indent():
-    def function(): ...
-
-    expected = ["Adds.", "- `x`: A long meaning.", "Returns: The sum."]
-    for indent in ("", "    "):  # Python 3.13 strips it, and 3.12 does not
-        lines = ["Adds.", "", "Args:", "  x: A long", "    meaning.", "", "Returns:", "  The sum."]
-        function.__doc__ = f"\n{indent}".join(lines)
-        assert docstrings.as_markdown(docstrings.docstring(function)) == expected
 
 
 def test_the_key_reference_gives_types_and_marks_what_a_resume_keeps():

@@ -123,7 +123,7 @@ def refuse_unknown(given: Iterable[str], valid: Iterable[str], owner: str) -> No
     if len(known) <= MOST_CHOICES_LISTED:
         choices = f" It has {', '.join(sorted(known))}."
     else:
-        choices = " docs/api.md lists the settings."
+        choices = " Its help() lists the settings."
     refusals = Refusals()
     for name in sorted(set(given) - known):
         hint = f" {OTHER_WAYS[name]}" if name in OTHER_WAYS else did_you_mean(name, known)

@@ -128,7 +128,7 @@ def test_a_misspelt_field_does_not_hide_the_others(make, refused):
     ("make", "remedy"),
     [
         (lambda: SFTConfig(loss_fn=len), "TrainingObjective"),
-        (lambda: SFTConfig(sweep=True), "docs/api.md lists"),
+        (lambda: SFTConfig(sweep=True), r"help\(\) lists"),
         (lambda: DatasetConfig("a", weight=2), "It has columns, .*fraction"),
     ],
 )

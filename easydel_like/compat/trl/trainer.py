@@ -118,7 +118,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
 
     _config_class: ClassVar[type[BaseConfig]]
     _renames: ClassVar[Mapping[str, str] | None] = None  # see `Events`
-    _remedy = "docs/api.md lists its methods, under SFTTrainer."
+    _remedy = "Its help() lists its methods."
     _remedies = HOOKS | MISSING
 
     def __init__(

@@ -1,17 +1,19 @@
-"""docs/configuration.md: every key of the run configuration, from the schema."""
+"""Writes the manual's page of every key, from the schema. `make keys` runs it."""
 
 import collections.abc
 import datetime
+import json
 import types
 import typing
+from pathlib import Path
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from easydel_like.config import DatasetSpec, TaskSpec
 from easydel_like.config.schema import KEYS_FIXED_ON_RESUME, SECTIONS
-from easydel_like.reference import markdown
 
+PAGE = Path(__file__).parent.parent / "docs/configuration.md"
 FIXED = "†"
 INTRODUCTION = f"""\
 These keys make up a YAML file, a dict for `easydel_like.train`, or flags such as
@@ -34,20 +36,25 @@ TYPE_NAMES: dict[object, str] = {
 
 
 def page() -> str:
-    blocks = [INTRODUCTION]
+    blocks = ["# Configuration", "<!-- Generated from the code by `make keys`. -->", INTRODUCTION]
     for section in SECTIONS:
         blocks += [f"## {section.__doc__}", _table(section, KEYS_FIXED_ON_RESUME)]
     blocks += ["## An entry of `datasets`", _table(DatasetSpec)]
     blocks += ["## An entry of `eval_tasks`", _table(TaskSpec)]
-    return markdown.document("Configuration", blocks)
+    return "\n\n".join(blocks) + "\n"
 
 
 def _table(model: type[BaseModel], fixed: frozenset[str] = frozenset()) -> str:
-    rows = []
+    lines = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
     for name, field in model.model_fields.items():
         key = f"`{name}` {FIXED}" if name in fixed else f"`{name}`"
-        rows.append([key, type_name(field.annotation), _default(field), field.description or ""])
-    return markdown.table(["Key", "Type", "Default", "Meaning"], rows)
+        meaning = " ".join((field.description or "").split()).replace("|", "&#124;")
+        lines.append(f"| {key} | {type_name(field.annotation)} | {_default(field)} | {meaning} |")
+    return "\n".join(lines)
+
+
+def _as_yaml(value: object) -> str:
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 def _default(field: FieldInfo) -> str:
@@ -55,7 +62,7 @@ def _default(field: FieldInfo) -> str:
         return "required"
     if field.default in (None, [], {}):
         return ""
-    return markdown.yaml_value(field.default)
+    return _as_yaml(field.default)
 
 
 def type_name(annotation: object) -> str:
@@ -70,7 +77,7 @@ def _alternatives(annotation: object) -> list[str]:
     if origin is typing.Annotated:
         return _alternatives(arguments[0])
     if origin is typing.Literal:
-        return [markdown.yaml_value(value) for value in arguments]
+        return [_as_yaml(value) for value in arguments]
     if origin in (typing.Union, types.UnionType):
         members = [_alternatives(member) for member in arguments if member is not types.NoneType]
         # Python keeps no fixed order in a union. Types come first, and then named values.
@@ -85,3 +92,7 @@ def _alternatives(annotation: object) -> list[str]:
     if origin is collections.abc.Callable:
         return ["function"]
     return [TYPE_NAMES[annotation]]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
