@@ -39,35 +39,35 @@ plugins:
 nav:
   - index.md
   - Start:
-      - tutorial.md
-      - choosing.md
-      - axolotl.md
-      - trl.md
-      - easydel.md
-      - troubleshooting.md
+      - start/tutorial.md
+      - start/choosing.md
+      - start/axolotl.md
+      - start/trl.md
+      - start/easydel.md
+      - start/troubleshooting.md
   - Guides:
-      - data.md
-      - training.md
-      - adapters.md
-      - preferences.md
-      - grpo.md
-      - generation.md
-      - checkpoints.md
-      - reporting.md
-      - serving.md
-      - sharding.md
-      - pods.md
-      - check.md
-      - performance.md
-      - objectives.md
-      - adding-a-family.md
-      - flax.md
+      - guides/data.md
+      - guides/training.md
+      - guides/adapters.md
+      - guides/preferences.md
+      - guides/grpo.md
+      - guides/generation.md
+      - guides/checkpoints.md
+      - guides/reporting.md
+      - guides/serving.md
+      - guides/sharding.md
+      - guides/pods.md
+      - guides/check.md
+      - guides/performance.md
+      - guides/objectives.md
+      - guides/adding-a-family.md
+      - guides/flax.md
   - Reference:
-      - configuration.md
-      - commands.md
-      - api.md
-      - models.md
-      - formats.md
+      - reference/configuration.md
+      - reference/commands.md
+      - reference/api.md
+      - reference/models.md
+      - reference/formats.md
   - Internals:
-      - architecture.md
-      - contributing.md
+      - internals/architecture.md
+      - internals/contributing.md

@@ -18,7 +18,7 @@ from support import write_model, write_rows
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-API = ROOT / "docs/api.md"
+API = ROOT / "docs/reference/api.md"
 PUBLIC_MODULES = [
     "easydel_like",
     "easydel_like.trl",

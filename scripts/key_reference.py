@@ -13,16 +13,16 @@ from pydantic.fields import FieldInfo
 from easydel_like.config import DatasetSpec, TaskSpec
 from easydel_like.config.schema import KEYS_FIXED_ON_RESUME, SECTIONS
 
-PAGE = Path(__file__).parent.parent / "docs/configuration.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/configuration.md"
 FIXED = "†"
 INTRODUCTION = f"""\
 These keys make up a YAML file, a dict for `easydel_like.train`, or flags such as
 `--learning-rate 1e-4`. Relative paths start at the working directory. A key with an empty value is
-unset, and an unknown one is refused by name. [axolotl.md](axolotl.md) says what
+unset, and an unknown one is refused by name. [axolotl.md](../start/axolotl.md) says what
 happens to axolotl's other keys.
 
-A key marked {FIXED} must keep its value when a run is resumed. [checkpoints.md](checkpoints.md)
-says what else a resume checks."""
+A key marked {FIXED} must keep its value when a run is resumed.
+[checkpoints.md](../guides/checkpoints.md) says what else a resume checks."""
 TYPE_NAMES: dict[object, str] = {
     bool: "bool",
     int: "int",

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class ExportMetadata:
-    """The file's fields. docs/formats.md says what each holds."""
+    """The file's fields. docs/reference/formats.md says what each holds."""
 
     chat: bool | None = None
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""Tests the devices, kernels, hosts and output folder that are at hand. See docs/check.md."""
+"""Tests the devices, kernels, hosts and output folder at hand. See docs/guides/check.md."""

@@ -25,7 +25,7 @@ class Error(NamedTuple):
     worst: float  # of one vector along the last axis, so that a few wrong rows are not diluted
 
 
-# By the dtype of the result. docs/check.md gives the reasons.
+# By the dtype of the result. docs/guides/check.md gives the reasons.
 FLOAT32_TOLERANCE = Error(overall=2e-3, worst=2e-2)
 BFLOAT16_TOLERANCE = Error(overall=3e-2, worst=2.5e-1)
 

@@ -32,7 +32,8 @@ command_with_overrides = app.command(
 Config = Annotated[
     str,
     typer.Argument(
-        metavar="CONFIG", help="A YAML file with axolotl's keys; see docs/configuration.md."
+        metavar="CONFIG",
+        help="A YAML file with axolotl's keys; see docs/reference/configuration.md.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]

@@ -14,10 +14,10 @@ Keys = dict[str, Any]  # values as the script gave them, not yet checked
 Meaning = TypeVar("Meaning")
 MOST_CHOICES_LISTED = 12
 OWN_LOSS = (
-    "For a loss of your own, give easydel_like.Trainer a TrainingObjective, as docs/objectives.md "
-    "shows."
+    "For a loss of your own, give easydel_like.Trainer a TrainingObjective, as "
+    "docs/guides/objectives.md shows."
 )
-NO_ENCODERS = "Only decoders are trained. Choose a model from docs/models.md."
+NO_ENCODERS = "Only decoders are trained. Choose a model from docs/reference/models.md."
 # Keywords that a front end may lack, for things that can be done.
 OTHER_WAYS = {
     **dict.fromkeys(("loss_fn", "loss_func", "loss_function", "objective"), OWN_LOSS),

@@ -165,7 +165,9 @@ UNSUPPORTED = {
     **_each("hf_mlflow_log_artifacts use_comet comet_project_name use_trackio", BY_A_CALLBACK),
     **_each("trackio_project_name trackio_run_name trackio_space_id", BY_A_CALLBACK),
     **_each("use_otel_metrics otel_metrics_host otel_metrics_port", BY_A_CALLBACK),
-    **_each("use_ray ray_num_workers", "Run the same command on every host, as in docs/pods.md."),
+    **_each(
+        "use_ray ray_num_workers", "Run the same command on every host, as in docs/guides/pods.md."
+    ),
     **_each("kd_trainer kd_alpha kd_ce_alpha kd_temperature kd_normalize_topk", BY_A_TEACHER),
     **_each("do_bench_eval bench_dataset lm_eval_tasks", BY_THE_HARNESS),
     **_each(
@@ -196,7 +198,7 @@ UNSUPPORTED = {
     ),
     **_each(
         "process_reward_model dpo_use_weighting use_eaft eaft_alpha eaft_k",
-        "Write it as an objective of your own; docs/objectives.md shows how.",
+        "Write it as an objective of your own; docs/guides/objectives.md shows how.",
     ),
     **_each("peft_layer_replication shrink_embeddings", NO_OTHER_WAY),
     "fp8": "For faster matmuls under an adapter, set int8_matmul: true.",

@@ -189,8 +189,8 @@ class DatasetSpec(BaseModel):
         elif value is not None and value not in (*SHAPES, *PREFERENCE_TYPES):
             hint = did_you_mean(value, (*SHAPES, *PREFERENCE_TYPES))
             raise ValueError(
-                f"expected {', '.join(SHAPES)}, a type of docs/preferences.md, or a mapping of "
-                f"columns.{hint}"
+                f"expected {', '.join(SHAPES)}, a type of docs/guides/preferences.md, or a "
+                f"mapping of columns.{hint}"
             )
         return value
 

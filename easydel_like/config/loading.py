@@ -29,7 +29,7 @@ def load_config(source: ConfigSource | None = None, /, **overrides: Any) -> RunC
 
     Args:
       source: A YAML file's path, a dict of its keys, or a `RunConfig`. The keys are those of
-        docs/configuration.md, or axolotl's spellings of them.
+        docs/reference/configuration.md, or axolotl's spellings of them.
       **overrides: Keys that replace those of `source`.
 
     Returns:
@@ -107,7 +107,9 @@ def _describe(problem: ErrorDetails) -> tuple[str, str | None]:
         key = ".".join(location[:3])  # such as datasets.0.path
     if problem["type"] == "extra_forbidden":
         valid = entry.model_fields if entry else [*RunConfig.model_fields, *axolotl.SPELLINGS]
-        hint = did_you_mean(location[-1], valid) or " docs/configuration.md lists the keys."
+        hint = (
+            did_you_mean(location[-1], valid) or " docs/reference/configuration.md lists the keys."
+        )
         return f"Unknown key {key!r}.{hint}", None
     if problem["type"] == "missing":
         if entry or not inner:

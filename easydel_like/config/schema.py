@@ -1,6 +1,6 @@
 """The one run configuration, into which every front end translates.
 
-docs/configuration.md is generated from the fields and their docstrings.
+docs/reference/configuration.md is generated from the fields and their docstrings.
 """
 
 from datetime import date
@@ -439,8 +439,8 @@ class RunConfig(
 ):
     """Everything that defines a run, checked and frozen.
 
-    Each key in docs/configuration.md is an attribute. Make one with `load_config`, which also
-    reads axolotl's spellings and turns mistakes into clear errors.
+    Each key in docs/reference/configuration.md is an attribute. Make one with `load_config`, which
+    also reads axolotl's spellings and turns mistakes into clear errors.
 
     Example:
       >>> config = easydel_like.load_config("job.yaml")
@@ -477,7 +477,7 @@ class RunConfig(
         """Returns a copy with some keys changed, checked as a new configuration would be.
 
         Args:
-          **changes: New values, under the names in docs/configuration.md.
+          **changes: New values, under the names in docs/reference/configuration.md.
 
         Raises:
           UserError: A key is unknown, or its value is not allowed.

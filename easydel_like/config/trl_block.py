@@ -50,7 +50,9 @@ def flattened(keys: Mapping[str, Any], no_effect: list[str], refusals: Refusals)
             no_effect.append(f"trl.{name}")
         elif key not in OnlineKeys.model_fields:
             hint = did_you_mean(str(name), ["beta", *RENAMED, *OnlineKeys.model_fields])
-            refusals.add(f"trl.{name} is not supported.{hint or ' docs/grpo.md lists the keys.'}")
+            refusals.add(
+                f"trl.{name} is not supported.{hint or ' docs/guides/grpo.md lists the keys.'}"
+            )
         elif result.setdefault(key, value) != value:
             refusals.add(f"trl.{name} and {key} mean the same but differ. Keep one.")
     if isinstance(result.get("scale_rewards"), bool):

@@ -48,7 +48,7 @@ class AnswerDrafter:
         if answers and self._refused_keys:
             raise UserError(
                 f"{self._refused_keys[0]} does not go with rows of a prompt and its answers. Make "
-                "the rows beforehand, with the columns that docs/preferences.md names."
+                "the rows beforehand, with the columns that docs/guides/preferences.md names."
             )
         is_chat = any(isinstance(content, list) for content in (prompt, *answers))
         prompt_row = None

@@ -81,7 +81,7 @@ class _AnswerReader:
         if not is_known or self._mapping.keys() - set(PREFERENCE_MAPPING_KEYS):
             raise UserError(
                 f"type: {spec.type} is for supervised fine-tuning. Remove it, or choose one of the "
-                "types in docs/preferences.md."
+                "types in docs/guides/preferences.md."
             )
         self._entry.keys_used.update(PAIR_KEYS)
         if "preferred_output" in row.fields:

@@ -48,7 +48,7 @@ def warn_of_endless_answers(answers: Sequence[Answer], config: RunConfig) -> Non
         log.warning(
             "%d of %d sample answers did not stop within eval_max_new_tokens (%d). If your answers "
             "are longer than that, raise it. Otherwise the model has not learnt to stop: see "
-            "docs/troubleshooting.md.",
+            "docs/start/troubleshooting.md.",
             endless,
             len(answers),
             config.eval_max_new_tokens,

@@ -31,7 +31,8 @@ from easydel_like.objectives.protocol import Mean
 class DirectPreference(PairMethod):
     """Makes the chosen answer gain more on the reference than the rejected one does.
 
-    The loss is a weighted sum of those that `losses` names. docs/preferences.md has their formulas.
+    The loss is a weighted sum of those that `losses` names. docs/guides/preferences.md has their
+    formulas.
     """
 
     uses_reference = True

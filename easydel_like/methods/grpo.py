@@ -33,7 +33,10 @@ CISPO_LIMIT = 5.0
 
 @dataclasses.dataclass(frozen=True)
 class GroupRelativePolicy(RewardMethod):
-    """Makes each completion's tokens likelier by its advantage. docs/grpo.md has the formulas."""
+    """Makes each completion's tokens likelier by its advantage.
+
+    docs/guides/grpo.md has the formulas.
+    """
 
     loss_type: str
     clipping: Clipping

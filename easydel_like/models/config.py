@@ -83,8 +83,8 @@ def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
         raise UserError(
             f"The model family {model_type!r} is not supported."
             f"{did_you_mean(model_type, FAMILIES)} Supported: {', '.join(sorted(FAMILIES))}. "
-            "If it is your own, import its file first. docs/adding-a-family.md shows how to add "
-            "one."
+            "If it is your own, import its file first. docs/guides/adding-a-family.md shows how "
+            "to add one."
         )
     # Old checkpoints have a torch switch named gradient_checkpointing.
     own = {name: value for name, value in fields.items() if name not in execution.FIELDS}

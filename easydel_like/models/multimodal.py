@@ -47,7 +47,7 @@ class MultimodalConfig(PretrainedConfig):
         if text.get("model_type", self.text_type) != self.text_type:
             raise UserError(
                 f"A {self.model_type} checkpoint whose text model is {text['model_type']!r} is "
-                "not supported. docs/adding-a-family.md shows how to add it."
+                "not supported. docs/guides/adding-a-family.md shows how to add it."
             )
         text = {name: value for name, value in text.items() if name not in execution.FIELDS}
         shared = {name: outer[name] for name in (*SHARED, *execution.FIELDS) if name in outer}

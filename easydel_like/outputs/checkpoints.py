@@ -1,6 +1,6 @@
 """Checkpoints: Orbax's arrays and our manifest, written in the background and shown at once.
 
-docs/checkpoints.md describes the format.
+docs/guides/checkpoints.md describes the format.
 """
 
 import contextlib

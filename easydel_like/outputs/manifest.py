@@ -1,4 +1,4 @@
-"""What a checkpoint records about its run. docs/checkpoints.md describes each key."""
+"""What a checkpoint records about its run. docs/guides/checkpoints.md describes each key."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

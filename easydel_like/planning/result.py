@@ -29,7 +29,7 @@ class Plan:
       estimates: `step_seconds` is the largest of `compute_seconds`, `network_seconds` and
         `host_seconds`, plus any `sampling_seconds`, for rows that are full. `tokens_per_second`
         and `mfu` follow from it, and so do `steps`, `hours` and `chip_hours` if the run's length is
-        known. It is empty if the compiler refused the step. docs/performance.md has the other keys.
+        known. It is empty if the step was refused. docs/guides/performance.md has the rest.
       advice: What to change, if the step does not fit.
       hlo: The optimised module's text, if the step compiled.
       arguments_and_temporaries_bytes: The compiler's other measure of memory. It decides whether

@@ -29,7 +29,7 @@ class Round(NamedTuple):
 
 
 def _stored(episode: ExampleGroup) -> dict[str, Any]:
-    """Returns an episode under the names that docs/formats.md gives."""
+    """Returns an episode under the names that docs/reference/formats.md gives."""
     [example] = episode.examples
     completion = slice(len(example.prompt), None)
     old = example.per_token.get(OLD_LOG_PROB)

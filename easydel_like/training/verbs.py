@@ -46,7 +46,8 @@ def train(
       config: A YAML file's path, or a dict of its keys.
       callbacks: `Callback` objects that watch the run.
       objective: What to minimise. By default the configuration chooses a built-in objective.
-      **keys: Keys that add to or replace those of `config`. docs/configuration.md lists them.
+      **keys: Keys that add to or replace those of `config`. docs/reference/configuration.md lists
+        them.
 
     Returns:
       The run's metrics, and where its files are.

@@ -131,9 +131,9 @@ _UnusedFields: Any = unused_fields(NO_EFFECT | dict.fromkeys(UNSUPPORTED))
 class TrainArguments(RunKeys, _UnusedFields):
     """The settings of EasyDeL's trainers, with the fields and defaults of EasyDeL 0.0.61.
 
-    The most used fields are below, and docs/easydel.md says what differs from EasyDeL. Keys of the
-    run configuration that are fields here, such as `sharding_array`, mean what
-    docs/configuration.md says.
+    The most used fields are below, and docs/start/easydel.md says what differs from EasyDeL. Keys
+    of the run configuration that are fields here, such as `sharding_array`, mean what
+    docs/reference/configuration.md says.
 
     Args:
       model_name: The run writes to `save_dir/model_name`.

@@ -177,9 +177,9 @@ class BaseConfig(RunKeys, _UnusedFields, ExplainsMissing):
 class SFTConfig(BaseConfig):
     """The settings of an `SFTTrainer`, with the fields and defaults of TRL's class.
 
-    The most used fields are below, and docs/trl.md says what differs from TRL. Switches for torch
-    are accepted, and noted as having no effect. Keys of the run configuration that are fields
-    here, such as `sharding_array`, mean what docs/configuration.md says.
+    The most used fields are below, and docs/start/trl.md says what differs from TRL. Switches for
+    torch are accepted, and noted as having no effect. Keys of the run configuration that are fields
+    here, such as `sharding_array`, mean what docs/reference/configuration.md says.
 
     Args:
       output_dir: Where the run writes. By default it is "trainer_output".

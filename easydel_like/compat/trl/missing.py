@@ -101,13 +101,13 @@ def _remedy(name: str) -> str:
     if name.endswith(("Trainer", "Config")) or (name.isalpha() and name.islower()):
         return (
             f"The trainers here are {', '.join(trainers)}, each with its config. For another "
-            "loss, write an easydel_like.TrainingObjective, as docs/objectives.md shows."
+            "loss, write an easydel_like.TrainingObjective, as docs/guides/objectives.md shows."
         )
     if name.endswith("Callback"):
-        return "Write it as a TrainerCallback of your own. docs/trl.md lists the events."
+        return "Write it as a TrainerCallback of your own. docs/start/trl.md lists the events."
     return (
         did_you_mean(name, homes).strip()
-        or "If it needs no torch model, import it from trl itself. docs/trl.md lists what is here."
+        or "If it needs no torch model, import it from trl itself. docs/start/trl.md lists ours."
     )
 
 

@@ -162,7 +162,7 @@ class _RewardedConfig(SamplingConfig):
 class GRPOConfig(_RewardedConfig):
     """The settings of a `GRPOTrainer`, beside those of `SFTConfig` that choose no labels.
 
-    Batch sizes count completions. docs/grpo.md has the formulas.
+    Batch sizes count completions. docs/guides/grpo.md has the formulas.
 
     Args:
       num_generations: The completions of each prompt.
