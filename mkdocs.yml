@@ -59,6 +59,7 @@ nav:
       - guides/pods.md
       - guides/check.md
       - guides/performance.md
+      - guides/learner.md
       - guides/objectives.md
       - guides/adding-a-family.md
       - guides/flax.md

@@ -21,6 +21,10 @@ class Example(NamedTuple):
       supervised: Whether each token is a target. The first never is.
       prompt_length: The tokens before the answer, if the row had a prompt and answers.
       per_token: Further numbers for each token as a target, by name, such as its weight.
+
+    Example:
+      >>> Example.of_answer(prompt=[5, 6], answer=[7]).supervised.tolist()
+      [False, False, True]
     """
 
     input_ids: np.ndarray
@@ -95,6 +99,10 @@ class ExampleGroup(NamedTuple):
       origin: A hash of the row, which its copies and its other groups have too.
       overflow: Ids that were cut from the last example. They are stored, but are in no batch.
       row: What rewards need of the row, if the model is to write the answer.
+
+    Example:
+      >>> ExampleGroup([Example.of_answer([5, 6], answer) for answer in ([7], [8, 9])]).length
+      7
     """
 
     examples: Sequence[Example]

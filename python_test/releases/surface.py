@@ -25,6 +25,7 @@ def signature_of(function):
     return {
         "positional": [p.name for p in named if p.kind != p.KEYWORD_ONLY],
         "keywords": sorted(p.name for p in named if p.kind != p.POSITIONAL_ONLY),
+        "passes_on": any(p.kind == p.VAR_KEYWORD for p in parameters),
         "required": sorted(p.name for p in named if p.default is p.empty),
         "defaults": {p.name: p.default for p in named if type(p.default) in LITERALS},
     }

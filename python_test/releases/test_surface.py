@@ -17,10 +17,13 @@ def breaks(then, now):
     found = []
     if now["positional"][: len(then["positional"])] != then["positional"]:
         found.append(f"positional parameters were {then['positional']}")
-    found += [f"{name} is gone" for name in set(then["keywords"]) - set(now["keywords"])]
+    unnamed = set(then["keywords"]) - set(now["keywords"])
+    # A function that has begun to take any keyword hands the old ones on.
+    passed_on = unnamed if now["passes_on"] and not then.get("passes_on") else set()
+    found += [f"{name} is gone" for name in unnamed - passed_on]
     found += [f"{name} is now required" for name in set(now["required"]) - set(then["required"])]
     for name, default in then["defaults"].items():
-        if now["defaults"].get(name, "absent") != default:
+        if name not in passed_on and now["defaults"].get(name, "absent") != default:
             found.append(f"the default of {name} was {default!r}")
     return found
 
