@@ -113,6 +113,7 @@ class ExampleGroup(NamedTuple):
 
     @property
     def layout(self) -> GroupLayout:
+        """What it must have in common with a run's other groups."""
         size = len(self.examples)
         is_plain = size == 1 and not self.extras
         has_prompt = self.examples[0].prompt_length is not None and not is_plain
