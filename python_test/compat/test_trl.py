@@ -187,7 +187,7 @@ def test_a_users_state_and_results_are_never_replaced(base, run, tmp_path):
 
 
 def supervised(trainer):
-    ids, mask = trainer._trainer.data.train[0]
+    ids, mask, *_ = trainer._trainer.data.train[0]
     return trainer.processing_class.decode(ids[mask])
 
 

@@ -113,7 +113,8 @@ def test_resuming_is_bit_identical_and_clears_what_a_kill_left(runs, out):
     result = go_on(runs, out)
     assert_same_tensors(out, runs.out)
     assert_same_tensors(out / "merged", runs.out / "merged")
-    assert untimed(read_metrics(out)) == untimed(result.history) == untimed(runs.whole.history)
+    assert untimed(read_metrics(out)) == untimed(read_metrics(runs.out))
+    assert untimed(result.history) == untimed(runs.whole.history)
     assert {path.name for path in [*out.rglob(".*"), *out.glob("*tmp*")]} == {LEDGER}
 
 
@@ -268,7 +269,7 @@ def test_the_best_stays_the_result_after_a_stop_at_an_unlogged_step(runs, out, t
 
 
 def test_neither_a_failed_sample_nor_a_file_that_appears_costs_the_result(runs, out, messages):
-    with mock.patch("easydel_like.Trainer._record_samples", side_effect=MemoryError):
+    with mock.patch("easydel_like.training.finishing.record_samples", side_effect=MemoryError):
         go_on(runs, out)
     assert "answers after training could not be recorded" in messages.text
     assert_same_tensors(out, runs.out)
@@ -452,7 +453,11 @@ def test_the_stored_formats_stay_as_promised(runs):
     )
     assert run.keys() == {"format_version", "library_version", "header", "config"}
     of_first_release = {"format_version", "chat", "token_ids", "step", "config"}
-    assert usage.keys() == of_first_release | {"chat_template_kwargs", "base_checksums"}
+    assert usage.keys() == of_first_release | {
+        "chat_template_kwargs",
+        "base_checksums",
+        "reference",
+    }
     assert manifest["format_version"] == run["format_version"] == usage["format_version"] == 1
 
 
