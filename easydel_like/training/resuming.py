@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, timedelta
 from typing import Any
 
@@ -52,17 +52,22 @@ def set_up_to_resume(
     first = None
     for choices in attempts:
         wanted = config.replace(**choices)
-        if ready and all(getattr(ready.job.config, x) == getattr(wanted, x) for x in choices):
-            setup = ready
-        else:
-            setup = set_up(wanted)
+        setup = ready if ready and _is_made_with(ready, wanted, choices) else set_up(wanted)
         first = first or setup
-        if setup.data.fingerprint == fingerprint or not writes_date(
-            setup.assembly.assets.tokenizer
-        ):
+        if setup.data.fingerprint == fingerprint or not _is_dated(setup):
             return setup
     assert first is not None
     return first  # resuming refuses it, and says why
+
+
+def _is_dated(setup: Setup) -> bool:
+    return writes_date(setup.assembly.assets.tokenizer)
+
+
+def _is_made_with(setup: Setup, config: RunConfig, keys: Iterable[str]) -> bool:
+    """A date that changes no token does not count, since a generator can be read only once."""
+    keys = [key for key in keys if key != "chat_template_date" or _is_dated(setup)]
+    return all(getattr(setup.job.config, key) == getattr(config, key) for key in keys)
 
 
 def _checkpoints_choices(config: RunConfig) -> tuple[str | None, list[dict[str, Any]]]:
