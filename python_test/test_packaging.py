@@ -18,7 +18,10 @@ def test_a_wheel_trains_and_reports_outside_the_checkout(tmp_path):
     shutil.copytree(
         ROOT,
         source,
-        ignore=shutil.ignore_patterns(".*", "build", "outputs", "*.egg-info", "__pycache__"),
+        ignore=lambda folder, names: [
+            *shutil.ignore_patterns(".*", "*.egg-info", "__pycache__")(folder, names),
+            *(["build", "outputs", "site"] if Path(folder) == ROOT else []),
+        ],
     )
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source],

@@ -53,6 +53,7 @@ def test_a_user_goes_from_a_file_to_an_answer(tmp_path):
         "Devices",
         "Model",
         "Parameters",
+        "Objective",
         "Batch",
         "Kernels",
         "Data",

@@ -56,7 +56,7 @@ def test_a_row_holds_whole_groups_with_a_segment_for_each_sequence():
     assert np.array_equal(batch.extras["bonus"], -batch.extras["weight"])
     assert batch.extras["weight"].dtype == np.float32
     assert (len(train), batches.examples_in(0)) == (2, 2)
-    assert train[1].input_ids.tolist() == [6, 7, 8, 9, 10]
+    assert [x.input_ids.tolist() for x in train.group(1).examples] == [[6, 7], [8, 9, 10]]
 
 
 @pytest.mark.parametrize("packing", [False, True])

@@ -250,8 +250,8 @@ def test_a_prompt_is_repeated_where_sharing_would_change_the_result(
 
 
 def test_what_cannot_work_is_refused_before_any_weights_are_read(base, tmp_path):
-    other = write_model(tmp_path / "other", vocab_size=300)
-    with pytest.raises(UserError, match="teacher_model has a vocabulary of 300"):
+    other = write_model(tmp_path / "other", vocab_size=200)
+    with pytest.raises(UserError, match="teacher_model has a vocabulary of 200"):
         Trainer(keys_for(tmp_path, base, teacher_model=other))
     with pytest.raises(UserError, match="an update has one row"):
         Trainer(keys_for(tmp_path, base, rl="kto", global_batch_size=1))

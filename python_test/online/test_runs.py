@@ -207,7 +207,7 @@ def test_a_runs_folder_is_measured_as_the_run_was_and_its_checkpoint_opens(tmp_p
     )
     folder = result.output_dir
     with pytest.raises(UserError, match=r"function length, and a folder.*Give eval_tasks again"):
-        easydel_like.evaluate(folder, reward_funcs=[judge])
+        easydel_like.evaluate(folder, reward_funcs=[judge], test_datasets=entries)
     assert easydel_like.evaluate(folder, eval_tasks=tasks) == {"eval_prompts_length": 8.5}
     again = easydel_like.evaluate(folder, test_datasets=entries, reward_funcs=[judge])
     assert again["eval_kl"] == pytest.approx(result.metrics["eval_kl"], rel=1e-3)

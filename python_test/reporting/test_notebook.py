@@ -35,7 +35,7 @@ owner.{name} = once
 """
 CTRL_C = "signal.raise_signal(signal.SIGINT)"
 TROUBLES = {
-    "error": ("evaluation.evaluator", "Evaluator", "_run", "raise RuntimeError('broken')"),
+    "error": ("evaluation.evaluator", "Evaluator", "_measure", "raise RuntimeError('broken')"),
     "loading": ("assembly", "weights", "load_weights", CTRL_C),
     "training": ("step.records", "Recorder", "__call__", CTRL_C),
     "answering": ("sampling.sampler", "Sampler", "__call__", CTRL_C),

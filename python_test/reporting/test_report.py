@@ -15,6 +15,7 @@ from matplotlib.image import imread
 import easydel_like
 from easydel_like import TrainResult, UserError, __version__, report
 from easydel_like.reporting.heat_map import NOT_FINITE, RAMP
+from easydel_like.reporting.metric_names import without_per_tensor
 from easydel_like.reporting.runs import RunSummary
 from support import write_rows
 
@@ -124,7 +125,7 @@ def test_every_metric_of_a_users_objective_is_charted_with_its_partner(tmp_path)
             "eval_quiz_acc": 1,
         },
     ]
-    result = TrainResult("run", 2, records)
+    result = TrainResult("run", 2, list(map(without_per_tensor, records)))
     for page in (page_of(write_run(tmp_path / "run", records)), Page(result._repr_html_())):
         titles = [svg.get("aria-label") for svg in page.pictures("")]
         assert titles == ["Loss", "wins", "rewards/margins", "eval_quiz_acc"]

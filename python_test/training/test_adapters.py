@@ -5,6 +5,7 @@ import pytest
 
 import easydel_like
 from easydel_like import Trainer, UserError
+from easydel_like.reporting.metrics_file import read_metrics
 from opened import load_model
 from support import LORA, job_keys, tensors_in, write_model, write_rows
 
@@ -111,7 +112,7 @@ def test_a_pruned_model_keeps_its_zeros_through_resume_and_export(tmp_path, keys
         pytest.approx(zeros),
         "2:4",
     )
-    assert result.history[-1]["sparsity/model.layers.0.mlp.up_proj.weight"] == 0.5
+    assert read_metrics(tmp_path / "out")[-1]["sparsity/model.layers.0.mlp.up_proj.weight"] == 0.5
     assert (
         (tmp_path / "out/checkpoint-3/recipe.yaml").read_text()
         == (exported / "recipe.yaml").read_text()
