@@ -1,10 +1,6 @@
 """`upload`: an export onto the Hugging Face hub, on request or at the end of a run."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from threading import Thread
-from typing import TypeVar
 
 import jax
 from etils import epath
@@ -13,11 +9,8 @@ from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
 from easydel_like.hub import uploads
 from easydel_like.io.paths import as_path
-from easydel_like.runtime.hosts import from_all_hosts, together
-
-SECONDS_BETWEEN_REPORTS = 2
-
-Result = TypeVar("Result")
+from easydel_like.runtime.background import on_first_host
+from easydel_like.runtime.hosts import together
 
 
 def upload(folder: str | os.PathLike[str], hub_model_id: str, *, private: bool = True) -> str:
@@ -68,28 +61,6 @@ def upload_result(config: RunConfig, folder: epath.Path) -> None:
             raise uploads.failed_upload(folder, name, error, private=private) from None
 
     on_first_host(send)
-
-
-def on_first_host(action: Callable[[], Result]) -> Result | None:
-    """Runs a long action on the first host, and returns its result there. All hosts call it.
-
-    That host keeps telling the others whether it is done. Hosts that simply waited, or left, would
-    time out and take it down with them.
-    """
-    if jax.process_count() == 1:
-        return action()
-    outcome: Future[Result | None] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(action() if jax.process_index() == 0 else None)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    while not all(from_all_hosts(outcome.done())):
-        wait([outcome], SECONDS_BETWEEN_REPORTS)
-    return together(outcome.result)
 
 
 def _repository_name(config: RunConfig, folder: epath.Path) -> str | None:

@@ -33,7 +33,7 @@ class FrozenModel:
     @classmethod
     def named(cls, key: str, name: str, trained: ModelSpec, bits: int | None) -> Self:
         """Reads a model's config.json, and lays it on the trained model's mesh."""
-        files = ModelFiles(name)
+        files = ModelFiles(name).pinned()
         if files.find(peft.CONFIG):
             raise UserError(
                 f"{key} is the adapter {files.name}. Merge it with `easydel-like export --merge`, "

@@ -12,11 +12,18 @@ from jax.sharding import Mesh
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.hub.fetching import Fetcher
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.layout import Layout
 from easydel_like.hub.peft import StoredAdapter
 from easydel_like.hub.tensors import StoredTensor, model_tensors
-from easydel_like.hub.weights import AdjustedWeights, GivenWeights, StoredWeights, WeightSource
+from easydel_like.hub.weights import (
+    AdjustedWeights,
+    GivenWeights,
+    StoredWeights,
+    WeightSource,
+    in_layer_order,
+)
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.runtime.hosts import together
 
@@ -55,6 +62,9 @@ class ModelSource:
     # For a checkpoint that loads without its base, but whose export copies tensors from it.
     export_base: BaseAddress | None = None
     is_altered: bool = False  # whether the base is known to be another model than its files hold
+    _fetchers: dict[str, Fetcher] = dataclasses.field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @cached_property
     def stored_base(self) -> StoredBase | None:
@@ -96,14 +106,12 @@ class ModelSource:
             return True
         given = GivenWeights(self.base_config, self.given_params)
         try:
-            tensors = together(model_tensors, self.files)
-            stored = StoredWeights(self.base_config, tensors, self.files.name)
+            stored = together(self._stored_weights, self.files)
         except UserError:
             return True
         pieces = (
-            (given.piece(path, layer, mesh), stored.piece(path, layer, mesh))
-            for path, parameter in given.parameters.items()
-            for layer in parameter.layers
+            (given.piece(parameter.path, layer, mesh), stored.piece(parameter.path, layer, mesh))
+            for parameter, layer in in_layer_order(given.parameters.values())
         )
         return not all(jnp.array_equal(own, other.astype(own.dtype)) for own, other in pieces)
 
@@ -119,7 +127,7 @@ class ModelSource:
         if self.given_params is not None:
             base = GivenWeights(self.base_config, self.given_params)
         elif self.files is not None:
-            base = StoredWeights(self.base_config, model_tensors(self.files), self.files.name)
+            base = self._stored_weights(self.files)
         else:
             raise UserError(
                 "The base model was given in memory, and has no files. Give a folder with "
@@ -127,6 +135,12 @@ class ModelSource:
             )
         replaced = self.starting_adapter(spec).replaced
         return AdjustedWeights(base, spec.parameters, replaced, spec.adapter_seed)
+
+    def _stored_weights(self, files: ModelFiles) -> StoredWeights:
+        """Opens the base's files again, with what has been fetched of them so far."""
+        weights = StoredWeights(self.base_config, model_tensors(files), files.name)
+        weights.fetcher = self._fetchers.setdefault(files.name, weights.fetcher)
+        return weights
 
     def base_dtypes(self, spec: ModelSpec) -> Mapping[str, str]:
         """Returns the dtype that the base stores each weight in, by path."""

@@ -12,9 +12,8 @@ from typing import Any
 
 from easydel_core.errors import UserError
 from easydel_like.console import DownloadBar
-from easydel_like.io.room import require_room
 
-TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # and every 5xx
+TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 def is_offline() -> bool:
@@ -22,6 +21,11 @@ def is_offline() -> bool:
     from huggingface_hub import constants
 
     return constants.HF_HUB_OFFLINE
+
+
+def is_transient(status: int) -> bool:
+    """Whether the same request may succeed later."""
+    return status in TRANSIENT_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def download(repo: str, filename: str, revision: str | None) -> Path | None:
@@ -44,7 +48,7 @@ def download(repo: str, filename: str, revision: str | None) -> Path | None:
             if (
                 is_offline()
                 or _says_absent(error.__cause__)
-                or _cache_knows(repo, filename, revision)
+                or cache_knows(repo, filename, revision)
             ):
                 return None
             raise
@@ -52,15 +56,17 @@ def download(repo: str, filename: str, revision: str | None) -> Path | None:
             return None
 
 
-def require_room_in_cache(repo: str, filenames: Sequence[str], revision: str | None) -> None:
-    """Refuses if the cache's disk cannot hold those of the files that it lacks."""
+def cache_folder() -> Path:
     from huggingface_hub import constants
 
+    return Path(constants.HF_HUB_CACHE)
+
+
+def bytes_to_fetch(repo: str, filenames: Sequence[str], revision: str | None) -> int:
+    """Returns the size of those of the files that the cache lacks."""
     if is_offline():
-        return
-    cache = Path(constants.HF_HUB_CACHE)
-    size = sum(_bytes_to_fetch(cache, repo, filename, revision) for filename in filenames)
-    require_room(cache, size, f"Downloading {repo}", variable="HF_HUB_CACHE")
+        return 0
+    return sum(_bytes_to_fetch(cache_folder(), repo, name, revision) for name in filenames)
 
 
 def _bytes_to_fetch(cache: Path, repo: str, filename: str, revision: str | None) -> int:
@@ -68,7 +74,7 @@ def _bytes_to_fetch(cache: Path, repo: str, filename: str, revision: str | None)
 
     options = _accepted_by(get_hf_file_metadata, retry_on_errors=True)
     with _explaining(repo, filename):
-        if _cache_knows(repo, filename, revision):
+        if cache_knows(repo, filename, revision):
             return 0
         try:
             file = get_hf_file_metadata(hf_hub_url(repo, filename, revision=revision), **options)
@@ -87,14 +93,15 @@ def _says_absent(error: BaseException | None) -> bool:
 
     if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
         return False
-    return _status(error) == HTTPStatus.NOT_FOUND
+    return status_of(error) == HTTPStatus.NOT_FOUND
 
 
-def _status(error: BaseException | None) -> int | None:
+def status_of(error: BaseException | None) -> int | None:
+    """Returns the HTTP status behind an error, if there is one."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _cache_knows(repo: str, filename: str, revision: str | None) -> bool:
+def cache_knows(repo: str, filename: str, revision: str | None) -> bool:
     """Whether the cache holds the file, or the hub's earlier answer that there is none."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -126,12 +133,8 @@ def _explaining(repo: str, filename: str) -> Iterator[None]:
         if getattr(cause, "errno", None) and not isinstance(cause, ConnectionError | TimeoutError):
             raise  # of the cache's disk
         detail = first_line(cause or error)
-        status = _status(cause)
-        if (
-            status
-            and status < HTTPStatus.INTERNAL_SERVER_ERROR
-            and status not in TRANSIENT_STATUSES
-        ):
+        status = status_of(cause)
+        if status and not is_transient(status):
             raise UserError(
                 f"{unavailable}: {detail}. "
                 "Check the name, and for a private model run `hf auth login`."

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.hub.raw import read_raw
 from easydel_like.hub.tensors import FLOATS, StoredTensor
 from easydel_like.models.released import REMEDY, ReleaseFormat
 from easydel_like.models.weight_mapping import Tensor, whole_index
@@ -121,8 +120,8 @@ class _Mxfp4:
         start, stop, _ = inputs.indices(self.shape[-2])
         groups = slice(start // MXFP4_GROUP, math.ceil(stop / MXFP4_GROUP))
         stored_at = (*experts, outputs, groups)
-        pairs = MXFP4_PAIRS[read_raw(self.blocks, stored_at)]
-        pairs *= _as_factors(read_raw(self.scales, stored_at))[..., None, None]
+        pairs = MXFP4_PAIRS[self.blocks.read_raw(stored_at)]
+        pairs *= _as_factors(self.scales.read_raw(stored_at))[..., None, None]
         values = pairs.reshape(*pairs.shape[:-3], -1)[..., start % MXFP4_GROUP :]
         return values[..., : stop - start].astype(self.dtype, copy=False).swapaxes(-1, -2)
 
@@ -141,11 +140,11 @@ class _Fp8:
         return self.codes.shape
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        factors = _as_factors(read_raw(self.scales)).reshape(_block_counts(self.shape, self.block))
+        factors = _as_factors(self.scales.read_raw()).reshape(_block_counts(self.shape, self.block))
         for axis, wanted in enumerate(whole_index(index, self.shape)):
             if factors.shape[axis] > 1:
                 blocks = np.arange(self.shape[axis])[wanted] // self.block[axis]
                 factors = factors.take(blocks, axis)
-        values = read_raw(self.codes, index).astype(np.float32)
+        values = self.codes.read_raw(index).astype(np.float32)
         values *= factors
         return values

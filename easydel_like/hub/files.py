@@ -3,18 +3,22 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from etils import epath
+import jax
 
 from easydel_core.errors import UserError
 from easydel_like.hub import downloads
-from easydel_like.io.paths import as_path, entries, is_remote
-from easydel_like.io.room import require_room
+from easydel_like.hub.ranges import BucketRanges, HubFile, RemoteFile
+from easydel_like.io.buckets import BucketFile, file_system, matching_files
+from easydel_like.io.paths import as_path, is_remote
+from easydel_like.io.room import free_bytes, require_room
 from easydel_like.models.config import PretrainedConfig, config_from_dict
 from easydel_like.runtime.filesystems import folder_until_exit
 
@@ -22,6 +26,9 @@ HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIGS = ("config.json", "adapter_config.json")
 TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 NAMED_TEMPLATES = "additional_chat_templates"
+PARALLEL_LOOKUPS = 8
+
+WeightFile = Path | RemoteFile
 
 
 def tokenizer_copy(address: str) -> str:
@@ -30,30 +37,43 @@ def tokenizer_copy(address: str) -> str:
     The folder that it returns lasts as long as the process.
     """
     folder = folder_until_exit()
-    source = as_path(address)
-    paths = [path for path in entries(source) if path.suffix in TOKENIZER_SUFFIXES]
-    _require_room_for_copies(paths, address)
-    for path in paths:
-        path.copy(epath.Path(folder, path.name))
-    for path in entries(source / NAMED_TEMPLATES):
-        Path(folder, NAMED_TEMPLATES).mkdir(exist_ok=True)
-        path.copy(epath.Path(folder, NAMED_TEMPLATES, path.name))
+    address = address.rstrip("/")
+    for file in matching_files(f"{address}/*"):
+        if file.name.endswith(TOKENIZER_SUFFIXES):
+            _copy(file, Path(folder, file.name))
+    for file in matching_files(f"{address}/{NAMED_TEMPLATES}/*"):
+        _copy(file, Path(folder, NAMED_TEMPLATES, file.name))
     return folder
 
 
-def _require_room_for_copies(paths: Sequence[epath.Path], address: str) -> None:
-    size = sum(path.stat().length for path in paths if path.exists())
-    require_room(Path(tempfile.gettempdir()), size, f"Copying {address}", variable="TMPDIR")
+def _copy(file: BucketFile, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    with file_system(file.address) as client:
+        require_room(target.parent, client.size(file.address), f"Copying {file}", variable="TMPDIR")
+        with file.open() as source, target.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
 
 
 class ModelFiles:
-    """A model's or an adapter's files. A remote one is fetched when it is first asked for."""
+    """A model's or an adapter's files. A small one is fetched when it is first asked for.
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+    Weights are read where they are. With `downloads_weights`, a host that runs alone puts the hub's
+    in its cache instead, if they take at most half of the room there.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        downloads_weights: bool = True,
+    ) -> None:
+        self._downloads_weights = downloads_weights
         self.name = os.path.expanduser(name)
         self.revision = revision
         self.is_hub = not is_remote(self.name) and not os.path.exists(self.name)
         self._found: dict[str, Path | None] = {}
+        self._weight_files: dict[str, WeightFile | None] = {}
         if os.path.isfile(self.name):
             raise UserError(f"{self.name} is a file. Give the folder that holds it.")
         if self.is_hub and not HUB_ID.fullmatch(self.name):
@@ -72,27 +92,40 @@ class ModelFiles:
 
     def find(self, filename: str) -> Path | None:
         """Returns the file's path on this host, or None if the model has no such file."""
-        if filename.endswith(".safetensors"):
-            self._require_room([filename])
-        return self._fetch(filename)
+        if filename not in self._found:
+            fetch = self._download if self.is_hub else self._local
+            self._found[filename] = fetch(filename)
+        return self._found[filename]
 
     def require(self, filename: str) -> Path:
         """Returns the file's path on this host. Refuses a model that has no such file."""
         path = self.find(filename)
         if path is None:
-            raise self._missing(filename)
+            raise self.missing(filename)
         return path
 
-    def require_all(self, filenames: Sequence[str]) -> list[Path]:
-        """Returns the files' paths. None is fetched unless there is room for all."""
-        self._require_room(filenames)
-        paths = []
-        for filename in filenames:
-            path = self._fetch(filename)
-            if path is None:
-                raise self._missing(filename)
-            paths.append(path)
-        return paths
+    def weight_files(self, filenames: Sequence[str]) -> list[WeightFile | None]:
+        """Returns where to read each file of weights, or None for one that is absent."""
+        new = [name for name in filenames if name not in self._weight_files]
+        remote = self._left_remote(new)
+        with ThreadPoolExecutor(PARALLEL_LOOKUPS) as threads:
+            exist = list(threads.map(lambda file: file.exists(), remote.values()))
+        for (name, file), exists in zip(remote.items(), exist, strict=True):
+            self._weight_files[name] = file if exists else None
+        self._weight_files |= {name: self.find(name) for name in new if name not in remote}
+        return [self._weight_files[name] for name in filenames]
+
+    def _left_remote(self, filenames: Sequence[str]) -> dict[str, RemoteFile]:
+        if is_remote(self.name):
+            return {name: BucketRanges(self.name.rstrip("/"), name) for name in filenames}
+        if not self.is_hub or self.is_offline:
+            return {}
+        lacking = [x for x in filenames if not downloads.cache_knows(self.name, x, self.revision)]
+        if self._downloads_weights and jax.process_count() == 1:  # on a pod, each would fetch all
+            size = downloads.bytes_to_fetch(self.name, lacking, self.revision)
+            if 2 * size <= free_bytes(downloads.cache_folder()):  # an export is as large
+                return {}
+        return {name: HubFile(self.name, name, self.revision) for name in lacking}
 
     @property
     def is_offline(self) -> bool:
@@ -118,38 +151,27 @@ class ModelFiles:
             )
         return config_from_dict(self.json("config.json"))
 
-    def _missing(self, filename: str) -> UserError:
+    def missing(self, filename: str) -> UserError:
+        """Returns the refusal of a model that has no such file."""
         if self.is_offline:
             return UserError(f"{filename} of {self.name} is not cached. Unset HF_HUB_OFFLINE.")
         return UserError(
             f"{self.name} has no {filename}. Check the path, and that the download is complete."
         )
 
-    def _require_room(self, filenames: Sequence[str]) -> None:
-        wanted = [filename for filename in filenames if filename not in self._found]
-        if self.is_hub:
-            downloads.require_room_in_cache(self.name, wanted, self.revision)
-        elif is_remote(self.name):
-            _require_room_for_copies([as_path(self.name) / name for name in wanted], self.name)
-
-    def _fetch(self, filename: str) -> Path | None:
-        if filename not in self._found:
-            fetch = self._download if self.is_hub else self._local
-            self._found[filename] = fetch(filename)
-        return self._found[filename]
-
     @cached_property
     def _copies(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory()
 
     def _local(self, filename: str) -> Path | None:
-        path = as_path(self.name) / filename
-        if not path.exists():
+        if not is_remote(self.name):
+            path = Path(as_path(self.name) / filename)
+            return path if path.exists() else None
+        file = BucketFile(f"{self.name.rstrip('/')}/{filename}")
+        if not file.is_file():
             return None
-        if not is_remote(path):
-            return Path(path)
         copy = Path(self._copies.name, filename.replace("/", "-"))
-        path.copy(copy)
+        _copy(file, copy)
         return copy
 
     def _download(self, filename: str) -> Path | None:

@@ -1,6 +1,6 @@
 """Loads weights from a source into their device shards, a piece at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from easydel_core.int8 import Int8Weight
 from easydel_core.noise import fold
 from easydel_core.quantization import QuantizedWeight, quantize
 from easydel_like.console import progress
-from easydel_like.hub.weights import AdjustedWeights, GivenWeights, WeightSource
+from easydel_like.hub.weights import AdjustedWeights, GivenWeights, WeightSource, in_layer_order
 from easydel_like.models.declaration import Parameter
 from easydel_like.models.indexing import with_layer
 from easydel_like.models.parameters import shardings_of
@@ -49,44 +49,49 @@ def load_weights(
     source: WeightSource, forms: Mapping[str, Form], mesh: Mesh
 ) -> tuple[dict[str, HeldWeight], dict[str, int]]:
     """Returns the weights that `forms` names, and each one's checksum in its source, by path."""
-    weights = {}
-    checksums = {}
-    pieces = sum(len(source.parameters[path].layers) for path in forms)
-    with progress("Loading weights", pieces, " tensors") as bar:
-        for path, form in forms.items():
-            form = form.of(source.parameters[path])
-            weights[path], checksums[path] = _load(source, path, form, mesh, bar.update)
+    weights: dict[str, PyTree] = dict.fromkeys(forms)
+    checksums = dict.fromkeys(forms, 0)
+    forms = {path: form.of(source.parameters[path]) for path, form in forms.items()}
+    abstract = {path: abstract_weight(source.parameters[path], forms[path]) for path in forms}
+    shardings = shardings_of(abstract, source.parameters, mesh)
+    given = {path: _usable_as_given(source, path, form) for path, form in forms.items()}
+    pieces = in_layer_order(source.parameters[path] for path in forms)
+    with progress("Loading weights", len(pieces), " tensors") as bar:
+        for parameter, layer in pieces:
+            path = parameter.path
+            piece = source.piece(path, layer, mesh)
+            if given[path] is None:
+                weights[path] = _with_piece(
+                    weights[path], parameter, layer, piece, forms[path], shardings[path]
+                )
+            elif weights[path] is None:
+                weights[path] = jax.device_put(given[path], shardings[path])
+            checksums[path] += piece_checksum(piece, layer)
+            jax.block_until_ready(weights[path])  # so that the host holds one piece at a time
+            bar.update()
     return weights, checksums
 
 
-def checksum_of(source: WeightSource, path: str, mesh: Mesh) -> int:
-    """Returns the checksum that `load_weights` would, without keeping the weight."""
-    layers = source.parameters[path].layers
-    return sum(int(_digest(source.piece(path, layer, mesh), layer)) for layer in layers)
+def piece_checksum(piece: jax.Array, layer: int | None) -> int:
+    """Returns a piece's part of its weight's checksum, which is the sum of them."""
+    return int(_digest(piece, layer))
 
 
-def _load(
-    source: WeightSource, path: str, form: Form, mesh: Mesh, advance: Callable[[int], object]
-) -> tuple[HeldWeight, int]:
-    parameter = source.parameters[path]
-    abstract = {path: abstract_weight(parameter, form)}
-    sharding = shardings_of(abstract, source.parameters, mesh)[path]
-    if (given := _usable_as_given(source, path, form)) is not None:
-        advance(len(parameter.layers))
-        return jax.device_put(given, sharding), checksum_of(source, path, mesh)
-
-    weight: PyTree = None
-    if parameter.stacked:
-        blank = jax.jit(_blank, static_argnums=(0, 1), out_shardings=sharding)
-        weight = blank(parameter.shape, form)
-    store = jax.jit(_store, static_argnums=4, donate_argnums=0, out_shardings=(sharding, None))
-    total = 0
-    for layer in parameter.layers:
-        piece = source.piece(path, layer, mesh)
-        weight, digest = store(weight, piece, parameter.place(layer), layer, form)
-        total += int(digest)  # waits, so that the host holds one piece at a time
-        advance(1)
-    return weight, total
+def _with_piece(
+    weight: HeldWeight | None,
+    parameter: Parameter,
+    layer: int | None,
+    piece: jax.Array,
+    form: Form,
+    sharding: PyTree,
+) -> HeldWeight:
+    """Writes a piece into its weight, which is None before its first piece."""
+    if weight is None and parameter.stacked:
+        weight = jax.jit(_blank, static_argnums=(0, 1), out_shardings=sharding)(
+            parameter.shape, form
+        )
+    store = jax.jit(_store, static_argnums=3, donate_argnums=0, out_shardings=sharding)
+    return store(weight, piece, parameter.place(layer), form)
 
 
 def _abstract(shape: tuple[int, ...], form: Form) -> PyTree:
@@ -103,16 +108,10 @@ def _digest(piece: jax.Array, layer: jax.Array | None) -> jax.Array:
 
 
 def _store(
-    stack: HeldWeight | None,
-    piece: jax.Array,
-    place: jax.Array | None,
-    layer: jax.Array | None,
-    form: Form,
-) -> tuple[HeldWeight, jax.Array]:
+    stack: HeldWeight | None, piece: jax.Array, place: jax.Array | None, form: Form
+) -> HeldWeight:
     weight = form.convert(piece)
-    if place is not None:
-        weight = with_layer(stack, weight, place)
-    return weight, _digest(piece, layer)
+    return weight if place is None else with_layer(stack, weight, place)
 
 
 def _usable_as_given(source: WeightSource, path: str, form: Form) -> jax.Array | None:

@@ -1,28 +1,52 @@
-"""Reading slices of safetensors files."""
+"""Reading slices of safetensors files, wherever they are."""
 
+import json
+import math
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from easydel_core.errors import UserError
-from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.files import ModelFiles, WeightFile
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOATS = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+DTYPES = {
+    "BOOL": np.bool_,
+    "U8": np.uint8,
+    "U16": np.uint16,
+    "U32": np.uint32,
+    "U64": np.uint64,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "C64": np.complex64,
+}
+LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+LONGEST_HEADER = 10**8  # as in the safetensors library
 
 
 class StoredTensor(NamedTuple):
     """A tensor in a safetensors file, not yet read."""
 
-    file: Path
+    file: WeightFile
     key: str
     shape: tuple[int, ...]
     stored_dtype: str
+    start: int  # its bytes' place in the file
+    stop: int
 
     @property
     def dtype(self) -> np.dtype:
@@ -33,35 +57,97 @@ class StoredTensor(NamedTuple):
             )
         return np.dtype(FLOATS[self.stored_dtype])
 
+    @property
+    def raw_dtype(self) -> np.dtype:
+        """The dtype that the file holds it in."""
+        if self.stored_dtype not in DTYPES:
+            raise UserError(
+                f"{self.key} in {self.file} is {self.stored_dtype}, which cannot be read. Use "
+                "the unquantised checkpoint."
+            )
+        return np.dtype(DTYPES[self.stored_dtype])
+
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         """Returns a slice of the tensor, or all of it."""
-        # Opened for each read, since a mapped file's pages count as memory until it is closed.
-        with safe_open(self.file, "numpy") as file:
-            part = file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
-        return part.astype(self.dtype, copy=False)
+        return self.read_raw(index).astype(self.dtype, copy=False)
+
+    def read_raw(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Returns a slice in the file's own dtype. Only the rows that hold it are read."""
+        start, stop, shape = self.start, self.stop, self.shape
+        if index and stop > start:
+            first, last, stride = index[0].indices(shape[0])
+            row_bytes = (stop - start) // shape[0]
+            shape = (max(last - first, 0), *shape[1:])
+            start += first * row_bytes
+            stop = start + shape[0] * row_bytes
+            index = (slice(None, None, stride), *index[1:])
+        return np.array(
+            read_bytes(self.file, start, stop).view(self.raw_dtype).reshape(shape)[index]
+        )
 
 
-def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+def read_bytes(file: WeightFile, start: int, stop: int) -> np.ndarray:
+    """Returns a range of a file's bytes, which the caller must not change."""
+    if start == stop:
+        return np.empty(0, np.uint8)
+    if isinstance(file, Path):
+        # Mapped for each read, since a mapped file's pages count as memory until it is closed.
+        return np.memmap(file, np.uint8, "r", start, stop - start)
+    return file.read(start, stop)
+
+
+def list_tensors(files: Iterable[WeightFile]) -> dict[str, StoredTensor]:
     """Returns the tensors in safetensors files by name. It reads only their headers."""
-    tensors = {}
-    for path in paths:
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
         try:
-            with safe_open(path, "numpy") as file:
-                for key in file.keys():  # noqa: SIM118 (it is no dict)
-                    view = file.get_slice(key)
-                    tensors[key] = StoredTensor(
-                        path, key, tuple(view.get_shape()), view.get_dtype()
-                    )
-        except SafetensorError as error:
+            tensors |= {tensor.key: tensor for tensor in _read_header(file)}
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
-                f"{path} is damaged or incomplete ({error}). Download or copy it again."
+                f"{file} is damaged or incomplete ({error}). Download or copy it again."
             ) from None
     return tensors
 
 
+def _read_header(file: WeightFile) -> list[StoredTensor]:
+    size = file.stat().st_size if isinstance(file, Path) else file.size
+    length = int.from_bytes(read_bytes(file, 0, min(size, LENGTH_BYTES)).tobytes(), "little")
+    first = LENGTH_BYTES + length
+    if length > LONGEST_HEADER or first > size:
+        raise ValueError("it has no whole header")
+    if not isinstance(file, Path):
+        file.keep_start(first)
+    header = json.loads(read_bytes(file, LENGTH_BYTES, first).tobytes())
+    header.pop("__metadata__", None)
+    tensors = []
+    for key, facts in sorted(header.items()):
+        start, stop = (first + offset for offset in facts["data_offsets"])
+        tensors.append(StoredTensor(file, key, tuple(facts["shape"]), facts["dtype"], start, stop))
+    _check_places(tensors, first, size)
+    return tensors
+
+
+def _check_places(tensors: list[StoredTensor], first: int, size: int) -> None:
+    """Refuses tensors that do not fill their file, one after another."""
+    end = first
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.stop)):
+        length = tensor.stop - tensor.start
+        is_known = tensor.stored_dtype in DTYPES
+        if is_known and length != math.prod(tensor.shape) * tensor.raw_dtype.itemsize:
+            raise ValueError(f"{tensor.key} has the wrong size")
+        if tensor.start != end:
+            raise ValueError(f"{tensor.key} is out of place")
+        end = tensor.stop
+    if end != size:
+        raise ValueError(f"it has {size:,} bytes, and should have {end:,}")
+
+
 def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
     """Returns a model's tensors by name, whether they are in one file or in shards."""
-    if single := files.find(WEIGHTS):
+    [single] = files.weight_files([WEIGHTS])
+    if single:
         return list_tensors([single])
     if files.find(INDEX) is None:
         if files.is_offline:
@@ -70,7 +156,11 @@ def model_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
             f"{files.name} has no {WEIGHTS} and no index of shards. If its weights are .bin "
             "files, which are pickles, load them with transformers and call save_pretrained."
         )
-    return list_tensors(files.require_all(_shard_names(files)))
+    names = _shard_names(files)
+    shards = files.weight_files(names)
+    if None in shards:
+        raise files.missing(names[shards.index(None)])
+    return list_tensors(filter(None, shards))
 
 
 def _shard_names(files: ModelFiles) -> list[str]:

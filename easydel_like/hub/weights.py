@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, named_weights
 from easydel_core.quantization import QuantizedWeight
+from easydel_like.hub.fetching import Fetcher, layer_order
 from easydel_like.hub.layout import Layout
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
@@ -44,6 +45,12 @@ def stored_shape(parameter: Parameter) -> tuple[int, ...]:
     """Returns the shape of each tensor that `parameter.names` lists."""
     shape = parameter.stored_piece_shape
     return shape[1:] if parameter.is_stored_by_expert else shape
+
+
+def in_layer_order(parameters: Iterable[Parameter]) -> list[tuple[Parameter, int | None]]:
+    """Returns the parameters' pieces in the order that fetches a remote model only once."""
+    pieces = [(parameter, layer) for parameter in parameters for layer in parameter.layers]
+    return sorted(pieces, key=lambda piece: layer_order(piece[1]))
 
 
 def read_piece(parameter: Parameter, tensor: Tensor, mesh: Mesh) -> jax.Array:
@@ -104,16 +111,26 @@ class _Joined:
 
 
 class StoredWeights:
-    """A checkpoint's safetensors, checked against its config before any is read."""
+    """A checkpoint's safetensors, checked against its config before any is read.
+
+    Every host must ask for the same pieces, in the same order.
+    """
 
     def __init__(
         self, config: PretrainedConfig, stored: Mapping[str, StoredTensor], source: str
     ) -> None:
         self.parameters = parameters_of(config)
         self.layout = Layout(config, stored)
+        used = [tensor for key, tensor in stored.items() if key not in self.layout.untouched]
+        layers = {layer for parameter in self.parameters.values() for layer in parameter.layers}
+        self.fetcher = Fetcher(used, layers)
+        self._source = source
         self._tensors = dict(self.layout.tensors)
-        if HEAD not in self.parameters and TIED_HEAD in self._tensors:
-            self._drop_tied_head(source)
+        self._tied_head = None if HEAD in self.parameters else self._tensors.pop(TIED_HEAD, None)
+        if self._tied_head is not None:
+            self._tensors.setdefault(self.parameters[EMBEDDINGS].name(None), self._tied_head)
+        if not self.fetcher.is_remote:  # otherwise once both tables are fetched
+            self._check_tied_head()
         _refuse_mismatch(source, self._expected_shapes(), self._tensors)
         self._dtypes = {
             path: _widest(self._tensor(parameter, layer) for layer in parameter.layers)
@@ -136,20 +153,26 @@ class StoredWeights:
             return self._tensors[parameter.name(layer)]
         return _Joined([self._tensors[name] for name in parameter.names(layer)])
 
-    def _drop_tied_head(self, source: str) -> None:
-        head = self._tensors.pop(TIED_HEAD)
-        table = self._tensors.setdefault(self.parameters[EMBEDDINGS].name(None), head)
+    def _check_tied_head(self) -> None:
+        head = self._tied_head
+        if head is None:
+            return
+        table = self._tensors[self.parameters[EMBEDDINGS].name(None)]
         if table is not head and not np.array_equal(table.read(), head.read()):
             raise UserError(
-                f"{source} has an {TIED_HEAD} of its own, but its config ties it to the "
+                f"{self._source} has an {TIED_HEAD} of its own, but its config ties it to the "
                 "embeddings. Set overrides_of_model_config: {tie_word_embeddings: false}."
             )
+        self._tied_head = None
 
     def dtype(self, path: str) -> np.dtype:
         return self._dtypes[path]
 
     def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
         parameter = self.parameters[path]
+        self.fetcher.hold(layer)
+        if path == EMBEDDINGS:
+            self._check_tied_head()
         return read_piece(parameter, self._tensor(parameter, layer), mesh)
 
 

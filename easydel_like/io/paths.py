@@ -31,8 +31,7 @@ def is_same_folder(first: str | os.PathLike[str], second: str | os.PathLike[str]
 
 
 def _real_path(name: str | os.PathLike[str]) -> str:
-    path = as_path(name)
-    return os.fspath(path) if is_remote(path) else os.path.realpath(path)
+    return os.fspath(name).rstrip("/") if is_remote(name) else os.path.realpath(as_path(name))
 
 
 def entries(folder: epath.Path) -> list[epath.Path]:

@@ -29,6 +29,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 HEARTBEAT_SECONDS = 60
 SHUTDOWN_SECONDS = 3
 MESSAGE_BLOCK_BYTES = 4096  # messages are padded to a multiple, since each length compiles anew
+GATHERED_BYTES = 2**27  # the most that `gather_bytes` puts on a device at once
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -151,6 +152,15 @@ def to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
+def to_one_host(array: jax.Array, host: int) -> np.ndarray | None:
+    """Is `to_host` for one host, and gives the others None. Every host must call this together."""
+    if not array.is_fully_addressable:
+        assert isinstance(array.sharding, NamedSharding)
+        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
+        array = jax.block_until_ready(jax.device_put(array, everywhere))
+    return np.asarray(array) if host == jax.process_index() else None
+
+
 def from_all_hosts(value: Any) -> list[Any]:
     """Returns each host's value, sent as JSON, in order. Every host must call this together."""
     if jax.process_count() == 1:
@@ -160,6 +170,31 @@ def from_all_hosts(value: Any) -> list[Any]:
     padding = round_up(longest, MESSAGE_BLOCK_BYTES) - len(own)
     padded = np.pad(own, (0, padding), constant_values=ord(" "))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def gather_bytes(own: np.ndarray, kept_hosts: Sequence[int] | None = None) -> np.ndarray:
+    """Sends this host's bytes through the devices. Every host must call this together.
+
+    Returns:
+      The bytes of `kept_hosts`, or else of all hosts, end to end.
+    """
+    count = jax.process_count()
+    if count == 1 and kept_hosts is None:
+        return own
+    sizes = from_all_hosts(len(own))
+    hosts = range(count) if kept_hosts is None else kept_hosts
+    joined = np.empty(sum(sizes[host] for host in hosts), np.uint8)
+    places = np.split(joined, np.cumsum([sizes[host] for host in hosts], dtype=int)[:-1])
+    # A power of two, since each length compiles anew.
+    step = 1 << max(min(max(sizes), GATHERED_BYTES // count), MESSAGE_BLOCK_BYTES).bit_length() - 1
+    for start in range(0, max(sizes), step):
+        sent = own[start : start + step]
+        words = np.pad(sent, (0, step - len(sent))).view(np.uint32)
+        received = multihost_utils.process_allgather(words).view(np.uint8)
+        for host, place in zip(hosts, places, strict=False):
+            wanted = place[start : start + step]
+            wanted[:] = received[host, : len(wanted)]
+    return joined
 
 
 class _Failure(NamedTuple):
@@ -172,7 +207,8 @@ def together(
 ) -> Result:
     """Runs an action on every host, and raises on all of them if it fails on any.
 
-    That covers a `UserError` and an `OSError`. The action must not fail before a collective.
+    That covers a `UserError` and an `OSError`. If the action has collectives, each must follow a
+    `together` of its own, with nothing between them that may fail.
     """
     if jax.process_count() == 1:
         return action(*arguments, **keywords)
@@ -180,6 +216,8 @@ def together(
     try:
         result = action(*arguments, **keywords)
     except (UserError, OSError) as error:
+        if getattr(error, "is_on_all_hosts", False):  # a host that failed earlier has left already
+            raise
         own_failure = _Failure(isinstance(error, UserError), str(error))
     failures = [_Failure(*sent) if sent else None for sent in from_all_hosts(own_failure)]
     for host, failure in enumerate(failures):
@@ -188,7 +226,9 @@ def together(
         message = failure.message
         if any(other != failure for other in failures):
             message = f"On host {host}: {message}"
-        raise UserError(message) if failure.is_user_error else OSError(message)
+        shared: Any = UserError(message) if failure.is_user_error else OSError(message)
+        shared.is_on_all_hosts = True
+        raise shared
     return result
 
 

@@ -2,24 +2,32 @@
 
 import hashlib
 import io
+import itertools
 import json
 import shutil
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import fsspec
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants, utils
 from safetensors.numpy import save
 
+import easydel_like
+from easydel_core import make_mesh
 from easydel_like import Trainer, UserError, load_config
 from easydel_like.assembly import assembly
 from easydel_like.assembly.base import open_base
 from easydel_like.assembly.tokenizer import RunTokenizer
+from easydel_like.hub import fetching, ranges
 from easydel_like.hub.files import ModelFiles, tokenizer_copy
+from easydel_like.hub.loading import Form, load_weights
 from easydel_like.hub.tensors import INDEX, WEIGHTS, model_tensors
-from support import LORA, token_rows, write_model
+from easydel_like.hub.weights import StoredWeights
+from support import LORA, tensors_in, token_rows, write_model
 from training.fake_bucket import bucket as fake_bucket
 
 REPO = "org/model"
@@ -47,8 +55,10 @@ class Hub:
         self.failures = {}
         self.sent = []
         self.is_mirror = False
+        self.ranges = []  # the size of each that was sent
+        self.faults = iter(())  # for each request of a range: a status, "cut" or None
 
-    def answer(self, method, url):
+    def answer(self, method, url, span=None):
         if failure := self.failures.get(method):
             if failure is TimeoutError:
                 raise TimeoutError
@@ -65,8 +75,19 @@ class Hub:
         headers |= {"ETag": hashlib.sha256(body).hexdigest(), "Content-Length": str(len(body))}
         if method == "HEAD":
             return Answer(200, headers)
+        if span:
+            return self.part_of(body, *map(int, span.removeprefix("bytes=").split("-")))
         self.sent.append(name)
         return Answer(200, headers, body)
+
+    def part_of(self, body, first, last):
+        fault = next(self.faults, None)
+        if isinstance(fault, int):
+            return Answer(fault, {"RateLimit": '"resolvers";r=0;t=77'})
+        part = body[first : last + 1]
+        part = part[: len(part) // 2 + 1] if fault == "cut" else part
+        self.ranges.append(len(part))
+        return Answer(206, {"Content-Range": f"bytes {first}-{last}/{len(body)}"}, part)
 
 
 def beneath_httpx(hub, monkeypatch):
@@ -75,7 +96,7 @@ def beneath_httpx(hub, monkeypatch):
 
     def handle(_, request):
         try:
-            answer = hub.answer(request.method, str(request.url))
+            answer = hub.answer(request.method, str(request.url), request.headers.get("Range"))
         except TimeoutError:
             raise httpx.ReadTimeout("timed out") from None
         return httpx.Response(
@@ -91,7 +112,7 @@ def beneath_requests(hub, monkeypatch):
 
     def send(adapter, request, **_):
         try:
-            answer = hub.answer(request.method, request.url)
+            answer = hub.answer(request.method, request.url, request.headers.get("Range"))
         except TimeoutError:
             raise requests.ReadTimeout("timed out") from None
         body = io.BytesIO(answer.body)
@@ -176,27 +197,97 @@ def test_offline_the_cache_is_all_there_is(hub, monkeypatch):
         ModelFiles("org/other").find("config.json")
 
 
-def test_no_shard_is_downloaded_unless_all_fit(hub, disk):
-    disk.free = 2 * SHARD_BYTES - 1
-    with pytest.raises(UserError, match=r"Downloading org/model needs.*HF_HUB_CACHE"):
-        model_tensors(ModelFiles(REPO))
-    assert hub.sent == [INDEX]
+@pytest.mark.parametrize(("room", "downloaded"), [(4, sorted(SHARDS)), (3.9, [])])
+def test_weights_are_cached_if_they_leave_room_for_an_export(hub, disk, room, downloaded):
+    disk.free = room * SHARD_BYTES
+    assert model_tensors(ModelFiles(REPO))["b"].read().tolist() == [0] * 1000
+    assert hub.sent == [INDEX, *downloaded]
 
 
-def test_a_single_file_of_weights_needs_room_too(hub, disk):
-    hub.files[WEIGHTS] = SHARDS["a.safetensors"]
-    disk.free = SHARD_BYTES - 1
-    with pytest.raises(UserError, match="disk space"):
-        model_tensors(ModelFiles(REPO))
-    assert hub.sent == []
+def loaded(name):
+    files = ModelFiles(name)
+    source = StoredWeights(files.model_config(), model_tensors(files), files.name)
+    forms = dict.fromkeys(source.parameters, Form(np.dtype("float32")))
+    weights, checksums = load_weights(source, forms, make_mesh())
+    return jax.device_get(weights), checksums
+
+
+@pytest.fixture
+def model(hub, disk, tmp_path, monkeypatch):
+    """A model with experts, on a hub and in a folder. No disk has room for it."""
+    folder = write_model(tmp_path / "base", "mixtral", num_hidden_layers=3)
+    hub.files = {name: (folder / name).read_bytes() for name in ("config.json", WEIGHTS)}
+    disk.free = 10**4
+    monkeypatch.setattr(ranges, "START_BYTES", 100)
+    monkeypatch.setattr(fetching, "SHARE_BYTES", 1)  # so each layer is a window
+    return folder
+
+
+def test_a_model_too_large_for_the_disk_is_fetched_once_in_long_runs(hub, model):
+    np.testing.assert_equal(loaded(REPO), loaded(model))
+    assert sum(hub.ranges) == len(hub.files[WEIGHTS]) and WEIGHTS not in hub.sent
+    # The header takes two, each layer one, and the tensors outside the layers lie at both ends.
+    assert len(hub.ranges) == 2 + 3 + 2
+
+
+def test_only_a_window_is_held_at_a_time(hub, model):
+    files = ModelFiles(REPO)
+    source = StoredWeights(files.model_config(), model_tensors(files), REPO)
+    [file] = files.weight_files([WEIGHTS])
+    for layer in (None, 0, 1, 2):
+        source.fetcher.hold(layer)
+        assert 0 < sum(map(len, file.held.values())) < file.size / 3
+
+
+def test_a_cut_or_a_busy_hub_is_retried_from_where_it_stopped(hub, model, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    hub.faults = itertools.cycle(["cut", 503, "cut", 429, None])
+    np.testing.assert_equal(loaded(REPO), loaded(model))
+    assert sum(hub.ranges) == len(hub.files[WEIGHTS])
+    assert 77 in pauses
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(503, "in 10 tries: the answer was 503"), (403, "hf auth login"), (200, "only whole files")],
+)
+def test_a_range_that_cannot_be_had_names_the_remedy(hub, model, status, words):
+    hub.faults = itertools.chain([None] * 3, itertools.repeat(status))
+    with pytest.raises(UserError, match=words):
+        loaded(REPO)
+
+
+def test_a_remote_file_that_is_cut_short_is_refused(hub, model):
+    hub.files[WEIGHTS] = hub.files[WEIGHTS][:-1]
+    with pytest.raises(UserError, match="damaged or incomplete"):
+        loaded(REPO)
+
+
+def test_a_merge_fetches_its_base_once(hub, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "tokenizer_for", lambda *_: RunTokenizer(None, None))
+    Trainer({"base_model": str(model)} | LORA, datasets=token_rows()).save(tmp_path / "adapter")
+    easydel_like.export(tmp_path / "adapter", tmp_path / "merged", merge=True, base_model=REPO)
+    assert sum(hub.ranges) == len(hub.files[WEIGHTS])
+    np.testing.assert_equal(tensors_in(tmp_path / "merged"), tensors_in(model))
+
+
+def test_a_model_at_any_fsspec_address_needs_no_disk(model):
+    client = fsspec.filesystem("memory")
+    client.put(str(model), "/far", recursive=True)
+    try:
+        np.testing.assert_equal(loaded("memory://far"), loaded(model))
+    finally:
+        client.rm("/far", recursive=True)
 
 
 @pytest.mark.parametrize("commit", ["1" * 40, "2" * 40])
 def test_cached_shards_need_no_room_even_after_a_new_commit(hub, disk, commit):
     ModelFiles(REPO).require("a.safetensors")
     hub.commit = commit
-    disk.free = SHARD_BYTES
+    disk.free = 2 * SHARD_BYTES
     assert sorted(model_tensors(ModelFiles(REPO))) == ["a", "b"]
+    assert not hub.ranges
 
 
 @pytest.fixture
@@ -208,12 +299,7 @@ def bucket():
         yield str(folder)
 
 
-def test_copies_from_a_bucket_need_room(bucket, disk):
-    disk.free = 2 * SHARD_BYTES - 1
-    with pytest.raises(UserError, match=f"Copying {bucket} needs.*TMPDIR"):
-        model_tensors(ModelFiles(bucket))
-    disk.free += 1
-    assert sorted(model_tensors(ModelFiles(bucket))) == ["a", "b"]
+def test_copies_of_a_buckets_small_files_need_room(bucket, disk):
     disk.free = 1
     with pytest.raises(UserError, match="TMPDIR"):
         tokenizer_copy(bucket)

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import zlib
+from typing import ClassVar
 from unittest import mock
 
 import fsspec
@@ -22,9 +24,7 @@ class _Upload(io.BytesIO):
 class Bucket(fsspec.AbstractFileSystem):
     protocol, cachable = "az", False
 
-    def __init__(self):
-        super().__init__()
-        self.objects = {}
+    objects: ClassVar = {}
 
     def ls(self, path, detail=True, **_):
         path, found = self._strip_protocol(path), {}
@@ -34,6 +34,7 @@ class Bucket(fsspec.AbstractFileSystem):
                 found[child] = {
                     "name": child,
                     "size": len(content),
+                    "etag": zlib.crc32(content),
                     "type": "file" if child == name else "directory",
                 }
         if not found:
@@ -45,7 +46,9 @@ class Bucket(fsspec.AbstractFileSystem):
             return _Upload(self.objects, path)
         if path not in self.objects:
             raise FileNotFoundError(path)
-        return io.BytesIO(self.objects[path])
+        file = io.BytesIO(self.objects[path])
+        file.size = len(self.objects[path])
+        return file
 
     def _rm(self, path):
         self.objects.pop(self._strip_protocol(path), None)
@@ -55,12 +58,16 @@ class Bucket(fsspec.AbstractFileSystem):
             self.objects[self._strip_protocol(target)] = self.objects[self._strip_protocol(source)]
 
 
+fsspec.register_implementation(Bucket.protocol, Bucket, clobber=True)
+
+
 @contextlib.contextmanager
 def bucket():
     """Gives a folder's address and the objects, under a scheme that has no client here."""
     store, local = Bucket(), fsspec.filesystem("file")
     with (
         mock.patch.dict("os.environ", EPATH_USE_TF="0"),
+        mock.patch.object(Bucket, "objects", {}),
         mock.patch.object(
             epath.backend.fsspec_backend, "fs", lambda path: store if "://" in str(path) else local
         ),

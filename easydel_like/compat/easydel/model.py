@@ -138,7 +138,7 @@ class AutoEasyDelModelForCausalLM:
                 "Remove it, and give their sizes in that order as sharding_axis_dims."
             )
         _note_ignored(ignored, "from_pretrained")
-        files = ModelFiles(pretrained_model_name_or_path, revision)
+        files = hosts.together(ModelFiles(pretrained_model_name_or_path, revision).pinned)
         config = hosts.together(files.model_config).replace(axis_dims=sharding_axis_dims)
         config = configured(config, config_kwargs)
         config.origin = files.location, revision

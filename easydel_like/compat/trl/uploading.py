@@ -8,10 +8,11 @@ from functools import partial
 from typing import Self
 
 from easydel_core.errors import UserError
-from easydel_like.api.uploading import check_upload, on_first_host, upload, upload_result
+from easydel_like.api.uploading import check_upload, upload, upload_result
 from easydel_like.compat.trl.arguments import BaseConfig
 from easydel_like.config import RunConfig
 from easydel_like.io.paths import as_path
+from easydel_like.runtime.background import on_first_host
 
 
 @dataclasses.dataclass(frozen=True)
