@@ -26,8 +26,9 @@ from etils import epath
 import easydel_like
 from easydel_like import load_config
 from easydel_like.assembly.assembly import assemble
+from easydel_like.hub.shards import Tensors
 from easydel_like.hub.weights import stored_shape
-from easydel_like.hub.writing import SHARD_BYTES, write_folder
+from easydel_like.hub.writing import write_folder
 from easydel_like.models.config import config_from_dict
 from easydel_like.models.parameters import parameters_of
 from easydel_like.outputs.exporting import export
@@ -51,15 +52,14 @@ def write_base(folder: Path, gigabytes: float) -> None:
         "num_hidden_layers": max(round((gigabytes * 1e9 - 2 * TABLE_BYTES) / LAYER_BYTES), 1),
     }
     row = jax.random.normal(jax.random.key(0), (4 * WIDTH,), jnp.bfloat16) / 50
-    tensors = (
-        (
-            parameter.name(layer),
-            jnp.broadcast_to(row[: stored_shape(parameter)[-1]], stored_shape(parameter)),
-        )
+    shapes = [
+        (parameter.name(layer), jax.ShapeDtypeStruct(stored_shape(parameter), row.dtype))
         for parameter in parameters_of(config_from_dict(fields)).values()
         for layer in parameter.layers
-    )
-    write_folder(epath.Path(folder / "base"), tensors, {"config.json": json.dumps(fields).encode()})
+    ]
+    values = (jnp.broadcast_to(row[: each.shape[-1]], each.shape) for _, each in shapes)
+    files = {"config.json": json.dumps(fields).encode()}
+    write_folder(epath.Path(folder / "base"), Tensors(shapes, values), files)
 
 
 def resident(field: str) -> int:
@@ -98,11 +98,7 @@ def run_stages(gigabytes: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_base(Path(scratch), gigabytes)
         size = sum(path.stat().st_size for path in Path(scratch, "base").iterdir())
-        print(
-            f"{size / 1e9:.2f} GB; largest tensor {TABLE_BYTES / 1e6:.0f} MB, "
-            f"shard {SHARD_BYTES / 1e6:.0f} MB",
-            flush=True,
-        )
+        print(f"{size / 1e9:.2f} GB; largest tensor {TABLE_BYTES / 1e6:.0f} MB", flush=True)
         # Each has a new process, with nothing freed earlier to reuse.
         for stage in ("load", "export", "merge"):
             subprocess.run([sys.executable, __file__, "--stage", stage, scratch], check=True)

@@ -61,7 +61,7 @@ def export(
     files = hosts.together(lambda: assembly.files)
     with exporting_to(folder, assembly.config, files, None, overwrite=overwrite_output_dir):
         storage.probe(folder)
-        weights = exporting.load_for_export(assembly, opened.trained, merge=merge)
+        weights = exporting.load_for_export(assembly, opened.trained)
         exporting.export(
             assembly, weights, folder, merge=merge, step=opened.step, objective=opened.objective
         )

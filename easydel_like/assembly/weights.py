@@ -1,18 +1,21 @@
 """A model's values on the devices, and how they get there."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, Tensors, Tree, Weight, merge
 from easydel_like.assembly.source import ModelSource
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.console import log
-from easydel_like.hub.loading import checksum_of, load_weights
+from easydel_like.hub.loading import load_weights, piece_checksum
+from easydel_like.hub.weights import WeightSource
 from easydel_like.models.parameters import shardings_of
 
 Checksums = Mapping[str, int]  # of each frozen weight as its source has it, by path
@@ -85,10 +88,28 @@ def load(
     return Weights(trained, fresh.frozen, of_frozen)
 
 
-def read_base_checksums(spec: ModelSpec, source: ModelSource) -> Checksums:
-    """Returns the checksums that `load` would, without keeping the weights."""
-    base = source.base_weights(spec)
-    return {path: checksum_of(base, path, spec.mesh) for path in spec.frozen_paths}
+class WatchedWeights:
+    """A source that adds up the checksums of the pieces that are read, each of them once.
+
+    Attributes:
+      checksums: Those that `load` would give, for the weights that have been read whole.
+    """
+
+    def __init__(self, source: WeightSource) -> None:
+        self.checksums: Counter[str] = Counter()
+        self.parameters = source.parameters
+        self._source = source
+        self._seen: set[tuple[str, int | None]] = set()
+
+    def dtype(self, path: str) -> np.dtype:
+        return self._source.dtype(path)
+
+    def piece(self, path: str, layer: int | None, mesh: Mesh) -> jax.Array:
+        piece = self._source.piece(path, layer, mesh)
+        if (path, layer) not in self._seen:
+            self._seen.add((path, layer))
+            self.checksums[path] += piece_checksum(piece, layer)
+        return piece
 
 
 def _fresh_adapters(spec: ModelSpec, weights: Mapping[str, Weight]) -> dict[str, Adapter]:

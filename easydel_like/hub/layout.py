@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_core.rounding import round_stochastically, seed_of
 from easydel_like.hub.expanding import expanded
-from easydel_like.hub.raw import raw_dtype, read_raw
+from easydel_like.hub.shards import NamedTensor, Tensors
 from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.multimodal import named_like
@@ -20,7 +21,6 @@ from easydel_like.models.weight_mapping import Fused, Tensor, WeightMapping
 
 # Old checkpoints hold tables that follow from the config. A copy could contradict a changed one.
 DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\bh\.\d+\.attn\.(masked_)?bias)")
-NamedArray = tuple[str | list[str], jax.Array]  # a list names each entry of the first axis
 
 
 class Layout:
@@ -71,15 +71,15 @@ class Layout:
     def untouched_bytes(self) -> int:
         return sum(math.prod(x.shape) * _own_dtype(x).itemsize for x in self.untouched.values())
 
-    def read_untouched(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yields the untouched tensors one at a time, bit for bit unless they were quantised."""
-        for name, tensor in self.untouched.items():
-            if isinstance(tensor, StoredTensor):
-                yield name, read_raw(tensor)
-            else:
-                yield name, tensor.read().astype(tensor.dtype)
+    def untouched_tensors(self) -> Tensors:
+        """Returns the untouched tensors, bit for bit unless they were quantised."""
+        shapes = [
+            (name, jax.ShapeDtypeStruct(tensor.shape, _own_dtype(tensor)))
+            for name, tensor in self.untouched.items()
+        ]
+        return Tensors(shapes, [partial(_read_as_it_is, x) for x in self.untouched.values()])
 
-    def with_stored_dtypes(self, tensors: Iterable[NamedArray]) -> Iterator[NamedArray]:
+    def with_stored_dtypes(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
         """Casts each tensor to its dtype here, which may differ between the layers of a stack."""
         for names, array in tensors:
             listed = [names] if isinstance(names, str) else names
@@ -89,7 +89,7 @@ class Layout:
                 array = round_stochastically(array, dtypes.pop(), seed_of(listed[0]))
             yield names, array
 
-    def with_stored_names(self, tensors: Iterable[NamedArray]) -> Iterator[NamedArray]:
+    def with_stored_names(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
         """Gives each tensor the name that it has here, or would have."""
         example = next(key for name, key in self._stored_names.items() if "lm_head" not in name)
 
@@ -104,4 +104,10 @@ class Layout:
 
 
 def _own_dtype(tensor: Tensor) -> np.dtype:
-    return raw_dtype(tensor) if isinstance(tensor, StoredTensor) else tensor.dtype
+    return tensor.raw_dtype if isinstance(tensor, StoredTensor) else tensor.dtype
+
+
+def _read_as_it_is(tensor: Tensor) -> np.ndarray:
+    if isinstance(tensor, StoredTensor):
+        return tensor.read_raw()
+    return tensor.read().astype(tensor.dtype)

@@ -6,24 +6,26 @@ huggingface_hub is slow to import, so each function imports it when it is called
 import contextlib
 import os
 import shlex
-import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from etils import epath
 
 from easydel_core.errors import UserError, some_of
 from easydel_like.console import log
-from easydel_like.hub.downloads import first_line, is_offline
+from easydel_like.hub.downloads import first_line, is_offline, is_transient, status_of
 from easydel_like.hub.export_files import METADATA_FILE, RESERVED, WEIGHT_FILES, holds_export
 from easydel_like.hub.files import CONFIGS
+from easydel_like.io.buckets import BucketFile
 from easydel_like.io.ledger import Ledger
 from easydel_like.io.paths import is_remote
-from easydel_like.io.room import require_room
 
 MERGED = "merged"
+PAUSES = (2, 10, 60)  # in seconds, between the tries at a file
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
@@ -103,7 +105,8 @@ def _with_owner(name: str, account: dict) -> str:
 def upload_export(folder: epath.Path, repository: Repository) -> str:
     """Uploads a folder's export and its merged model in one commit, and returns the address.
 
-    Checkpoints, metrics and the user's own files stay behind.
+    Checkpoints, metrics and the user's own files stay behind. The weights go first, a file at a
+    time. The hub keeps them by their hashes, so a second call sends only those that it lacks.
 
     Raises:
       OSError: The upload failed. Nothing in the folder has changed.
@@ -115,9 +118,12 @@ def upload_export(folder: epath.Path, repository: Repository) -> str:
     stale = [name for name in repository.files if _is_model_file(name) and name not in names]
     api = HfApi()
     try:
-        with _local_copy(folder, names) as local:
+        with contextlib.ExitStack() as opened:
             address = api.create_repo(repository.name, private=repository.private, exist_ok=True)
-            added = [CommitOperationAdd(name, os.fspath(local / name)) for name in names]
+            added = [CommitOperationAdd(name, _readable(folder / name, opened)) for name in names]
+            for operation in added:
+                if WEIGHT_FILES.fullmatch(Path(operation.path_in_repo).name):
+                    _with_retries(partial(api.preupload_lfs_files, repository.name, [operation]))
             removed = [CommitOperationDelete(name) for name in stale]
             api.create_commit(
                 repository.name, [*added, *removed], commit_message="Upload the model"
@@ -174,16 +180,20 @@ def _is_model_file(path: str) -> bool:
     return name in CONFIGS or bool(WEIGHT_FILES.fullmatch(name))
 
 
-@contextlib.contextmanager
-def _local_copy(folder: epath.Path, names: list[str]) -> Iterator[Path]:
-    """Gives a local folder with these files, since the hub's client reads no buckets."""
-    if not is_remote(folder):
-        yield Path(folder)
-        return
-    size = sum((folder / name).stat().length for name in names)
-    require_room(Path(tempfile.gettempdir()), size, f"Uploading {folder}", variable="TMPDIR")
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in names:
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).copy(epath.Path(scratch, name))
-        yield Path(scratch)
+def _readable(path: epath.Path, opened: contextlib.ExitStack) -> str | BinaryIO:
+    """Returns a file as the hub's client takes it. One in a bucket is read where it is."""
+    name = os.fspath(path)
+    return opened.enter_context(BucketFile(name).open()) if is_remote(name) else name
+
+
+def _with_retries(send: Callable[[], None]) -> None:
+    for seconds in PAUSES:
+        try:
+            return send()
+        except Exception as error:  # the HTTP client and the storage client raise their own
+            status = status_of(error)
+            if status and not is_transient(status):
+                raise
+            log.info("The upload goes on in %d s, after: %s", seconds, first_line(error))
+            time.sleep(seconds)
+    return send()

@@ -1,219 +1,182 @@
 """Writes a folder of tensors and small files so that a half-written one never looks whole."""
 
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+import concurrent.futures
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
-from safetensors.numpy import save_file
 
 from easydel_core.errors import UserError
 from easydel_like.console import log
 from easydel_like.hub import peft
-from easydel_like.hub.export_files import Replacement, plan_replacement, remove_export
-from easydel_like.hub.files import CONFIGS
+from easydel_like.hub.shards import Outline, ShardFile, TensorNames, Tensors, shard_numbers
+from easydel_like.hub.staging import Staging
 from easydel_like.hub.tensors import INDEX, WEIGHTS
-from easydel_like.io.durable import as_json, sync, write_durably
-from easydel_like.io.ledger import Fingerprint, Ledger, files_in_the_way
-from easydel_like.io.paths import is_remote
-from easydel_like.runtime.hosts import to_host
-
-SHARD_BYTES = 2**28
-STAGING = ".unfinished-export"
-
-
-# One name, or a name for each entry of the array's first axis.
-TensorNames = str | list[str]
-# An array on the host is needed only on the first.
-NamedTensor = tuple[TensorNames, jax.Array | np.ndarray]
+from easydel_like.io.durable import as_json
+from easydel_like.io.ledger import Fingerprint
+from easydel_like.runtime.background import on_first_host, when_all_are_done
+from easydel_like.runtime.hosts import from_all_hosts, to_one_host
 
 
 def write_folder(
-    folder: epath.Path,
-    tensors: Iterable[NamedTensor],
-    files: Mapping[str, bytes],
-    copied: Iterable[tuple[str, np.ndarray]] = (),
+    folder: epath.Path, tensors: Tensors, files: Mapping[str, bytes], *, is_shared: bool = False
 ) -> None:
-    """Writes an export. Every host calls this and joins each gather, and the first one writes.
+    """Writes an export. Every host must call this together.
 
     Args:
       folder: Where to write. Of its files, only those of an earlier export of ours are replaced.
-      tensors: The arrays with their names. Only a shard's worth is on the host at a time.
+      tensors: What goes into the safetensors files.
       files: The small files by name.
-      copied: More arrays, which only the first host reads, since they need no gather.
+      is_shared: Whether all hosts see the folder, and so take turns to write a shard.
     """
-    staging = _Staging(folder, is_adapter=peft.CONFIG in files)
-    writer = _FirstHost()
+    is_adapter = peft.CONFIG in files
+    outlines = [_outlines(names, array) for names, array in tensors.shapes]
+    sizes = [sum(outline.nbytes for outline in each) for each in outlines]
+    numbers = [0] * len(sizes) if is_adapter else shard_numbers(sizes)  # PEFT reads a single file
+    shards: list[list[Outline]] = [[] for _ in range(max(numbers, default=0) + 1)]
+    for number, each in zip(numbers, outlines, strict=True):
+        shards[number] += each
+    shard_names = _shard_names(len(shards), is_adapter)
+    if len(shards) > 1:
+        files = {**files, INDEX: _index(shard_names, shards)}
+
+    staging = Staging(folder)
+    hosts = min(jax.process_count(), len(shards)) if is_shared else 1
     try:
-        writer.attempt(staging.begin, files)
-        for names, array in tensors:
-            # With other hosts, stopping would leave them waiting in a gather.
-            if writer.failure and jax.process_count() == 1:
-                break
-            writer.attempt(staging.make_room, array.nbytes)
-            value = array if isinstance(array, np.ndarray) else to_host(array)
-            writer.attempt(staging.add, names, value)
-            del array, value
-        writer.attempt(staging.add_all, copied)
-        writer.attempt(staging.publish, files)
+        on_first_host(partial(_explained, folder, staging.begin, files))
+        with _Writer(folder, staging.path, shards, hosts) as writer:
+            # Strict, so that the values come to their end, where they may still be refused.
+            pending = zip(numbers, tensors.shapes, tensors.values, strict=True)
+            for number, (names, _), value in pending:
+                writer.add(number, names, value)
+                del value
+            staged = dict(zip(shard_names, writer.finish(), strict=True))
+        on_first_host(partial(_explained, folder, staging.publish, staged, files))
     finally:
         if jax.process_index() == 0:
             try:
                 staging.discard()
             except Exception as error:  # raising would leave the other hosts waiting
-                log.warning("%s could not be removed: %s", folder / STAGING, repr(error))
-    writer.raise_any_failure(folder)
+                log.warning("%s could not be removed: %s", staging.path, repr(error))
 
 
-class _Failure(NamedTuple):
-    message: str
-    is_refusal: bool
+class _Writer(contextlib.AbstractContextManager["_Writer"]):
+    """Writes the shards, each on one of `hosts` hosts. Every host calls each method together.
 
-
-class _FirstHost:
-    """Acts on the first host alone, and holds a failure back until all hosts can raise it."""
-
-    def __init__(self) -> None:
-        self.failure: _Failure | None = None
-
-    def attempt(self, action: Callable[..., None], *arguments: object) -> None:
-        if jax.process_index() == 0 and self.failure is None:
-            try:
-                action(*arguments)
-            except Exception as error:  # safetensors and a bucket's client raise their own kinds
-                self.failure = _Failure(str(error), is_refusal=isinstance(error, UserError))
-
-    def raise_any_failure(self, folder: epath.Path) -> None:
-        """Raises on every host if the first has failed. Every host must call this together."""
-        message, is_refusal = self.failure or _Failure("", is_refusal=False)
-        outcome = np.array([self.failure is not None, is_refusal], np.int32)
-        if jax.process_count() > 1:
-            outcome = multihost_utils.broadcast_one_to_all(outcome)
-        has_failed, was_refused = outcome
-        if was_refused:
-            raise UserError(
-                message or f"The export to {folder} was refused; see the log of host 0."
-            )
-        if has_failed:
-            raise OSError(
-                f"The export to {folder} failed ({message or 'see the log of host 0'}). "
-                "Checkpoints are intact; `easydel-like export` writes one to another folder."
-            )
-
-
-class _Staging:
-    """An export in the making, in a hidden folder inside its destination.
-
-    Files are staged under numbers, since a shard's name holds the count of all shards.
+    Several hosts write in the background, while the next ones' shards are computed.
     """
 
-    def __init__(self, folder: epath.Path, *, is_adapter: bool) -> None:
+    def __init__(
+        self, folder: epath.Path, path: epath.Path, shards: list[list[Outline]], hosts: int
+    ) -> None:
         self._folder = folder
-        self._path = folder / STAGING
-        self._is_adapter = is_adapter
-        self._shards: list[list[str]] = []  # the names of the tensors in each
-        self._fingerprints: list[Fingerprint] = []  # of the staged files, by number
-        self._held: dict[str, np.ndarray] = {}  # the next shard
-        self._total_bytes = 0
+        self._path = path
+        self._shards = shards
+        self._hosts = hosts
+        self._number = -1  # of the latest shard
+        self._file: ShardFile | None = None
+        self._fingerprints: dict[int, Fingerprint] = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._idle = self._latest = self._thread.submit(lambda: None)
 
-    def _replacement(self, files: Mapping[str, bytes]) -> Replacement:
-        replacement = plan_replacement(self._folder, files)
-        if replacement.in_the_way:
-            raise files_in_the_way(self._folder, replacement.in_the_way)
-        return replacement
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        if self._file:
+            with contextlib.suppress(Exception):  # the failure that left it open is being raised
+                self._file.close()
 
-    def begin(self, files: Mapping[str, bytes]) -> None:
-        """Makes an empty staging folder, unless a file of the user's is in the way."""
-        self._replacement(files)
-        self.discard()
-        self._path.mkdir(parents=True, exist_ok=True)
+    @property
+    def _is_own(self) -> bool:
+        return self._number % self._hosts == jax.process_index()
 
-    def discard(self) -> None:
-        if self._path.is_dir():
-            self._path.rmtree()
+    def add(self, number: int, names: TensorNames, value: Any) -> None:
+        while self._number < number:
+            self._start_shard()
+        if isinstance(value, jax.Array):
+            value = to_one_host(value, number % self._hosts)
+        self._submit(self._add, names, value)
 
-    def make_room(self, size: int) -> None:
-        """Writes out the shard in memory if `size` more bytes would overfill it."""
-        if self._is_adapter:  # PEFT reads a single file
+    def finish(self) -> list[Fingerprint]:
+        """Returns each shard's fingerprint, once all are whole."""
+        if self._number < 0:
+            self._start_shard()
+        self._submit(self._close, self._number)
+        when_all_are_done(self._latest)
+        found = itertools.chain(*from_all_hosts(list(self._fingerprints.items())))
+        return [Fingerprint(*fingerprint) for _, fingerprint in sorted(found)]
+
+    def _start_shard(self) -> None:
+        if self._number >= 0:
+            self._submit(self._close, self._number)
+        self._number += 1
+        # A host finishes its last shard first, so that it never holds more than one.
+        when_all_are_done(self._latest if self._is_own else self._idle)
+        self._submit(self._open, self._number)
+
+    def _submit(self, action: Callable[..., None], *arguments: object) -> None:
+        if not self._is_own:
             return
-        held = sum(tensor.nbytes for tensor in self._held.values())
-        if held and held + size > SHARD_BYTES:
-            self._flush()
+        after = partial(_after, self._latest, self._folder, action, *arguments)
+        self._latest = self._thread.submit(after)
+        if self._hosts == 1:  # nobody else could write meanwhile
+            concurrent.futures.wait([self._latest])
+        if jax.process_count() == 1:
+            self._latest.result()
 
-    def add(self, names: TensorNames, value: np.ndarray) -> None:
-        value = np.asarray(value, order="C")  # unlike ascontiguousarray, it keeps a scalar's shape
-        self._total_bytes += value.nbytes
-        if isinstance(names, list):
-            self._held.update(zip(names, value, strict=True))
-        else:
-            self._held[names] = value
+    def _open(self, number: int) -> None:
+        self._file = ShardFile(self._path / str(number), self._shards[number])
 
-    def add_all(self, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-        for name, value in tensors:
-            self.make_room(value.nbytes)
-            self.add(name, value)
+    def _add(self, names: TensorNames, value: Any) -> None:
+        assert self._file is not None
+        array = value() if callable(value) else value
+        parts = {names: array} if isinstance(names, str) else dict(zip(names, array, strict=True))
+        for name, part in parts.items():
+            self._file.add(name, part)
 
-    def _flush(self) -> None:
-        self._fingerprints.append(_save(self._held, self._path / str(len(self._shards))))
-        self._shards.append(list(self._held))
-        self._held = {}
-
-    def _shard_names(self) -> list[str]:
-        count = len(self._shards)
-        if count == 1:
-            return [peft.WEIGHTS if self._is_adapter else WEIGHTS]
-        return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-
-    def _index(self) -> bytes:
-        shards = zip(self._shard_names(), self._shards, strict=True)
-        weight_map = {key: name for name, keys in shards for key in keys}
-        return as_json({"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map})
-
-    def publish(self, files: Mapping[str, bytes]) -> None:
-        """Moves the export into place. An earlier one goes only when all of this is on the disk."""
-        self._flush()
-        names = self._shard_names()
-        if len(names) > 1:
-            files = {**files, INDEX: self._index()}
-        replacement = self._replacement(files)
-        written = files.keys() - replacement.kept
-        # The config comes last, since it is the sign of a whole export.
-        for name in sorted(written, key=lambda name: (name in CONFIGS, name)):
-            write_durably(self._path / str(len(names)), files[name])
-            self._fingerprints.append(Fingerprint.of(files[name]))
-            names.append(name)
-        remove_export(self._folder, replacement.removed)
-        self._record(names, replacement.kept)
-        for number, name in enumerate(names):
-            if "/" in name and is_remote(self._folder):  # a move needs its folder to exist
-                write_durably(self._folder / name, files[name])
-            else:
-                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._path / str(number)).replace(self._folder / name)
-        for name in sorted(replacement.kept & files.keys()):
-            path = self._folder / name
-            if not Fingerprint.of(files[name]).matches(path):
-                log.warning("%s is yours, and is left in place of the export's.", path)
-
-    def _record(self, names: list[str], kept: set[str]) -> None:
-        """Enters the staged files in the ledger. A kept file stays whose it was."""
-        ledger = Ledger.read(self._folder)
-        earlier = {name: entry for name, entry in (ledger.export or {}).items() if name in kept}
-        ledger.export = earlier | dict(zip(names, self._fingerprints, strict=True))
-        ledger.write()
+    def _close(self, number: int) -> None:
+        assert self._file is not None
+        self._fingerprints[number] = self._file.finish()
+        self._file = None
 
 
-def _save(tensors: dict[str, np.ndarray], path: epath.Path) -> Fingerprint:
-    if is_remote(path):
-        with tempfile.TemporaryDirectory() as scratch:
-            fingerprint = _save(tensors, epath.Path(scratch, path.name))
-            epath.Path(scratch, path.name).copy(path)
-        return fingerprint
-    save_file(tensors, os.fspath(path), metadata={"format": "pt"})
-    os.chmod(path, os.stat(path.parent).st_mode & 0o666)  # safetensors makes it private
-    sync(path)
-    return Fingerprint.of_file(path)
+def _after(earlier: Future[None], *explained: Any) -> None:
+    earlier.result()
+    _explained(*explained)
+
+
+def _explained(folder: epath.Path, action: Callable[..., None], *arguments: object) -> None:
+    try:
+        action(*arguments)
+    except UserError:
+        raise
+    except Exception as error:  # a bucket's client raises its own kinds
+        raise OSError(
+            f"The export to {folder} failed ({error}). Checkpoints are intact; `easydel-like "
+            "export` writes one to another folder."
+        ) from None
+
+
+def _outlines(names: TensorNames, array: Any) -> list[Outline]:
+    dtype = np.dtype(array.dtype)
+    if isinstance(names, str):
+        return [Outline(names, tuple(array.shape), dtype)]
+    return [Outline(name, tuple(array.shape[1:]), dtype) for name in names]
+
+
+def _shard_names(count: int, is_adapter: bool) -> list[str]:
+    if count == 1:
+        return [peft.WEIGHTS if is_adapter else WEIGHTS]
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def _index(names: list[str], shards: list[list[Outline]]) -> bytes:
+    pairs = zip(names, shards, strict=True)
+    weight_map = {outline.name: name for name, shard in pairs for outline in shard}
+    total = sum(outline.nbytes for shard in shards for outline in shard)
+    return as_json({"metadata": {"total_size": total}, "weight_map": weight_map})

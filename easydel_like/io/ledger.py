@@ -52,12 +52,28 @@ class Fingerprint(NamedTuple):
         return found.start == self.start if is_remote(path) else found == self
 
 
+class Fingerprinter:
+    """Works out a file's fingerprint from its bytes, as they pass."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._start = xxhash.xxh3_128()
+        self._whole = xxhash.xxh3_128()
+
+    def add(self, content: bytes | memoryview) -> None:
+        self._start.update(content[: max(CHUNK_BYTES - self._size, 0)])
+        self._whole.update(content)
+        self._size += len(content)
+
+    def result(self) -> Fingerprint:
+        return Fingerprint(self._size, self._start.hexdigest(), self._whole.hexdigest())
+
+
 def _read_fingerprint(file: IO[bytes]) -> Fingerprint:
-    state = xxhash.xxh3_128(file.read(CHUNK_BYTES))
-    start = state.hexdigest()
+    fingerprinter = Fingerprinter()
     while chunk := file.read(CHUNK_BYTES):
-        state.update(chunk)
-    return Fingerprint(file.tell(), start, state.hexdigest())
+        fingerprinter.add(chunk)
+    return fingerprinter.result()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,13 +3,14 @@
 import dataclasses
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import NoReturn
 
 from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.assembly.assembly import Assembly
-from easydel_like.assembly.weights import Weights
+from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.hub.export_files import holds_export
@@ -17,6 +18,7 @@ from easydel_like.io.ledger import Origin
 from easydel_like.outputs import exporting, storage
 from easydel_like.outputs.destination import exporting_to, record_origin
 from easydel_like.runtime import hosts
+from easydel_like.runtime.background import on_first_host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +37,24 @@ class Exporter:
         assembly = self.assembly
         origin = self.origin._replace(owes_merge=owes_merge)
         overwrite = self.config.overwrite_output_dir
-        if self.weights:
-            exporting.require_same_base(assembly, self.weights, merge=merge)
         with exporting_to(folder, self.config, assembly.files, origin, overwrite=overwrite):
             exporting.export(
                 assembly,
-                self.weights or exporting.load_for_export(assembly, None, merge=merge),
+                self.weights or exporting.load_for_export(assembly, None),
                 folder,
                 merge=merge,
                 step=origin.step or None,
                 objective=self.objective,
                 results=self.metrics,
+                trained_on=self._trained_on,
             )
+
+    @property
+    def _trained_on(self) -> TrainedOn | None:
+        """The base as it was loaded, whose files may have changed since."""
+        if self.weights is None or self.assembly.source.given_params is not None:
+            return None
+        return TrainedOn(self.weights.base_checksums, "this model", remedy="Put the original back.")
 
     def write_result(self, folder: epath.Path) -> None:
         """Writes all that a finished run leaves, in a new subfolder if `folder` refuses it."""
@@ -60,7 +68,7 @@ class Exporter:
         self.write(folder, owes_merge=self.config.merge_lora)
         if self.config.merge_lora:
             self.write(merged, merge=True)
-            hosts.together(record_origin, folder, self.origin)
+            on_first_host(partial(record_origin, folder, self.origin))
         elif holds_export(merged):
             log.warning("%s is not of these weights. Set merge_lora: true to renew it.", merged)
         exporting.announce_saved(self.assembly, folder)

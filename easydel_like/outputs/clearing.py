@@ -15,7 +15,7 @@ from easydel_like.hub.export_files import (
     record_export,
     remove_export,
 )
-from easydel_like.hub.writing import STAGING
+from easydel_like.hub.staging import STAGING
 from easydel_like.io.ledger import Ledger, files_in_the_way, is_taken
 from easydel_like.io.paths import entries
 from easydel_like.outputs import checkpoint_folders as folders

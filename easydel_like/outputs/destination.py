@@ -3,8 +3,8 @@
 import contextlib
 import uuid
 from collections.abc import Iterator, Mapping
+from functools import partial
 
-import jax
 from etils import epath
 
 from easydel_core.errors import UserError
@@ -13,6 +13,7 @@ from easydel_like.hub.export_files import holds_export, plan_replacement
 from easydel_like.io.ledger import Ledger, Origin, files_in_the_way
 from easydel_like.outputs import storage
 from easydel_like.outputs.inputs import Inputs, refuse_base_folder
+from easydel_like.runtime.background import on_first_host
 from easydel_like.runtime.hosts import together
 
 
@@ -36,8 +37,6 @@ def exporting_to(
     """
 
     def claim() -> None:
-        if jax.process_index() > 0:
-            return
         replacement = plan_replacement(folder, assets)
         if replacement.in_the_way:
             raise files_in_the_way(folder, replacement.in_the_way)
@@ -49,18 +48,17 @@ def exporting_to(
 
     together(refuse_base_folder, config, folder)
     with storage.held(folder, origin.trainer if origin else uuid.uuid4().hex):
-        together(claim)
+        on_first_host(claim)
         yield
-        together(record_origin, folder, origin)
+        on_first_host(partial(record_origin, folder, origin))
 
 
 def record_origin(folder: epath.Path, origin: Origin | None) -> None:
-    """Notes in the ledger whose result the folder holds. The first host alone writes."""
-    if jax.process_index() == 0:
-        ledger = Ledger.read(folder)
-        if ledger.origin != origin:
-            ledger.origin = origin
-            ledger.write()
+    """Notes in the ledger whose result the folder holds."""
+    ledger = Ledger.read(folder)
+    if ledger.origin != origin:
+        ledger.origin = origin
+        ledger.write()
 
 
 def refuse_replacing(

@@ -3,31 +3,34 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from etils import epath
 
-from easydel_core.lora import Tensors, named_weights
+from easydel_core import lora
 from easydel_like.assembly.adapter_limits import changes_config
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.source import StoredBase
 from easydel_like.assembly.tokenizer import TEMPLATE_FILE
-from easydel_like.assembly.weights import TrainedOn, Weights, read_base_checksums
+from easydel_like.assembly.weights import TrainedOn, WatchedWeights, Weights
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.hub import multimodal, peft
 from easydel_like.hub.export_files import CARD, METADATA_FILE
 from easydel_like.hub.merging import model_tensors
+from easydel_like.hub.shards import NamedTensor, Tensors
 from easydel_like.hub.tokenizer_files import portable
-from easydel_like.hub.writing import NamedTensor, write_folder
+from easydel_like.hub.writing import write_folder
 from easydel_like.io.durable import as_json
 from easydel_like.methods import NAMES
 from easydel_like.models.config import is_built_in
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.parameters import EMBEDDINGS
+from easydel_like.outputs import storage
 from easydel_like.reporting.model_card import model_card
 from easydel_like.runtime.hosts import together
 
@@ -39,11 +42,10 @@ TEXT_ONLY = "It was trained on text alone. The base's other towers are unchanged
 
 
 class _Contents(NamedTuple):
-    tensors: Iterable[NamedTensor]
+    tensors: Tensors
     files: dict[str, bytes]
     notes: list[str]  # for the model card
     is_multimodal: bool
-    copied: Iterable[tuple[str, np.ndarray]] = ()  # from the base's files, as they are
 
 
 def export(
@@ -55,6 +57,7 @@ def export(
     step: int | None = None,
     objective: str | None = None,
     results: Mapping[str, float | None] | None = None,
+    trained_on: TrainedOn | None = None,
 ) -> None:
     """Writes the adapter, or the whole model with `merge` or where there is no PEFT adapter.
 
@@ -66,9 +69,13 @@ def export(
       step: How far the run had come.
       objective: The name of what it was trained to minimise, if that is known.
       results: Figures for the model card.
+      trained_on: The base that a whole model must be made of. By default it is the assembly's.
     """
     is_adapter = assembly.exports_adapter(merge=merge)
-    contents = _adapter(assembly, weights) if is_adapter else _whole_model(assembly, weights, step)
+    if is_adapter:
+        contents = _adapter(assembly, weights)
+    else:
+        contents = _whole_model(assembly, weights, step, trained_on or assembly.trained_on)
     files = portable(assembly.files) | contents.files
 
     # Arrays that a user gave may have been cast, so their checksums say nothing of any files.
@@ -96,7 +103,8 @@ def export(
         pad_id=assembly.assets.token_ids.get("pad_token_id"),
         own_family=None if is_built_in(assembly.spec.model.config) else model_type,
     )
-    write_folder(folder, contents.tensors, files | {CARD: card.encode()}, contents.copied)
+    is_shared = jax.process_count() > 1 and storage.probe(folder) is storage.Disks.SHARED
+    write_folder(folder, contents.tensors, files | {CARD: card.encode()}, is_shared=is_shared)
 
 
 def announce_saved(assembly: Assembly, folder: epath.Path, *, merge: bool = False) -> None:
@@ -107,28 +115,15 @@ def announce_saved(assembly: Assembly, folder: epath.Path, *, merge: bool = Fals
         log.info("The adapter is merged into it, since %s.", assembly.obstacle_to_peft)
 
 
-def load_for_export(assembly: Assembly, trained: Tensors | None, *, merge: bool) -> Weights:
-    """Loads only what an export needs on the devices, and checks the base of a merge."""
+def load_for_export(assembly: Assembly, trained: lora.Tensors | None) -> Weights:
+    """Loads only what an export needs on the devices."""
     is_fresh = trained is None and assembly.source.adapter is None
     if assembly.spec.adaptation and is_fresh:  # new magnitudes and token rows come from the base
         return assembly.load()
     weights = assembly.load(trained=trained, with_frozen=False)
     if assembly.trained_on is None:
         return weights
-    is_whole_model = not assembly.exports_adapter(merge=merge)
-    if is_whole_model and assembly.spec.frozen_paths:
-        found = read_base_checksums(assembly.spec, assembly.source)
-        assembly.trained_on.check(found, assembly.config.base_model)
     return dataclasses.replace(weights, base_checksums=assembly.trained_on.checksums)
-
-
-def require_same_base(assembly: Assembly, weights: Weights, *, merge: bool) -> None:
-    """Refuses to write a whole model from base files that changed since `weights` were loaded."""
-    spec = assembly.spec
-    is_whole_model = not assembly.exports_adapter(merge=merge)
-    if is_whole_model and spec.frozen_paths and assembly.source.given_params is None:
-        loaded = TrainedOn(weights.base_checksums, "this model", remedy="Put the original back.")
-        loaded.check(read_base_checksums(spec, assembly.source), assembly.config.base_model)
 
 
 def export_bytes(assembly: Assembly) -> int:
@@ -170,7 +165,7 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
     fields["base_model_name_or_path"] = source.location
     fields["revision"] = assembly.config.revision_of_model
 
-    by_path = named_weights(weights.params)
+    by_path = lora.named_weights(weights.params)
     tensors = peft.adapter_tensors(by_path, spec.adaptation, spec.parameters, model)
     if paths := assembly.carried_paths:
         base = source.base_weights(spec)
@@ -188,19 +183,29 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
             f"It adds tokens: resize the base model's embeddings to {spec.arch.vocab_size} before "
             "loading it."
         )
-    return _Contents(tensors, {peft.CONFIG: as_json(fields)}, notes, model.is_multimodal)
+    return _Contents(
+        Tensors.held(tensors), {peft.CONFIG: as_json(fields)}, notes, model.is_multimodal
+    )
 
 
-def _whole_model(assembly: Assembly, weights: Weights, step: int | None) -> _Contents:
+def _whole_model(
+    assembly: Assembly, weights: Weights, step: int | None, trained_on: TrainedOn | None
+) -> _Contents:
     spec = assembly.spec
     source = assembly.source
     stored = together(lambda: source.stored_base)
     followed = stored if source.export_needs_base else None
     dtypes = _export_dtypes(assembly)
-    base = source.base_weights(spec) if spec.frozen_paths else None
-    by_path = named_weights(weights.params)
+    base = WatchedWeights(source.base_weights(spec)) if spec.frozen_paths else None
+    by_path = lora.named_weights(weights.params)
     mappings = followed.layout.mappings if followed else spec.model.config.weight_mappings()
     has_trained = bool(step) or spec.adaptation is not None
+
+    def restyle(tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
+        if stored and _keeps_dtypes(assembly.config):
+            tensors = stored.layout.with_stored_dtypes(tensors)
+        return followed.layout.with_stored_names(tensors) if followed else tensors
+
     own = model_tensors(
         by_path,
         spec.formats,
@@ -209,18 +214,27 @@ def _whole_model(assembly: Assembly, weights: Weights, step: int | None) -> _Con
         base,
         spec.mesh,
         mappings,
+        restyle,
         has_trained=has_trained,
     )
-    if stored and _keeps_dtypes(assembly.config):
-        own = stored.layout.with_stored_dtypes(own)
+    if base and trained_on:
+        own = own._replace(values=_then_checked(own.values, base, trained_on, assembly.config))
     files = _model_files(assembly, dtypes[EMBEDDINGS], followed)
     if followed is None:
         return _Contents(own, files, notes=[], is_multimodal=False)
 
     is_multimodal = spec.model.config.is_multimodal
     notes = [TEXT_ONLY] if is_multimodal else []
-    tensors = followed.layout.with_stored_names(own)
-    return _Contents(tensors, files, notes, is_multimodal, followed.layout.read_untouched())
+    tensors = own.followed_by(followed.layout.untouched_tensors())
+    return _Contents(tensors, files, notes, is_multimodal)
+
+
+def _then_checked(
+    values: Iterable[Any], base: WatchedWeights, trained_on: TrainedOn, config: RunConfig
+) -> Iterator[Any]:
+    """Refuses a wrong base after its last tensor, so that the export reads it only once."""
+    yield from values
+    trained_on.check(base.checksums, config.base_model)
 
 
 def _model_files(assembly: Assembly, dtype: str, base: StoredBase | None) -> dict[str, bytes]:

@@ -6,12 +6,17 @@ import socket
 from urllib.parse import urlparse
 
 import huggingface_hub
+import jax.numpy as jnp
 import pytest
 from huggingface_hub import constants
 
 import easydel_like
 from easydel_like import UserError
+from easydel_like.hub import shards
+from easydel_like.hub.shards import Tensors
+from easydel_like.hub.writing import write_folder
 from support import LORA, job_keys, tensors_in
+from training.fake_bucket import bucket
 
 pytestmark = pytest.mark.skipif(
     huggingface_hub.__version__.startswith("0."), reason="the mock is of httpx's transport"
@@ -27,8 +32,17 @@ class Hub:
         self.private = None
         self.files = {}
         self.is_down_for_commits = False
+        self.large = {}  # the content of the weights, by hash
+        self.large_sent = 0
+        self.large_allowed = 100
 
     def answer(self, path, token, body):
+        if len(path) == 65:  # the storage's address of a hash
+            if self.large_sent >= self.large_allowed:
+                return 503, {}
+            self.large[path[1:]] = body
+            self.large_sent += 1
+            return 200, {}
         if token != "Bearer good":
             return 401, {"error": "Invalid credentials"}
         if path == "/api/whoami-v2":
@@ -45,8 +59,17 @@ class Hub:
             siblings = [{"rfilename": name} for name in self.files]
             return 200, {"id": self.name, "private": self.private, "siblings": siblings}
         if path == f"/api/models/{self.name}/preupload/main":
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
-            return 200, {"files": [file | mode for file in json.loads(body)["files"]]}
+            files = json.loads(body)["files"]
+            for file in files:
+                is_large = file["path"].endswith(".safetensors")
+                file |= {"uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
+            return 200, {"files": files}
+        if path.endswith("/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            for each in objects:
+                if each["oid"] not in self.large:
+                    each["actions"] = {"upload": {"href": f"https://storage.test/{each['oid']}"}}
+            return 200, {"objects": objects}
         if path == f"/api/models/{self.name}/commit/main":
             return (500, {}) if self.is_down_for_commits else self.commit(body)
         return 404, {}
@@ -55,6 +78,8 @@ class Hub:
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                self.files[line["value"]["path"]] = self.large[line["value"]["oid"]]
             elif line["key"] == "deletedFile":
                 del self.files[line["value"]["path"]]
         return 200, {"commitUrl": f"{constants.ENDPOINT}/{self.name}/commit/1", "commitOid": "1"}
@@ -75,6 +100,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a socket was opened"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setenv("HF_TOKEN", "good")
     monkeypatch.setattr("time.sleep", lambda _: None)
     return hub
@@ -129,3 +155,19 @@ def test_an_upload_that_would_fail_stops_the_run_at_its_start(
     with pytest.raises(UserError, match=message):
         easydel_like.train(job_keys(tmp_path), push_to_hub=True, hub_model_id=name)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_upload_from_a_bucket_makes_no_copy_and_goes_on_from_where_it_failed(hub, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1)
+    monkeypatch.setattr("tempfile.mkdtemp", lambda *_: pytest.fail("a copy was made"))
+    tensors = Tensors.held((f"t{n}", jnp.full(10, n)) for n in range(3))
+    with bucket() as (folder, objects):
+        write_folder(folder, tensors, {"config.json": b"{}", "easydel_like.json": b"{}"})
+        hub.large_allowed = 2
+        with pytest.raises(OSError, match="To try again"):
+            easydel_like.upload(folder, "tuned")
+        assert not hub.files
+        hub.large_allowed = 3
+        easydel_like.upload(folder, "tuned")
+    assert len(hub.files) == 6 and hub.large_sent == 3
+    assert all(content == objects[f"fake/run/{name}"] for name, content in hub.files.items())

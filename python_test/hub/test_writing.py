@@ -10,9 +10,10 @@ from etils import epath
 from safetensors.numpy import load, load_file
 
 from easydel_like import UserError
-from easydel_like.hub import writing
+from easydel_like.hub import shards, staging, writing
 from easydel_like.hub.export_files import holds_export
-from easydel_like.hub.writing import write_folder
+from easydel_like.hub.shards import Tensors
+from easydel_like.hub.tensors import list_tensors
 from easydel_like.io.ledger import LEDGER
 from support import tensors_in
 from training.fake_bucket import bucket
@@ -28,6 +29,10 @@ def tensors(start=0):
     }
 
 
+def write_folder(folder, items, files):
+    writing.write_folder(folder, Tensors.held(items), files)
+
+
 def contents(folder):
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != LEDGER]
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
@@ -35,19 +40,26 @@ def contents(folder):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(writing, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 8000)
 
 
-def test_shards_are_indexed_and_written_as_they_fill(tmp_path, small_shards):
+def flushing(add):
+    return lambda self, *arguments: (add(self, *arguments), self._file.flush())
+
+
+def test_shards_are_indexed_and_each_tensor_is_written_as_it_comes(
+    tmp_path, small_shards, monkeypatch
+):
     on_disk = []
 
     def watched():
-        for item in tensors().items():
-            on_disk.append(len(contents(tmp_path)))
-            yield item
+        for tensor in tensors().values():
+            on_disk.append(sum(map(len, contents(tmp_path).values())) // 4000)
+            yield tensor
 
-    write_folder(epath.Path(tmp_path), watched(), FILES)
-    assert on_disk == [0, 0, 0, 1, 1]
+    monkeypatch.setattr(shards.ShardFile, "add", flushing(shards.ShardFile.add))
+    writing.write_folder(epath.Path(tmp_path), Tensors([*tensors().items()], watched()), FILES)
+    assert on_disk == [0, 1, 2, 3, 4]
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     assert index["metadata"] == {"total_size": 20000}
     assert index["weight_map"] == {
@@ -66,13 +78,13 @@ def test_an_adapter_is_one_file_and_a_list_of_names_splits_a_tensor(tmp_path, sm
 
 
 def test_a_new_export_replaces_all_of_the_old_and_nothing_else(tmp_path):
-    with mock.patch.object(writing, "SHARD_BYTES", 8000):
+    with mock.patch.object(shards, "SHARD_BYTES", 8000):
         write_folder(
             epath.Path(tmp_path), tensors().items(), FILES | {"chat_template.jinja": b"old"}
         )
     (tmp_path / "notes.txt").write_text("mine")
-    (tmp_path / writing.STAGING).mkdir()
-    (tmp_path / writing.STAGING / "7").write_text("left by a kill")
+    (tmp_path / staging.STAGING).mkdir()
+    (tmp_path / staging.STAGING / "7").write_text("left by a kill")
     write_folder(epath.Path(tmp_path), tensors(9).items(), FILES)
     assert contents(tmp_path).keys() == {*FILES, "model.safetensors", "notes.txt"}
 
@@ -170,10 +182,30 @@ def test_a_bucket_gets_the_same_files_as_a_folder(tmp_path, small_shards):
 
 
 def test_a_failed_read_of_a_copied_tensor_is_a_failed_export(tmp_path):
-    def copied():
-        yield "tower", np.ones(3)
-        raise RuntimeError("503")
-
+    tower = Tensors([("tower", np.ones(3))], [mock.Mock(side_effect=RuntimeError("503"))])
     with pytest.raises(OSError, match=r"failed \(503\)"):
-        write_folder(epath.Path(tmp_path), tensors().items(), FILES, copied())
+        writing.write_folder(
+            epath.Path(tmp_path), Tensors.held(tensors().items()).followed_by(tower), FILES
+        )
     assert contents(tmp_path) == {}
+
+
+def test_tensors_of_odd_sizes_are_aligned_and_read_back_by_safetensors(tmp_path):
+    values = {
+        "flag": np.array([True, False, True]),
+        "scalar": np.float16(2.5),
+        "wide": np.arange(3, dtype="float32"),
+        "empty": np.zeros((0, 4), "int8"),
+        "even": np.arange(8, dtype="float64").reshape(2, 4).T,
+    }
+    held = Tensors([*values.items()], map(np.asarray, values.values()))
+    writing.write_folder(epath.Path(tmp_path), held, FILES)
+    np.testing.assert_equal(tensors_in(tmp_path), values)
+    for tensor in list_tensors([tmp_path / "model.safetensors"]).values():
+        assert tensor.start % tensor.raw_dtype.itemsize == 0
+
+
+@pytest.mark.parametrize(("gigabytes", "files"), [(4, 1), (141, 29), (1342, 68)])
+def test_a_large_model_has_shards_of_the_usual_size_and_under_100(gigabytes, files):
+    numbers = shards.shard_numbers([10**9] * gigabytes)
+    assert len(set(numbers)) == files and numbers == sorted(numbers)
