@@ -25,14 +25,16 @@ def save(learner: BaseLearner, folder: epath.Path, sample_calls: int) -> epath.P
     state = learner.state
     assert state is not None
     step = int(state.step)
-    if not storage.probe(folder):
-        raise UserError(f"{folder} is not shared by the hosts. Give a bucket or a network disk.")
+    disks = storage.probe(folder)
+    if disks is storage.Disks.MIXED:
+        raise UserError(f"Only some hosts share {folder}. Give a folder that all share, or none.")
     path = checkpoint_path(folder, step)
     if any(hosts.from_all_hosts(is_taken(path))):
         raise UserError(f"{path} exists. Remove it, or give another folder.")
     changing = {"best": dataclasses.asdict(Best()), "owes_evaluation": False}
     manifest = {**_facts(learner), **learner.checksums, **changing, "sample_calls": sample_calls}
-    with contextlib.closing(CheckpointWriter(folder, limit=0)) as writer:
+    writer = CheckpointWriter(folder, limit=0, in_parts=disks is storage.Disks.SEPARATE)
+    with contextlib.closing(writer):
         writer.save(step, state, manifest, learner.assembly.files, spared_step=None)
         writer.wait()
     return path
@@ -41,7 +43,7 @@ def save(learner: BaseLearner, folder: epath.Path, sample_calls: int) -> epath.P
 def load(learner: BaseLearner, folder: epath.Path, abstract: TrainState) -> int:
     """Restores a checkpoint of the same settings. Returns how often it had sampled."""
     config = learner.job.config.replace(resume_from_checkpoint=str(folder))
-    paths = hosts.together(resume.candidates, config, folder)
+    paths = resume.candidates(config)
     path, state, manifest = resume.resume(paths, abstract, _facts(learner))
     if manifest["base_checksums"] != learner.weights.base_checksums:
         raise UserError(f"{path} was trained beside other weights. Give its base as base_model.")

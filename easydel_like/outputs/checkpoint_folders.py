@@ -17,10 +17,12 @@ MANIFEST = "checkpoint.json"
 SET_ASIDE_MANIFEST = f"set-aside-{MANIFEST}"
 ASSETS = "assets"
 DISCARDED = ".discarded-"
+PARTS = "part-*.safetensors"  # in place of Orbax's files, where the hosts share no disk
 # All that Orbax and we put in a checkpoint's folder.
 CONTENTS = re.compile(
     r"_[A-Z_]+|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d|descriptor"
     r"|manifest\.ocdbt|ocdbt\.process_\w+|assets|checkpoint\.json|recipe\.yaml"
+    r"|part-\d+\.safetensors"
 )
 
 
@@ -42,6 +44,11 @@ def is_checkpoint(path: epath.Path) -> bool:
     if is_remote(path) and not (path / MANIFEST).exists():
         return False  # a bucket has no folder to rename, so the manifest, written last, is the sign
     return (path / ASSETS / METADATA_FILE).exists() or "arrays" in json_object(path / MANIFEST)
+
+
+def is_in_parts(path: epath.Path) -> bool:
+    """Whether it is one host's share of a checkpoint, whose other parts may be on other disks."""
+    return not is_remote(path) and bool(json_object(path / MANIFEST).get("is_in_parts"))
 
 
 def checkpoint_steps(output_dir: epath.Path) -> list[int]:

@@ -20,9 +20,16 @@ from easydel_core.lora import Tensors
 from easydel_like.hub.export_files import RECIPE
 from easydel_like.io import migrations
 from easydel_like.io.durable import as_json
-from easydel_like.outputs.checkpoint_folders import ASSETS, MANIFEST, checkpoint_path, prune
+from easydel_like.outputs.checkpoint_folders import (
+    ASSETS,
+    MANIFEST,
+    checkpoint_path,
+    is_in_parts,
+    prune,
+)
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.manifest import Manifest
+from easydel_like.outputs.part_store import MissingPart, PartWriter, read_parts
 from easydel_like.runtime.failures import is_lost_host, is_out_of_memory
 from easydel_like.runtime.hosts import from_all_hosts
 from easydel_like.step.state import TrainState, is_on_host
@@ -87,15 +94,30 @@ class _Unfinished(NamedTuple):
 
 
 class CheckpointWriter:
-    """Writes a run's checkpoints. It keeps the newest `limit` (all for 0), and any `inputs`."""
+    """Writes a run's checkpoints. Every host calls each method together.
 
-    def __init__(self, output_dir: epath.Path, limit: int, inputs: Inputs | None = None) -> None:
+    Args:
+      output_dir: Where they go.
+      limit: How many of the newest to keep, or 0 for all.
+      inputs: What pruning must spare.
+      in_parts: Whether each host has a folder of its own, and writes its part there.
+    """
+
+    def __init__(
+        self,
+        output_dir: epath.Path,
+        limit: int,
+        inputs: Inputs | None = None,
+        *,
+        in_parts: bool = False,
+    ) -> None:
         from easydel_like.outputs.array_store import ArrayWriter  # Orbax takes a second to import
 
         self._output_dir = output_dir
         self._limit = limit
         self._inputs = inputs or Inputs()
-        self._arrays = ArrayWriter()
+        self._in_parts = in_parts
+        self._arrays = PartWriter() if in_parts else ArrayWriter()
         self._unprunable: set[int] = set()
         self._unfinished: _Unfinished | None = None
 
@@ -114,6 +136,8 @@ class CheckpointWriter:
         files = {f"{ASSETS}/{name}": content for name, content in assets.items()}
         if RECIPE in assets:
             files[RECIPE] = assets[RECIPE]
+        if self._in_parts:
+            facts = {**facts, "is_in_parts": True}
         files[MANIFEST] = _manifest_file(step, facts, arrays, assets)  # it is written last
         self._unfinished = _Unfinished(path, spared_step)
         with self._explaining():
@@ -124,15 +148,16 @@ class CheckpointWriter:
         """Raises a background failure, and prunes as soon as the new checkpoint is whole."""
         with self._explaining():
             self._arrays.raise_failure()
-        is_first_host = jax.process_index() == 0
-        if self._unfinished and is_first_host and (self._unfinished.path / MANIFEST).exists():
+        # A host cannot see the others' parts, so those are pruned only before the next save.
+        can_see_all = jax.process_index() == 0 and not self._in_parts
+        if self._unfinished and can_see_all and (self._unfinished.path / MANIFEST).exists():
             self.wait()
 
     def wait(self) -> None:
         """Waits until the last checkpoint is whole, and then prunes."""
         with self._explaining():
             self._arrays.wait()
-        if self._unfinished and jax.process_index() == 0:
+        if self._unfinished and (jax.process_index() == 0 or self._in_parts):
             spared = set(self._unprunable)
             if self._unfinished.spared_step is not None:
                 spared.add(self._unfinished.spared_step)
@@ -191,19 +216,29 @@ def _reading(path: epath.Path) -> Iterator[None]:
 
 def read_manifest(path: epath.Path) -> Manifest:
     """Reads and verifies a checkpoint's manifest, and gives it the keys that its release lacked."""
+    own = None
+    with contextlib.suppress(Exception):  # it is read again below, unless another host's serves
+        own = _verified_manifest(path) if is_in_parts(path) else None
+    manifest = next(filter(None, from_all_hosts(own)), None)
     with _reading(path):
-        if not (path / MANIFEST).exists():
-            raise ValueError(f"it has no {MANIFEST}")
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        manifest = manifest or _verified_manifest(path)
         version = int(manifest["format_version"])
-        if version <= FORMAT_VERSION and manifest.get("digest") != _digest(manifest):
-            raise ValueError(f"{MANIFEST} fails its checksum")
     if version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade "
             "easydel-like."
         )
     return migrations.current_manifest(manifest)
+
+
+def _verified_manifest(path: epath.Path) -> Manifest:
+    if not (path / MANIFEST).exists():
+        raise ValueError(f"it has no {MANIFEST}")
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    is_known = int(manifest["format_version"]) <= FORMAT_VERSION
+    if is_known and manifest.get("digest") != _digest(manifest):
+        raise ValueError(f"{MANIFEST} fails its checksum")
+    return manifest
 
 
 def read_assets(path: epath.Path, manifest: Manifest) -> dict[str, bytes]:
@@ -246,8 +281,14 @@ def _read_arrays(
         raise UserError(
             f"{path} has no {some_of(unfit)} of this run's shape. Use the same model and optimizer."
         )
-    with _reading(path):
-        arrays = read_arrays(path, wanted)
+    if manifest.get("is_in_parts"):
+        try:
+            arrays = read_parts(path, wanted)
+        except MissingPart as error:
+            raise DamagedCheckpoint(path, error) from None
+    else:
+        with _reading(path):
+            arrays = read_arrays(path, wanted)
     checksums = _checksums(arrays)
     with _reading(path):
         for name, value in checksums.items():

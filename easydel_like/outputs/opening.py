@@ -46,12 +46,14 @@ from easydel_like.outputs.checkpoint_folders import (
     MANIFEST,
     checkpoint_path,
     checkpoint_steps,
+    is_in_parts,
 )
 from easydel_like.outputs.checkpoints import read_assets, read_manifest, restore_trained
 from easydel_like.outputs.manifest import Manifest
 from easydel_like.reporting.metrics_file import stream_metrics
 from easydel_like.reporting.runs import RUN_FILE
 from easydel_like.runtime.filesystems import stop_caching_listings
+from easydel_like.runtime.hosts import require_agreement
 
 # A checkpoint's model card shows these, and the names of its data.
 CARD_KEYS = ("sequence_len", "learning_rate", "lr_scheduler")
@@ -85,6 +87,8 @@ class StoredResult:
         if steps and steps[-1] > _exported_step(path):
             source = path = checkpoint_path(path, steps[-1])
             log.info("Using %s, which is the newest result there.", path)
+        # On disks of their own, one host may hold the export and the others only checkpoints.
+        require_agreement({"the newest result": path.name if is_in_parts(path) else None})
         is_named_so = path.is_dir() and path.name.startswith("checkpoint-")
         is_checkpoint = (path / MANIFEST).exists() or (is_named_so and not holds_export(path))
         return cls(ModelFiles(source), read_manifest(path) if is_checkpoint else None)

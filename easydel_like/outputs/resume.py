@@ -16,10 +16,16 @@ from easydel_like.evaluation.best import Best
 from easydel_like.io import migrations
 from easydel_like.io.durable import as_json
 from easydel_like.io.paths import as_path
-from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_steps
+from easydel_like.outputs.checkpoint_folders import (
+    checkpoint_path,
+    checkpoint_steps,
+    is_checkpoint,
+    is_in_parts,
+)
 from easydel_like.outputs.checkpoints import DamagedCheckpoint, read_manifest, restore
 from easydel_like.outputs.manifest import Manifest
 from easydel_like.runtime.filesystems import stop_caching_listings
+from easydel_like.runtime.hosts import from_all_hosts, require_agreement, together
 from easydel_like.step.state import TrainState
 
 # Fields of a model's config.json that say only how it was saved.
@@ -34,17 +40,40 @@ class Resumed(NamedTuple):
     manifest: Manifest
 
 
-def candidates(config: RunConfig, output_dir: epath.Path) -> list[epath.Path]:
-    """Returns the checkpoints that a run may go on from, newest first."""
-    if config.resume_from_checkpoint:
-        path = as_path(config.resume_from_checkpoint)
-        stop_caching_listings(path)
-        if not path.is_dir():
-            raise UserError(
-                f"resume_from_checkpoint is {path}, which is no folder. Give a checkpoint-N folder."
-            )
-        return _newest_first(path) or [path]
-    return _newest_first(output_dir) if config.auto_resume_from_checkpoints else []
+def candidates(config: RunConfig) -> list[epath.Path]:
+    """Returns the checkpoints that a run may go on from, newest first. All hosts call it.
+
+    One that is in parts counts if any host has a part. Every host must see any other.
+    """
+    given = config.resume_from_checkpoint
+    if not given and not config.auto_resume_from_checkpoints:
+        return []
+    folder = as_path(given or config.output_dir)
+    own = together(_own_candidates, folder, is_given=bool(given))
+    in_parts = [path.name for path in own if is_in_parts(path)]
+    in_parts = list(set().union(*from_all_hosts(in_parts)))
+    if given and not in_parts:
+        together(_require_folder, folder)
+    # A host whose disk was replaced may have an empty folder, and no checkpoint.
+    own = [path for path in own if not in_parts or is_checkpoint(path)]
+    whole = [path.name for path in own if path.name not in in_parts]
+    require_agreement({"the checkpoint to resume from": " or ".join(whole)})
+    if any(from_all_hosts(own == [folder])):
+        return [folder]
+    steps = [int(name.rpartition("-")[2]) for name in [*whole, *in_parts]]
+    return [checkpoint_path(folder, step) for step in sorted(steps, reverse=True)]
+
+
+def _own_candidates(folder: epath.Path, *, is_given: bool) -> list[epath.Path]:
+    stop_caching_listings(folder)
+    return _newest_first(folder) or ([folder] if is_given and folder.is_dir() else [])
+
+
+def _require_folder(path: epath.Path) -> None:
+    if not path.is_dir():
+        raise UserError(
+            f"resume_from_checkpoint is {path}, which is no folder. Give a checkpoint-N folder."
+        )
 
 
 def _newest_first(folder: epath.Path) -> list[epath.Path]:

@@ -1,14 +1,17 @@
 """A run's output folder. It takes and returns values, and holds no state of the training."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
 
 from easydel_like import __version__
 from easydel_like.config import RunConfig
 from easydel_like.console import log
+from easydel_like.hub.export_files import plan_replacement, remove_export
 from easydel_like.io.durable import as_json, json_object
 from easydel_like.io.ledger import Ledger, Origin, is_taken
 from easydel_like.io.paths import as_path, is_same_folder
@@ -17,16 +20,18 @@ from easydel_like.outputs.checkpoint_folders import checkpoint_path, checkpoint_
 from easydel_like.outputs.checkpoints import (
     CheckpointWriter,
     DamagedCheckpoint,
+    named_arrays,
     read_manifest,
     restore,
 )
 from easydel_like.outputs.destination import record_origin
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.manifest import Manifest
+from easydel_like.outputs.part_store import part_bytes, total_bytes
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metrics_file import MetricsFile, stream_metrics
 from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
-from easydel_like.runtime.hosts import from_all_hosts, require_agreement, together
+from easydel_like.runtime.hosts import from_all_hosts, gather_bytes, together
 from easydel_like.step.state import TrainState
 
 RUN_FORMAT_VERSION = 1
@@ -35,7 +40,7 @@ MOST_SHOWN_ROUNDS = 16
 
 class RoomNeeded(NamedTuple):
     export_bytes: int
-    checkpoint_bytes: int
+    state: TrainState  # its shapes
     checkpoints: int  # the most that are there at one time
 
 
@@ -50,7 +55,7 @@ class RunFolder:
 
     Attributes:
       path: The folder.
-      config: The run's configuration, with checkpoints turned off if the folder cannot keep them.
+      config: The run's configuration.
       keeps_checkpoints: Whether all hosts can write a checkpoint there.
       candidates: The checkpoints that the run may go on from, newest first.
     """
@@ -60,14 +65,17 @@ class RunFolder:
         self.path = as_path(config.output_dir)
         self._origin = origin
         self._inputs = inputs
-        self.keeps_checkpoints = storage.probe(self.path)
-        self.config = config if self.keeps_checkpoints else storage.without_shared_storage(config)
-        if self.keeps_checkpoints and not storage.renames_folders(self.path):
-            storage.refuse_checkpoints_without_renames(config)
-            self.keeps_checkpoints = False
-        self.candidates = together(resume.candidates, config, self.path)
-        names = " or ".join(path.name for path in self.candidates)
-        require_agreement({"the checkpoint to resume from": names})
+        self.config = config
+        disks = storage.probe(self.path)
+        self._in_parts = disks is storage.Disks.SEPARATE
+        # Any host may be the first after a restart, so each keeps the run's files on its own disk.
+        self._is_keeper = jax.process_index() == 0 or self._in_parts
+        self.keeps_checkpoints = disks is not storage.Disks.MIXED and storage.renames_folders(
+            self.path, self._is_keeper
+        )
+        if not self.keeps_checkpoints:
+            storage.refuse_checkpoints(config, disks)
+        self.candidates = resume.candidates(config)
         self._goes_on_here = any(is_same_folder(each.parent, self.path) for each in self.candidates)
         self._metrics: MetricsFile | None = None
         self._writer: CheckpointWriter | None = None
@@ -76,7 +84,7 @@ class RunFolder:
     def check(self, files: Mapping[str, bytes], last_step: int, room: RoomNeeded) -> None:
         """Refuses a run that would replace a user's file or an earlier result, or fill the disk."""
 
-        def on_first_host() -> None:
+        def on_keeper() -> None:
             if self._goes_on_here:
                 for _ in stream_metrics(self.path):  # a damaged line has a remedy of its own
                     pass
@@ -86,21 +94,30 @@ class RunFolder:
             clearing.remove_leftovers(self.path, self._inputs)
             present = len(checkpoint_steps(self.path))
             added = max(room.checkpoints - present, min(room.checkpoints, 1))
-            storage.require_room(self.path, room.export_bytes, room.checkpoint_bytes, added)
+            arrays = named_arrays(room.state)
+            size = part_bytes(arrays) if self._in_parts else total_bytes(arrays)
+            exported = room.export_bytes if jax.process_index() == 0 else 0
+            storage.require_room(self.path, exported, size, added)
 
-        together(lambda: on_first_host() if jax.process_index() == 0 else None)
+        together(lambda: on_keeper() if self._is_keeper else None)
 
     def _plan_clearing(self, files: Mapping[str, bytes], resumed_step: int) -> clearing.Clearing:
         step = resumed_step if self._goes_on_here else None
         return clearing.plan_clearing(self.config, self.path, files, self._inputs, step)
 
     def metrics_until(self, resumed: ResumePoint | None) -> Iterator[Record]:
-        """Yields the lines of metrics that were written before a checkpoint."""
-        for line in stream_metrics(resumed.checkpoint.parent) if resumed else ():
-            assert resumed is not None
-            is_owed = "loss" not in line and resumed.owes_evaluation
-            if line["step"] < resumed.step or (line["step"] == resumed.step and not is_owed):
-                yield line
+        """Returns the lines of metrics that were written before a checkpoint."""
+        if resumed is None:
+            return iter(())
+        if not self._in_parts:
+            return _metrics_until(resumed)
+        own = together(lambda: list(_metrics_until(resumed)))
+        counts = from_all_hosts(len(own))
+        if min(counts) == max(counts):
+            return iter(own)
+        fullest = counts.index(max(counts))  # some host's disk has been replaced
+        sent = json.dumps(own).encode() if jax.process_index() == fullest else b""
+        return iter(json.loads(gather_bytes(np.frombuffer(sent, np.uint8)).tobytes()))
 
     def find_checkpoint(self, step: int, resumed: ResumePoint | None) -> epath.Path | None:
         """Finds this run's checkpoint of a step, here or beside the one that it resumed from."""
@@ -110,8 +127,8 @@ class RunFolder:
                 paths.clear()
             beside = checkpoint_path(resumed.checkpoint.parent, step)
             paths.append(resumed.checkpoint if step == resumed.step else beside)
-        path = next(filter(is_checkpoint, paths), None)
-        return path if all(from_all_hosts(path is not None)) else None
+        enough = any if self._in_parts else all
+        return next((path for path in paths if enough(from_all_hosts(is_checkpoint(path)))), None)
 
     def restore_best(
         self, step: int, resumed: ResumePoint | None, abstract: TrainState
@@ -134,8 +151,9 @@ class RunFolder:
     ) -> None:
         """Clears what the run replaces, and starts its files. It is the first change."""
         first_step = resumed.step if resumed else 0
+        earlier_metrics = self.metrics_until(resumed)
 
-        def on_first_host() -> None:
+        def on_keeper() -> None:
             self._plan_clearing(files, first_step).carry_out()
             origin = self._origin._replace(step=first_step, owes_merge=self.config.merge_lora)
             record_origin(self.path, origin)
@@ -149,9 +167,9 @@ class RunFolder:
                 "config": self.config.model_dump(mode="json"),
             }
             run_files.write(self.path, RUN_FILE, as_json(run))
-            self._metrics = MetricsFile(self.path, self.metrics_until(resumed))
+            self._metrics = MetricsFile(self.path, earlier_metrics)
 
-        together(lambda: on_first_host() if jax.process_index() == 0 else None)
+        together(lambda: on_keeper() if self._is_keeper else None)
 
     def append_metrics(self, record: Record) -> None:
         if self._metrics:
@@ -159,7 +177,7 @@ class RunFolder:
 
     def write_samples(self, moment: Literal["before", "after"], answers: Mapping[str, str]) -> None:
         """Stores each prompt's answer. Those after training go beside those before."""
-        if jax.process_index() > 0:
+        if not self._is_keeper:
             return
         earlier = json_object(self.path / SAMPLES).get("samples", []) if moment == "after" else []
         known = {sample["prompt"]: sample for sample in earlier}
@@ -171,7 +189,7 @@ class RunFolder:
 
     def write_completions(self, step: int, shown: Mapping[str, Any]) -> None:
         """Stores a few completions of the round that starts at a step, at ever wider intervals."""
-        if jax.process_index() > 0:
+        if not self._is_keeper:
             return
         if self._shown_rounds is None:
             stored = json_object(self.path / COMPLETIONS).get("rounds", [])
@@ -197,12 +215,14 @@ class RunFolder:
             self._metrics.flush()
         together(self._require_free, checkpoint_path(self.path, step))
         if self._writer is None:
-            self._writer = CheckpointWriter(self.path, self.config.save_total_limit, self._inputs)
+            self._writer = CheckpointWriter(
+                self.path, self.config.save_total_limit, self._inputs, in_parts=self._in_parts
+            )
         return self._writer.save(step, state, facts, files, spared_step)
 
     def _require_free(self, checkpoint: epath.Path) -> None:
         """Stops before a save that would replace another's files, as it may where no lock holds."""
-        if jax.process_index() > 0:
+        if not self._is_keeper:
             return
         try:
             origin = Ledger.read(self.path).origin
@@ -225,9 +245,22 @@ class RunFolder:
         if self._writer:
             self._writer.wait()
 
+    def remove_outdated_exports(self) -> None:
+        """Removes what this host exported in an earlier attempt, when it was the first."""
+        if self._in_parts and jax.process_index() > 0:
+            for folder in (self.path, self.path / storage.MERGED):
+                remove_export(folder, plan_replacement(folder, {}).removed)
+
     def close(self) -> None:
         if self._metrics:
             self._metrics.close()
         # After an error, other hosts may never finish their part of a save.
         if self._writer and jax.process_count() == 1:
             self._writer.close()
+
+
+def _metrics_until(resumed: ResumePoint) -> Iterator[Record]:
+    for line in stream_metrics(resumed.checkpoint.parent):
+        is_owed = "loss" not in line and resumed.owes_evaluation
+        if line["step"] < resumed.step or (line["step"] == resumed.step and not is_owed):
+            yield line

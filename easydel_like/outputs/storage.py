@@ -1,6 +1,7 @@
 """The storage under an output folder: holding it, and whether a run can use it."""
 
 import contextlib
+import enum
 import os
 import shutil
 import uuid
@@ -12,7 +13,6 @@ from etils import epath
 
 from easydel_core.errors import UserError
 from easydel_like.config import RunConfig
-from easydel_like.console import log
 from easydel_like.io.paths import is_remote
 from easydel_like.outputs.locking import locked
 from easydel_like.runtime.filesystems import stop_caching_listings
@@ -21,13 +21,6 @@ from easydel_like.runtime.hosts import from_all_hosts, together
 MERGED = "merged"
 PROBE = ".probe-"
 GIB = 2**30
-CHECKPOINT_KEYS = (
-    "save_steps",
-    "saves_per_epoch",
-    "save_interval",
-    "load_best_model_at_end",
-    "auto_resume_from_checkpoints",
-)
 
 
 @contextlib.contextmanager
@@ -58,32 +51,45 @@ def held(folder: epath.Path, holder: str) -> Iterator[None]:
         yield
 
 
-def probe(output_dir: epath.Path) -> bool:
-    """Checks that the first host can write, and returns whether all hosts see what it wrote."""
-    name, first_folder = from_all_hosts([f"{PROBE}{uuid.uuid4().hex}", os.fspath(output_dir)])[0]
-    token = output_dir / name
+class Disks(enum.Enum):
+    """Which hosts see the same folder under one name."""
 
-    def write() -> None:
+    SHARED = "all"
+    SEPARATE = "none"
+    MIXED = "some"
+
+
+def probe(output_dir: epath.Path) -> Disks:
+    """Checks that the folder can be written, and finds who shares it. All hosts call it."""
+    own = f"{PROBE}{uuid.uuid4().hex}"
+    names, folders = zip(*from_all_hosts([own, os.fspath(output_dir)]), strict=True)
+
+    def write(is_own_turn: bool) -> None:
         with _writing_to(output_dir):
             stop_caching_listings(output_dir)
-            if jax.process_index() == 0:
+            if is_own_turn:
                 output_dir.mkdir(parents=True, exist_ok=True)
-                token.write_text("probe")
+                (output_dir / own).write_text("probe")
 
-    together(write)
-    if is_remote(output_dir):
-        sees_it = first_folder == os.fspath(output_dir)
-    else:
-        sees_it = token.exists()
-    is_shared = all(from_all_hosts(sees_it))
-    if jax.process_index() == 0:
-        token.unlink()
-    return is_shared
+    try:
+        together(write, jax.process_index() == 0)
+        if is_remote(output_dir):
+            sees_first = folders[0] == os.fspath(output_dir)
+        else:
+            sees_first = (output_dir / names[0]).exists()
+        if all(from_all_hosts(sees_first)):
+            return Disks.SHARED
+        together(write, jax.process_index() > 0)
+        is_alone = not is_remote(output_dir) and sum((output_dir / x).exists() for x in names) == 1
+        return Disks.SEPARATE if all(from_all_hosts(is_alone)) else Disks.MIXED
+    finally:
+        with contextlib.suppress(Exception):  # it was never written
+            (output_dir / own).unlink()
 
 
-def renames_folders(output_dir: epath.Path) -> bool:
+def renames_folders(output_dir: epath.Path, is_keeper: bool) -> bool:
     """Whether a folder can be renamed there, as a checkpoint's is. Every host calls it together."""
-    is_tried = jax.process_index() == 0 and not is_remote(output_dir)
+    is_tried = is_keeper and not is_remote(output_dir)
     return all(from_all_hosts(together(lambda: not is_tried or _try_renaming(output_dir))))
 
 
@@ -123,26 +129,16 @@ def require_room(
         )
 
 
-def without_shared_storage(config: RunConfig) -> RunConfig:
-    """Turns checkpoints off, or refuses a configuration that asks for them."""
-    keys = [key for key in CHECKPOINT_KEYS if getattr(config, key)]
-    if keys or config.save_strategy not in (None, "no"):
+def refuse_checkpoints(config: RunConfig, disks: Disks) -> None:
+    """Refuses a run that wants checkpoints, in a folder that cannot keep them."""
+    if config.save_strategy == "no" and not config.load_best_model_at_end:
+        return
+    if disks is Disks.MIXED:
         raise UserError(
-            f"{keys[0] if keys else 'save_strategy'} needs checkpoints, and they need storage that "
-            f"all hosts share, which {config.output_dir} is not. Use a gs:// path or a network "
-            "disk, or remove the key; the export works without shared storage."
+            f"Checkpoints need an output_dir that all hosts share, or one on each host's own disk, "
+            f"and {config.output_dir} is neither. Choose another, or set save_strategy: 'no'."
         )
-    if config.save_strategy is None:
-        log.warning(
-            "%s is not shared by the hosts, so no checkpoints are written. Host 0 gets the export.",
-            config.output_dir,
-        )
-    return config.replace(save_strategy="no")
-
-
-def refuse_checkpoints_without_renames(config: RunConfig) -> None:
-    if config.save_strategy != "no" or config.load_best_model_at_end:
-        raise UserError(
-            f"Checkpoints need to rename folders, and output_dir {config.output_dir} cannot. If it "
-            "is a gcsfuse mount, give the bucket's gs:// path instead. Or set save_strategy: 'no'."
-        )
+    raise UserError(
+        f"Checkpoints need to rename folders, and output_dir {config.output_dir} cannot. If it "
+        "is a gcsfuse mount, give the bucket's gs:// path instead. Or set save_strategy: 'no'."
+    )

@@ -41,6 +41,7 @@ def finish(
         if not any("sparsity" in line and line["step"] == step for line in run.history):
             write({"step": step} | record)
     run.exporter().write_result(attempt.folder.path)
+    attempt.folder.remove_outdated_exports()
     try:
         record_samples(run, attempt.folder, prompts, "after")
     except Exception as error:  # the result is safe, and worth more than its samples

@@ -15,7 +15,6 @@ from easydel_like.config import RunConfig
 from easydel_like.config.schema import FULL_RATE, given_keys
 from easydel_like.data.chat.dates import writes_date
 from easydel_like.io.durable import json_object
-from easydel_like.io.paths import as_path
 from easydel_like.outputs import resume
 from easydel_like.outputs.checkpoints import read_manifest
 from easydel_like.runtime import hosts
@@ -74,10 +73,7 @@ def _checkpoints_choices(config: RunConfig) -> tuple[str | None, list[dict[str, 
     """Returns the fingerprint of a checkpoint's data, and the keys that may give it."""
     paths = []
     with contextlib.suppress(UserError, OSError):  # `train` reports them, when it resumes
-        paths = resume.candidates(config, as_path(config.output_dir))
-    names = [path.name for path in paths]
-    if any(other != names for other in hosts.from_all_hosts(names)):
-        paths = []  # likewise
+        paths = resume.candidates(config)
     for path in paths:
         with contextlib.suppress(UserError):
             manifest = read_manifest(path)

@@ -162,8 +162,8 @@ def test_in_a_bucket_only_a_manifest_makes_a_checkpoint(remote):
             (remote / f"checkpoint-{step}/checkpoint.json").write_text(MANIFEST)
     checkpoint_folders.remove_checkpoint(remote / "checkpoint-1")
     checkpoint_folders.set_aside(remote / "checkpoint-3")
-    config = RunConfig(base_model="", auto_resume_from_checkpoints=True)
-    assert resume.candidates(config, remote) == [remote / "checkpoint-2"]
+    config = RunConfig(base_model="", auto_resume_from_checkpoints=True, output_dir=str(remote))
+    assert resume.candidates(config) == [remote / "checkpoint-2"]
     assert list(checkpoint_folders.numbered(remote)) == [2, 4]
     [aside] = (path for path in remote.iterdir() if path.name.startswith("set-aside-checkpoint-3"))
     assert (aside / "d/array").exists()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -107,6 +108,35 @@ def own_loop(keys):
     return {"numbers": [*log_probs, metrics["loss"], metrics["grad_norm"]]}
 
 
+def _job(*, constants=(), remove=None, **keys):
+    """`constants` are values by their dotted names, and `remove` is a folder that is lost first."""
+    from easydel_like.data.tokenizing import Tokenizing
+    from easydel_like.hub.ranges import RemoteFile
+    from easydel_like.hub.shards import ShardFile
+
+    if remove:
+        shutil.rmtree(remove)
+    with contextlib.ExitStack() as stack:
+        for name, value in dict(constants).items():
+            stack.enter_context(mock.patch(name, value))
+        fetch, draft, finish = (
+            stack.enter_context(
+                mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
+            )
+            for kind, name in [
+                (RemoteFile, "read_into"),
+                (Tokenizing, "_drafted"),
+                (ShardFile, "finish"),
+            ]
+        )
+        outcome = _do(**keys)
+    return outcome | {
+        "bytes_fetched": sum(len(call.args[1]) for call in fetch.call_args_list),
+        "rows_tokenised": draft.call_count,
+        "files_written": finish.call_count,
+    }
+
+
 def _do(*, own=False, signal=None, prompt=None, fail=None, leave=None, **keys):
     """`fail` names a function that raises as storage would, and `leave` a file left by a kill."""
     from easydel_like.hub.tensors import StoredTensor
@@ -145,7 +175,7 @@ if __name__ == "__main__":
     if root := os.environ.get(fake_gcs.ROOT_VARIABLE):
         fake_gcs.install(Path(root))
     outcomes = {
-        name: _do(**pair[host])
+        name: _job(**pair[host])
         for name, pair in json.loads((folder / "jobs.json").read_text()).items()
     }
     (folder / f"{host}.json").write_text(json.dumps(outcomes))

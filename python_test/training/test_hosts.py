@@ -149,7 +149,9 @@ def pod(tmp_path_factory):
         return [keys | {"output_dir": str(folder / name)} | dict(own) for own in (first, second)]
 
     other_rows = [{"path": write_rows(folder / "other.jsonl", token_rows(7, seed=3))}]
-    elsewhere = {"output_dir": str(folder / "elsewhere")}
+    small = lora | {"auto_resume_from_checkpoints": True, "merge_lora": False}
+    apart = small | {"constants": {"easydel_like.outputs.part_store.WHOLE_BYTES": 0}}
+    disk_b = {"output_dir": str(folder / "disk-b")}
     jobs = {
         "settings": pair(lora, "refused", second={"learning_rate": 1.0}),
         "data": pair(lora, "refused", second={"datasets": other_rows}),
@@ -159,8 +161,19 @@ def pod(tmp_path_factory):
         "absent": pair(
             lora, "refused", second={"datasets": [{"path": str(folder / "absent.jsonl")}]}
         ),
-        "unshared": pair(lora | {"save_steps": 2}, "refused", second=elsewhere),
-        "full": pair(full | {"prompt": "hello"}, "full", second=elsewhere),
+        "full": pair(full | {"prompt": "hello"}, "full"),
+        "apart": pair(apart | {"max_steps": 4}, "disk-a", second=disk_b),
+        "swapped": pair(apart, "disk-a", first=disk_b),
+        "a part lost": pair(
+            apart, "disk-a", second=disk_b | {"remove": str(folder / "disk-b/checkpoint-6")}
+        ),
+        "a disk lost": pair(
+            apart | {"max_steps": 8}, "disk-a", second={"output_dir": str(folder / "blank")}
+        ),
+        "small": pair(
+            small | {"max_steps": 4}, "disk-c", second={"output_dir": str(folder / "disk-d")}
+        ),
+        "small, a disk lost": pair(small, "disk-e", second={"output_dir": str(folder / "disk-d")}),
         "lora": pair(lora | {"prompt": "hello"}, "lora"),
         "grpo": pair(grpo, "grpo"),
         "own": pair(full | LORA | {"own": True}, "own"),
@@ -168,7 +181,7 @@ def pod(tmp_path_factory):
         "export": pair(
             lora | {"auto_resume_from_checkpoints": True},
             "lora",
-            {"fail": "easydel_like.hub.writing._save"},
+            {"fail": "easydel_like.hub.shards.sync"},
         ),
     }
     return SimpleNamespace(folder=folder, alone=alone, lora=lora, two=on_two_hosts(folder, jobs))
@@ -222,11 +235,7 @@ def test_each_host_reads_only_its_own_slices(pod):
 
 
 @pytest.mark.slow
-def test_the_first_host_alone_logs_and_writes(pod):
-    assert not (pod.folder / "elsewhere").exists() and not list(
-        (pod.folder / "full").glob("checkpoint-*")
-    )
-    assert "is not shared by the hosts" in (pod.folder / "0.err").read_text()
+def test_the_first_host_alone_logs(pod):
     assert [
         log_of(pod.folder, 1),
         *((pod.folder / name).read_text() for name in ("0.out", "1.out")),
@@ -241,7 +250,6 @@ def test_the_first_host_alone_logs_and_writes(pod):
         ("data", "the training data is '7 examples"),
         ("weights", "base_model's weights is"),
         ("absent", "On host 1: "),
-        ("unshared", "save_steps needs checkpoints"),
     ],
 )
 def test_all_hosts_stop_at_the_start_and_say_why(pod, job, words):
@@ -253,7 +261,7 @@ def test_all_hosts_stop_at_the_start_and_say_why(pod, job, words):
 @pytest.mark.slow
 def test_a_failed_export_is_an_error_on_every_host_and_keeps_the_earlier_one(pod):
     first, second = (host["error"] for host in pod.two["export"])
-    assert "Broken disk" in first and "see the log of host 0" in second
+    assert first == second and "On host 0: " in first and "Broken disk" in first
     assert_close_tensors(pod.folder / "lora/merged", pod.folder / "alone-lora/merged")
 
 
@@ -296,3 +304,33 @@ def test_a_loop_of_ones_own_on_two_hosts_is_that_on_one(pod):
     for outcome in pod.two["own"]:
         np.testing.assert_allclose(outcome["numbers"], pod.alone["own"]["numbers"], rtol=1e-4)
     assert_close_tensors(pod.folder / "own/export", pod.folder / "alone-own/export")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["swapped", "a part lost", "small, a disk lost"])
+def test_hosts_with_disks_of_their_own_resume_exactly(pod, job):
+    for host, unbroken in zip(pod.two[job], pod.two["lora"], strict=True):
+        assert figures(host["history"]) == figures(unbroken["history"])
+        # The first four lines are the first attempt's, down to their timings.
+        first = pod.two["small" if "small" in job else "apart"]
+        assert figures(host["history"], "step_time")[:4] in [
+            figures(each["history"], "step_time") for each in first
+        ]
+
+
+@pytest.mark.slow
+def test_only_the_first_host_of_the_last_attempt_has_an_export(pod):
+    for disk in ("disk-a", "disk-e"):
+        np.testing.assert_equal(tensors_in(pod.folder / disk), tensors_in(pod.folder / "lora"))
+    assert not tensors_in(pod.folder / "disk-b")
+    assert "checkpoint-6 is damaged or incomplete" in log_of(pod.folder, 0)
+
+
+@pytest.mark.slow
+def test_a_lost_disk_is_named_and_its_parts_can_be_gathered_on_one_machine(pod, tmp_path):
+    for host in pod.two["a disk lost"]:
+        assert "host(s) 1 have no part" in host["error"]
+    for disk in ("disk-a", "disk-b"):
+        shutil.copytree(pod.folder / disk / "checkpoint-6", tmp_path / "all", dirs_exist_ok=True)
+    easydel_like.export(tmp_path / "all", tmp_path / "adapter")
+    np.testing.assert_equal(tensors_in(tmp_path / "adapter"), tensors_in(pod.folder / "lora"))
