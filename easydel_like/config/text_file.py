@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from easydel_core.errors import UserError
 
@@ -30,8 +30,17 @@ DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
 
+class Readable(Protocol):
+    """A `Path`, or a file in a bucket."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Any) -> Any: ...
+
+
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Readable) -> Iterator[IO[bytes]]:
     """Opens a file, and decompresses it if need be.
 
     Compression is known by content, since browsers unpack downloads and keep their names.
@@ -57,7 +66,7 @@ def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
 class TextReader:
     """Reads text with line ends made `\\n`, and names the line of any byte that is not text."""
 
-    def __init__(self, stream: IO[str], path: Path, remedy: str) -> None:
+    def __init__(self, stream: IO[str], path: Readable, remedy: str) -> None:
         self.path = path
         self.line = 1
         self._stream = stream
@@ -99,7 +108,9 @@ class TextReader:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str | None = None, remedy: str = "") -> Iterator[TextReader]:
+def open_text(
+    path: Readable, encoding: str | None = None, remedy: str = ""
+) -> Iterator[TextReader]:
     """Opens a text file.
 
     Args:

@@ -1,5 +1,6 @@
 """What to tell the user about an entry's rows: each finding once, counted, with its first row."""
 
+import copy
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,19 @@ class Findings:
     def doubt(self, what: str, where: str) -> None:
         """Records a likely mistake that is trained all the same. `what` is a clause."""
         _count(self._doubts, what, where)
+
+    def taken(self) -> "Findings":
+        """Returns what has been found so far, and starts afresh."""
+        found = copy.copy(self)
+        vars(self).update(vars(Findings()))
+        return found
+
+    def add(self, later: "Findings") -> None:
+        """Takes in the findings of later rows."""
+        self._notes = self._notes | later._notes | self._notes
+        for own, others in ((self._left_out, later._left_out), (self._doubts, later._doubts)):
+            for what, finding in others.items():
+                own.setdefault(what, _Finding(finding.first, finding.last, 0)).rows += finding.rows
 
     def warnings(self, source: str) -> dict[str, str]:
         """Returns the notes, one warning for each doubt, and one for all that is left out."""

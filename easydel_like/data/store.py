@@ -16,11 +16,13 @@ import numpy as np
 import xxhash
 
 from easydel_core.errors import UserError
+from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.example import WEIGHT, Example, ExampleGroup, GroupLayout, PromptRow
 from easydel_like.data.examples import GroupTable, Part, TokenSummarizer, starts_of
 from easydel_like.data.prompt_store import StoredRows, as_line
+from easydel_like.io.buckets import DataFile
 
 # The files of a folder, and their dtypes. `targets` counts each group's supervised tokens.
 ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4", "origins": "<u8"}
@@ -56,13 +58,24 @@ class Stored(NamedTuple):
 Write = Callable[[Sequence[ExampleGroup]], None]
 
 
-def cache_key(settings: object, files: Iterable[Path]) -> str:
+def cache_folder(config: RunConfig) -> Path | None:
+    cache = config.dataset_prepared_path
+    if cache and "://" in cache:
+        raise UserError(
+            f"dataset_prepared_path is {cache}, but the cache is memory-mapped. "
+            "Give a local folder."
+        )
+    return Path(cache).expanduser() if cache else None
+
+
+def cache_key(settings: object, files: Iterable[DataFile]) -> str:
     """Returns a digest of the settings, the files' content, and the code that tokenises them."""
     versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
     state = xxhash.xxh3_128(json.dumps([settings, versions], sort_keys=True, default=repr).encode())
     for path in [*files, *sorted(file for folder in CODE for file in folder.rglob("*.py"))]:
         try:
-            state.update(f"{_file_checksum(path)}{''.join(path.suffixes)}".encode())
+            version = _file_checksum(path) if isinstance(path, Path) else path.version()
+            state.update(f"{version}{''.join(path.suffixes)}".encode())
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return state.hexdigest()

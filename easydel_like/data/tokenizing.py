@@ -1,7 +1,9 @@
 """The one pass over rows: they are drafted, encoded and fitted, a chunk at a time."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from easydel_like.data.drafting import RowDrafter
 from easydel_like.data.encoding import Encoder
 from easydel_like.data.entry import Entry
 from easydel_like.data.example import Example, ExampleGroup, GroupLayout
+from easydel_like.data.findings import Findings
 from easydel_like.data.fitting import Fitter, has_one_answer_twice
 from easydel_like.data.groups import RowReader
 from easydel_like.data.holding_out import held_out_count
@@ -21,10 +24,11 @@ from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import Source
-from easydel_like.data.store import Report
+from easydel_like.data.store import Report, Write
 
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2_000_000
+ROWS_BEFORE_SPREADING = 10_000
 # A stream that has this many rows dropped on end may never give another example.
 MOST_ROWS_DROPPED_ON_END = 100_000
 
@@ -51,11 +55,26 @@ class LayoutCheck:
             )
 
 
+class Outcome(NamedTuple):
+    """What some rows came to, in another process or on another host."""
+
+    groups: list[ExampleGroup]
+    counts: Counts
+    findings: Findings
+    keys_used: set[str]
+    terminator_ids: set[int]
+
+
+# Is given an entry's first row, which settles how the others are read, and the rows still to do.
+Spread = Callable[[Row, Iterator[Row]], Iterator[Outcome]]
+
+
 class Tokenizing:
     """Turns the rows of one entry into groups of examples.
 
     Attributes:
       counts: What has become of the rows so far.
+      drops_bad_rows: Whether a row that cannot be read is dropped and counted, and is no error.
     """
 
     def __init__(
@@ -66,6 +85,8 @@ class Tokenizing:
         check_layout: LayoutCheck | None = None,
     ) -> None:
         self.counts = Counts()
+        self.drops_bad_rows = False
+        self._others_terminators: set[int] = set()
         self._entry = entry
         self._reader = reader
         self._vocab_size = vocab_size
@@ -77,43 +98,97 @@ class Tokenizing:
         """Returns what is kept of one row."""
         return [group for kept in self._kept(self._draft(row)) for group in kept]
 
+    def outcome_of(self, rows: Iterable[Row]) -> Outcome:
+        """Returns what these rows come to, whatever came before them."""
+        self.counts = Counts()
+        groups: list[ExampleGroup] = []
+        self._add(rows, groups.extend, lambda _: None)
+        entry = self._entry
+        findings = entry.findings.taken()
+        return Outcome(groups, self.counts, findings, set(entry.keys_used), self._terminator_ids())
+
     def run(
-        self,
-        source: Source,
-        write: Callable[[Sequence[ExampleGroup]], None],
-        rows_needed: int | None,
+        self, source: Source, write: Write, rows_needed: int | None, spread: Spread | None = None
     ) -> Report:
         """Hands a source's groups to `write`, and returns what became of its rows.
 
-        A stream is read only until it fills `rows_needed` rows of updates, if that is given.
+        Args:
+          source: The rows.
+          write: Is given the groups in order, some at a time.
+          rows_needed: The rows of updates after which a stream is read no further.
+          spread: Tokenises the rest of a large source elsewhere.
         """
         name = source.name
         rows_needed = rows_needed if source.is_stream else None
         if source.is_stream and rows_needed is None:
             log.info("%s is a stream, and is read to its end. If it has none, set max_steps.", name)
+        rows = source.rows()
+        with progress("Tokenising", unit=" rows") as bar:
+            if rows_needed:
+                self._add_until_filled(source, write, rows_needed)
+            elif spread and (first := next(rows, None)):
+                here = [copy.deepcopy(first)], itertools.islice(rows, ROWS_BEFORE_SPREADING - 1)
+                self._add(itertools.chain(*here), write, bar.update)
+                for outcome in spread(first, rows):
+                    self._take_in(outcome, name, write)
+                    bar.update(outcome.counts.read)
+            else:
+                self._add(rows, write, bar.update)
+        return self._report(name)
+
+    def run_block(self, name: str, rows: Iterable[Row], write: Write) -> Report:
+        """Is `run` for the next rows of a stream. It shows no bar, and reports on them alone."""
+        self.counts = Counts()
+        self._add(rows, write, lambda _: None)
+        return self._report(name)
+
+    def _add(self, rows: Iterable[Row], write: Write, advance: Callable[[int], object]) -> None:
+        for chunk in _chunks(itertools.chain.from_iterable(map(self._drafted, rows)), CHUNK_ROWS):
+            write([group for kept in self._kept(chunk) for group in kept])
+            advance(len(chunk))
+
+    def _drafted(self, row: Row) -> list[DraftGroup]:
+        try:
+            return self._draft(row)
+        except UserError as error:
+            if not self.drops_bad_rows:
+                raise
+            self.counts.read += 1
+            self.counts.drop(reasons.UNREADABLE)
+            self._entry.findings.note(reasons.UNREADABLE, f"The first is {error}")
+            return []
+
+    def _take_in(self, outcome: Outcome, name: str, write: Write) -> None:
+        for group in outcome.groups:
+            self._check_layout(group, f"a late row of {name}")
+        write(outcome.groups)
+        self.counts = Counts.total([self.counts, outcome.counts])
+        self._entry.findings.add(outcome.findings)
+        self._entry.keys_used |= outcome.keys_used
+        self._others_terminators |= outcome.terminator_ids
+
+    def _add_until_filled(self, source: Source, write: Write, rows_needed: int) -> None:
+        """Stores the start of a stream, as a run of `data_version` 1 must to go on."""
         drafts = itertools.chain.from_iterable(map(self._draft, source.rows()))
         read_at_last_kept = 0
-        with progress("Tokenising", unit=" rows") as bar:
-            for chunk in _chunks(drafts, min(CHUNK_ROWS, rows_needed or CHUNK_ROWS)):
-                groups: list[ExampleGroup] = []
-                for kept in self._kept(chunk):
-                    groups += kept
-                    if rows_needed and self._fills(rows_needed):
-                        break
-                write(groups)
-                bar.update(len(chunk))
-                if rows_needed and self._fills(rows_needed):
+        for chunk in _chunks(drafts, min(CHUNK_ROWS, rows_needed)):
+            groups: list[ExampleGroup] = []
+            for kept in self._kept(chunk):
+                groups += kept
+                if self._fills(rows_needed):
                     break
-                if groups:
-                    read_at_last_kept = self.counts.read
-                if rows_needed and self.counts.read - read_at_last_kept >= MOST_ROWS_DROPPED_ON_END:
-                    note = f"{name} is read no further, since its latest rows were all dropped."
-                    self._entry.findings.note("stream", note)
-                    break
+            write(groups)
+            if groups:
+                read_at_last_kept = self.counts.read
+            has_dried_up = self.counts.read - read_at_last_kept >= MOST_ROWS_DROPPED_ON_END
+            if self._fills(rows_needed) or has_dried_up:
+                return
+
+    def _report(self, name: str) -> Report:
         return Report(
             counts=self.counts,
-            notes=self._entry.findings.warnings(name),
-            terminator_ids=sorted(self._terminator_ids()),
+            notes=self._entry.findings.taken().warnings(name),
+            terminator_ids=sorted(self._terminator_ids() | self._others_terminators),
             unused_keys=self._entry.unused_keys(),
         )
 

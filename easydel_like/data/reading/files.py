@@ -1,4 +1,4 @@
-"""Local files: which of them an entry means, and the rows in each."""
+"""Files, on a disk or in a bucket: which of them an entry means, and the rows in each."""
 
 import glob
 import re
@@ -12,6 +12,8 @@ from easydel_like.config.text_file import TextReader, open_bytes, open_text
 from easydel_like.data.reading.json_rows import json_rows
 from easydel_like.data.reading.row import MAX_ROW_CHARACTERS, TOO_LARGE, Fields, Row, from_arrow
 from easydel_like.data.reading.table_rows import table_rows
+from easydel_like.io.buckets import BucketFile, DataFile, matching_files
+from easydel_like.io.paths import is_remote
 
 FORMATS = {
     "json": "json",
@@ -51,15 +53,15 @@ class SplitFiles(NamedTuple):
     """The files of one split."""
 
     split: str  # empty if the files belong to none
-    paths: list[Path]
+    paths: Sequence[DataFile]
 
 
-def extension(path: Path) -> str:
+def extension(path: DataFile) -> str:
     """Returns a file's extension, in lower case and without that of its compression."""
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix[1:]
 
 
-def format_of(path: Path, spec: DatasetSpec) -> str:
+def format_of(path: DataFile, spec: DatasetSpec) -> str:
     """Returns the kind of reader for a file: one of the values of `FORMATS`."""
     if spec.type == "memmap":
         return "memmap"
@@ -89,28 +91,28 @@ def choose_split(
     )
 
 
-def local_files(
-    spec: DatasetSpec, split: str | None, preferred: Sequence[str]
-) -> SplitFiles | None:
+def files_of(spec: DatasetSpec, split: str | None, preferred: Sequence[str]) -> SplitFiles | None:
     """Returns the files that an entry means, or None if its path is a hub id."""
     given = spec.path or ""
     root = Path(given).expanduser()
-    if spec.data_files and (given in LOADERS or root.is_dir()):
+    is_folder = root.is_dir()
+    if is_remote(given):
+        given = given.rstrip("/")
+        is_folder = not glob.has_magic(given) and not BucketFile(given).is_file()
+    if spec.data_files and (given in LOADERS or is_folder):
         patterns = spec.data_files
         name = ""
         if isinstance(patterns, dict):
             name = choose_split(patterns, split, preferred, "data_files")
             patterns = patterns[name]
-        base = root if root.is_dir() else Path()
-        return SplitFiles(name, [path for pattern in patterns for path in matching(pattern, base)])
-    if root.is_dir():
-        splits = _folder_splits(root, spec, split)
+        folder = given if is_folder else ""
+        return SplitFiles(name, [path for each in patterns for path in _matching(each, folder)])
+    if is_folder:
+        splits = _folder_splits(given, spec, split)
         name = ""
         if name not in splits:
             name = choose_split(splits, split and SPLIT_WORDS.get(split, split), preferred, given)
         return SplitFiles(name, splits[name])
-    if "://" in given:
-        raise UserError(f"{given} is an address. Copy or mount the data, and give its local path.")
     has_extension = extension(root) in (*FORMATS, *SPREADSHEETS)
     if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and not has_extension and not root.exists():
         return None
@@ -119,11 +121,24 @@ def local_files(
             f"data_files needs a folder or a hub id as path, and {given} is neither. "
             "Keep one of them."
         )
-    return SplitFiles("", matching(given, Path()))
+    return SplitFiles("", _matching(given, ""))
+
+
+def _matching(pattern: str, folder: str) -> Sequence[DataFile]:
+    if not is_remote(pattern) and not is_remote(folder):
+        return matching(pattern, Path(folder).expanduser())
+    address = pattern if is_remote(pattern) else f"{folder}/{pattern}"
+    if found := matching_files(address):
+        return found
+    raise _not_in_bucket(address)
+
+
+def _not_in_bucket(address: str) -> UserError:
+    return UserError(f"There is no file {address}. Check the address, and this host's access.")
 
 
 def matching(pattern: str, root: Path) -> list[Path]:
-    """Returns the files that a path or pattern names, in `root` or else the working directory."""
+    """Returns the local files that a pattern names, in `root` or else the working directory."""
     expanded = Path(pattern).expanduser()
     for base in (root, Path()):
         if (base / expanded).is_file():
@@ -137,17 +152,27 @@ def matching(pattern: str, root: Path) -> list[Path]:
     raise UserError(f"There is no file {missing}.{hint}")
 
 
-def _folder_splits(root: Path, spec: DatasetSpec, wanted: str | None) -> dict[str, list[Path]]:
+def _files_under(folder: str) -> dict[Path, DataFile]:
+    """Returns the files in a folder and below it, by their paths from it."""
+    if is_remote(folder):
+        found = matching_files(f"{folder}/**")
+        if not found:
+            raise _not_in_bucket(folder)
+        return {Path(file.address.removeprefix(f"{folder}/")): file for file in found}
+    root = Path(folder).expanduser()
+    return {path.relative_to(root): path for path in root.rglob("*") if path.is_file()}
+
+
+def _folder_splits(root: str, spec: DatasetSpec, wanted: str | None) -> dict[str, list[DataFile]]:
     """Returns a folder's data files by split, under "" if they belong to none.
 
     Words such as `train` and `test` in their paths decide, which keeps test data out of training.
     """
-    splits: dict[str, list[Path]] = {}
+    splits: dict[str, list[DataFile]] = {}
     split_of = {wanted.lower(): wanted} | SPLIT_WORDS if wanted else SPLIT_WORDS
-    for path in sorted(root.rglob("*")):
-        relative = path.relative_to(root)
+    for relative, path in sorted(_files_under(root).items()):
         is_hidden = any(part.startswith((".", "__")) for part in relative.parts)
-        if is_hidden or NOT_DATA.match(path.name) or not path.is_file():
+        if is_hidden or NOT_DATA.match(path.name):
             continue
         if spec.ds_type or extension(path) in FORMATS:
             words = re.findall(r"[a-z]+", str(relative.with_suffix("")).lower())
@@ -166,7 +191,7 @@ def _folder_splits(root: Path, spec: DatasetSpec, wanted: str | None) -> dict[st
     return splits
 
 
-def file_rows(path: Path, spec: DatasetSpec, columns: Collection[str]) -> Iterator[Row]:
+def file_rows(path: DataFile, spec: DatasetSpec, columns: Collection[str]) -> Iterator[Row]:
     """Yields a file's rows. `columns` are names that a table's header may hold."""
     kind = format_of(path, spec)
     if kind == "memmap":
@@ -216,7 +241,7 @@ def _text_rows(reader: TextReader, spec: DatasetSpec) -> Iterator[Row]:
         yield finished_row()
 
 
-def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
+def _arrow_rows(path: DataFile, kind: str) -> Iterator[Row]:
     import pyarrow as pa
     from pyarrow import parquet
 

@@ -3,7 +3,8 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from os.path import expanduser
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,10 +16,12 @@ from easydel_like.data.reading import files
 from easydel_like.data.reading.columns import expected_columns
 from easydel_like.data.reading.row import TOO_DEEP, Fields, Row, from_arrow, is_too_deep
 from easydel_like.data.terminal import printable_errors
+from easydel_like.io.buckets import BucketFile, DataFile
+from easydel_like.io.paths import is_remote
 
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("test", "validation")
-HUB_KEYS = ("name", "revision", "streaming")
+HUB_KEYS = ("name", "revision")
 # The keys of an entry that only some formats read, and those formats.
 FILE_KEYS = {"encoding": {"json", "table", "text"}, "delimiter": {"table"}, "sample_by": {"text"}}
 # A split's name, and perhaps a slice of it, such as `train[:10%]`.
@@ -32,9 +35,11 @@ class Source:
 
     name: str
     rows: Callable[[], Iterator[Row]]
-    files: list[Path] = field(default_factory=list)
+    files: Sequence[DataFile] = ()
     fingerprint: str | None = None  # of a `datasets` object's content
-    is_stream: bool = False  # it may have no end, and may be readable only once
+    is_stream: bool = False  # it may have no end
+    is_read_once: bool = False  # as a generator is: `rows` then goes on from where it was
+    dataset: Any = None  # the `IterableDataset` whose rows these are, which can save its place
     holds_tokens: bool = False
 
 
@@ -76,22 +81,23 @@ def open_source(spec: DatasetSpec, preferred: Sequence[str] = TRAINING_SPLITS) -
             f"split is {spec.split!r}, but token files cannot be sliced. "
             "Use max_steps or val_set_size."
         )
-    return replace(source, rows=lambda: _sliced(source, split["start"], split["stop"]))
+    return replace(
+        source, rows=lambda: _sliced(source, split["start"], split["stop"]), dataset=None
+    )
 
 
 def _whole_source(spec: DatasetSpec, split: str | None, preferred: Sequence[str]) -> Source:
     name = spec.path or "the given data"
-    root = Path(name).expanduser()
     asks_for_split = split not in (None, "train")
     unused_keys = [*HUB_KEYS, "data_files", "ds_type", *FILE_KEYS]
     if spec.path is None:
         data = spec.data
-    elif not spec.data_files and any((root / file).is_file() for file in SAVED_DATASET_FILES):
-        data = _with_datasets(name, lambda datasets: datasets.load_from_disk(str(root)))
-    elif found := files.local_files(spec, split, preferred):
+    elif not spec.data_files and _is_saved_dataset(name):
+        data = _with_datasets(name, lambda datasets: datasets.load_from_disk(expanduser(name)))
+    elif found := files.files_of(spec, split, preferred):
         return _file_source(spec, found.paths, split_is_unused=asks_for_split and not found.split)
     else:
-        options = spec.model_dump(include={*HUB_KEYS, "data_files"})
+        options = spec.model_dump(include={*HUB_KEYS, "data_files", "streaming"})
         data = _with_datasets(name, lambda datasets: datasets.load_dataset(name, **options))
         unused_keys = ["ds_type", *FILE_KEYS]
     note_unused(spec.changed(*unused_keys), name)
@@ -102,7 +108,12 @@ def _whole_source(spec: DatasetSpec, split: str | None, preferred: Sequence[str]
     return _object_source(data, name)
 
 
-def _file_source(spec: DatasetSpec, paths: list[Path], split_is_unused: bool) -> Source:
+def _is_saved_dataset(folder: str) -> bool:
+    paths = (f"{expanduser(folder).rstrip('/')}/{name}" for name in SAVED_DATASET_FILES)
+    return any((BucketFile if is_remote(path) else Path)(path).is_file() for path in paths)
+
+
+def _file_source(spec: DatasetSpec, paths: Sequence[DataFile], split_is_unused: bool) -> Source:
     name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     formats = {files.format_of(path, spec) for path in paths}
     other_formats_keys = [key for key, kinds in FILE_KEYS.items() if not kinds & formats]
@@ -153,7 +164,24 @@ def _object_source(data: Any, name: str) -> Source:
         for number, record in enumerate(records, start=1):
             yield to_row(record, f"{name}, row {number}")
 
-    return Source(name, rows, fingerprint=fingerprint, is_stream=not isinstance(records, Sized))
+    return Source(
+        name,
+        rows,
+        fingerprint=fingerprint,
+        is_stream=not isinstance(records, Sized),
+        is_read_once=isinstance(records, Iterator),
+        dataset=records if _is_dataset(records) and hasattr(records, "state_dict") else None,
+    )
+
+
+@dataclass(frozen=True)
+class _Regenerated:
+    """The records of a function that makes a generator. It is called for each pass."""
+
+    make: Callable[[], Iterator[object]]
+
+    def __iter__(self) -> Iterator[object]:
+        return self.make()
 
 
 def _records(data: Any) -> Iterable[object]:
@@ -178,7 +206,8 @@ def _records(data: Any) -> Iterable[object]:
     ):
         return [data[index] for index in range(len(data))]
     if callable(data):
-        return _records(data())
+        made = data()
+        return _Regenerated(data) if isinstance(made, Iterator) else _records(made)
     raise UserError(
         f"data is {data!r:.60}. Pass a `datasets` object or an iterable of dicts, or give a path."
     )
