@@ -1,10 +1,12 @@
 """Each update's prompts with each other's answers, from which KTO estimates a KL divergence."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from easydel_like.batching.batches import Batches
 from easydel_like.batching.packing import pack, row_length_for
-from easydel_like.batching.rows import Update
+from easydel_like.batching.rows import Update, packed
 from easydel_like.data import Example, ExampleGroup
 
 
@@ -48,9 +50,19 @@ class MismatchedBatches:
         return Update(self._group, [members[rows.row(row)] for row in range(rows.row_count)])
 
     def _group(self, index: int) -> ExampleGroup:
-        own = self.examples.group(index)
-        partner = self.examples.group(self._partners[index])
-        [other] = partner.examples
-        answer = np.concatenate([other.input_ids[len(other.prompt) :], partner.overflow])
-        example = Example.of_answer(own.examples[0].prompt, answer)
-        return ExampleGroup([example.cut(0, self._lengths[index])], own.extras)
+        own, partner = map(self.examples.group, (index, self._partners[index]))
+        return _with_answer_of(own, partner, self._lengths[index])
+
+
+def mismatched_update(groups: Sequence[ExampleGroup], length: int) -> Update:
+    """Gives each of an update's groups the answer of the one before it."""
+    partners = [groups[-1], *groups[:-1]]
+    mismatched = [_with_answer_of(*pair, length) for pair in zip(groups, partners, strict=True)]
+    return packed(mismatched, length, shares_prompts=False)
+
+
+def _with_answer_of(own: ExampleGroup, partner: ExampleGroup, longest: int) -> ExampleGroup:
+    [other] = partner.examples
+    answer = np.concatenate([other.input_ids[len(other.prompt) :], partner.overflow])
+    example = Example.of_answer(own.examples[0].prompt, answer)
+    return ExampleGroup([example.cut(0, longest)], own.extras)

@@ -42,7 +42,8 @@ def show_data(config: RunConfig, show: int, as_json: bool) -> None:
         for title, sequence in titled(data.train.group(index)):
             print(f"--- example {index + 1}{title} ---", file=stream)
             print(preview(sequence, tokenizer, stream.isatty()), file=stream)
-    print(f"Training data: {data.counts.summary()}", file=stream)
+    part = " (the first block of a stream)" if data.stream else ""
+    print(f"Training data{part}: {data.counts.summary()}", file=stream)
     if data.eval_counts:
         print(f"Evaluation data: {data.eval_counts.summary()}", file=stream)
     if config.is_online:  # its rows are packed once the answers are written

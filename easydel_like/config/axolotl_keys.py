@@ -2,6 +2,7 @@
 
 RENAMED = {
     "max_seq_length": "sequence_len",
+    "streaming_multipack_buffer_size": "streaming_buffer_size",
     "model_config": "overrides_of_model_config",
     "model_revision": "revision_of_model",
     "cosine_min_lr_ratio": "min_lr_ratio",
@@ -93,7 +94,7 @@ NO_EFFECT = frozenset(
     torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
     skip_prepare_dataset include_tkps experimental_skip_move_to_device
     tokenizer_save_jinja_files use_kernels dataloader_persistent_workers
-    streaming_multipack_buffer_size merge_lora_method dpo_padding_free dpo_use_logits_to_keep
+    merge_lora_method dpo_padding_free dpo_use_logits_to_keep
     dpo_use_liger_kernel rl_adapter_ref_model
     fused_attn_kernel gemma4_hybrid_attn_impl lora_embedding_kernel liger_rms_norm_gated
     use_scattermoe use_sonicmoe expert_backend

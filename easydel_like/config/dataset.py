@@ -95,7 +95,7 @@ class DatasetSpec(BaseModel):
     revision: str | None = None
     """A hub data set's branch, tag or commit."""
     streaming: bool = False
-    """Read a hub data set as a stream, only as far as `max_steps` needs."""
+    """Read and tokenise the rows while training goes on. It needs `max_steps`."""
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The entry's share of the training examples, relative to the other entries' weights."""
     ds_type: Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "text"] | None = None

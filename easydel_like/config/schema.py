@@ -114,6 +114,8 @@ class DataKeys(Section):
     """Keep only the first of the examples that have the same tokens and mask."""
     min_sample_len: Fixed[Tokens | None] = None
     """Drop the examples that have fewer tokens."""
+    streaming_buffer_size: Fixed[Annotated[int, Field(ge=1, le=10**7)]] = 10_000
+    """The rows of a stream that are read, shuffled and packed together."""
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
     sequence_len: Fixed[Annotated[Tokens, Field(ge=2)]] = 512

@@ -15,6 +15,8 @@ NO_ROOM = "with no room for max_completion_length"
 TOO_SHORT = "shorter than min_sample_len"
 DUPLICATE = "the same as an earlier one"
 IN_TEST_DATA = "also in test_datasets"
+HELD_OUT = "held out"
+UNREADABLE = "that could not be read"
 
 
 @dataclass

@@ -16,21 +16,30 @@ MOST_MIXED_EXAMPLES = 200_000_000  # in an epoch; each takes some tens of bytes 
 
 
 def filtered(
-    examples: Examples, config: RunConfig, counts: Counts, test_data: Examples | None = None
+    examples: Examples,
+    config: RunConfig,
+    counts: Counts,
+    test_data: Examples | None = None,
+    *,
+    is_block: bool = False,
 ) -> Examples:
-    """Applies `min_sample_len` and `dataset_exact_deduplication`, and counts what they drop."""
+    """Applies `min_sample_len` and `dataset_exact_deduplication`, and counts what they drop.
+
+    A later block of a stream may come to nothing, and is not announced.
+    """
 
     def keep(is_kept: np.ndarray, reason: str) -> Examples:
         if is_kept.all():
             return examples
-        if not is_kept.any():
+        if not is_kept.any() and not is_block:
             raise UserError(
                 f"Nothing is left of the data: all {len(examples):,} examples are {reason}. Check "
                 "min_sample_len, and that test_datasets is not the training data."
             )
         dropped = len(examples) - int(is_kept.sum())
         counts.drop(reason, dropped)
-        log.info("%s of %s examples dropped: %s.", f"{dropped:,}", f"{len(examples):,}", reason)
+        if not is_block:
+            log.info("%s examples dropped: %s.", f"{dropped:,} of {len(examples):,}", reason)
         return examples.select(np.flatnonzero(is_kept))
 
     if config.min_sample_len:

@@ -10,6 +10,7 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.batching.rows import Update, packed
+from easydel_like.batching.streamed import StreamFailed
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.data import Example, ExampleGroup, Examples
@@ -30,6 +31,10 @@ from easydel_like.step.scoring import Model, Scorer
 from easydel_like.step.source import Policy
 
 HELD_OUT_ROUND = 2**32 - 1  # a number that no round of training has
+NO_WEIGHTS = (
+    "The data has weights, which the student's own answers would not get. Remove field_weight and "
+    "the messages' weights, or set kd_on_policy: 0."
+)
 
 
 def sampling_of(config: RunConfig) -> Sampling:
@@ -47,7 +52,8 @@ def sampling_of(config: RunConfig) -> Sampling:
 class Rollouts:
     """Draws rounds from one set of prompts. Every host calls it together.
 
-    With `is_held_out`, all the prompts make one round, which is drawn alike each time.
+    With `is_held_out`, all the prompts make one round, which is drawn alike each time. With
+    `is_streamed`, they are only the first, and later ones may be as long as the keys allow.
     """
 
     def __init__(
@@ -59,13 +65,11 @@ class Rollouts:
         column_names: Sequence[str],
         *,
         is_held_out: bool = False,
+        is_streamed: bool = False,
     ) -> None:
         config = job.config
         if prompts.has_weights:
-            raise UserError(
-                "The data has weights, which the student's own answers would not get. Remove "
-                "field_weight and the messages' weights, or set kd_on_policy: 0."
-            )
+            raise UserError(NO_WEIGHTS)
         size = job.round_size
         self._prompts_in_a_round = size.prompts
         if is_held_out:
@@ -81,7 +85,10 @@ class Rollouts:
         self._examples = prompts
         self._has_warned = False
         longest_prompt = int(prompts.lengths.max())
-        if not config.reads_prompts:
+        if is_streamed:
+            room_for_answer = config.max_completion_length if config.reads_prompts else 0
+            longest_prompt = config.sequence_len - room_for_answer
+        elif not config.reads_prompts:
             longest_prompt = max(len(_as_episode(example).prompt) for example in prompts)
         longest = max(longest_prompt + config.max_completion_length, int(prompts.lengths.max()))
         self.shape = shape_for(job, size, longest_prompt, longest)
@@ -99,15 +106,17 @@ class Rollouts:
 
     def draw_all(self, policy: Policy, state: TrainerState) -> Round:
         """Returns the one round of held-out prompts."""
-        return self.draw(range(self._prompts_in_a_round), HELD_OUT_ROUND, policy, state)
+        groups = [self._examples.group(index) for index in range(self._prompts_in_a_round)]
+        return self.draw(groups, HELD_OUT_ROUND, policy, state)
 
     def draw(
-        self, indices: Sequence[int], number: int, policy: Policy, state: TrainerState
+        self, groups: Sequence[ExampleGroup], number: int, policy: Policy, state: TrainerState
     ) -> Round:
         """Returns the round of these prompts. Its `number` seeds it, with the run's seed."""
         config = self._job.config
-        groups = [self._examples.group(index) for index in indices]
         given = [_as_episode(group.examples[0]) for group in groups]
+        if any(example.per_token for example in given):  # a late row of a stream
+            raise StreamFailed(NO_WEIGHTS)
         coin = np.random.RandomState([config.seed, number, 0]).random_sample()
         takes_given = number == HELD_OUT_ROUND or coin >= config.kd_on_policy
         if takes_given and not config.reads_prompts:

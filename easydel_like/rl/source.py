@@ -10,6 +10,7 @@ from easydel_like.rl.reward_functions import TrainerState
 from easydel_like.rl.rollouts import Rollouts
 from easydel_like.rl.round import Round
 from easydel_like.step.source import Policy
+from easydel_like.step.streaming import StreamedBatches
 
 MOST_UNSCORED_PROMPTS = 16
 
@@ -31,7 +32,7 @@ class SampledSource:
     def __init__(
         self,
         rollouts: Rollouts,
-        prompts: Batches,
+        prompts: Batches | StreamedBatches,
         total_steps: int,
         show: Callable[[int, dict[str, Any]], None],
         has_scored: bool = False,
@@ -50,11 +51,13 @@ class SampledSource:
         size = self._rollouts.size
         number, place = divmod(step, size.steps)
         if place == 0:
-            indices = [int(row[0]) for row in self._prompts.layout(step)]
+            update = self._prompts.update(step)
+            prompts = [update.group_at(int(index)) for [index] in update.rows]
             state = TrainerState(step, self._total_steps, step / self._prompts.steps_per_epoch)
-            self._round = self._rollouts.draw(indices, number, policy, state)
+            drawn = self._rollouts.draw(prompts, number, policy, state)
+            self._round = drawn._replace(metrics={**drawn.metrics, **update.metrics})
             if self._round.shown:
-                self._require_a_score(self._round, len(indices), step)
+                self._require_a_score(self._round, len(prompts), step)
                 self._show(step + 1, self._round.shown)
         assert self._round is not None
         return self._rollouts.update(self._round, place % size.updates)

@@ -53,6 +53,7 @@ def _header(setup: Setup) -> dict[str, str]:
     if config.is_online:
         unit = "completions"
         fullness = "the model writes the answers"
+    streamed = "a stream, whose first block has " if setup.data.stream else ""
     return {
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
@@ -65,7 +66,7 @@ def _header(setup: Setup) -> dict[str, str]:
         ),
         **({"Sampling": _sampling_line(setup.rollouts)} if setup.rollouts else {}),
         "Kernels": kernels_in_use(job),
-        "Data": f"{setup.data.counts.summary()}; {fullness}",
+        "Data": f"{streamed}{setup.data.counts.summary()}; {fullness}",
     }
 
 
@@ -168,7 +169,7 @@ def announce_stop(stop: Stop, progress: Progress, folder: RunFolder) -> None:
         return
     if not folder.keeps_checkpoints:
         log.warning(
-            "Stopped by %s at step %d. Without shared storage, only the weights so far are kept.",
+            "Stopped by %s at step %d. There can be no checkpoint, so the weights are exported.",
             cause,
             progress.step,
         )

@@ -13,6 +13,7 @@ import jax
 
 from easydel_like.batching.batch import Batch
 from easydel_like.batching.rows import device_batch
+from easydel_like.batching.streamed import StreamFailed
 from easydel_like.console import Bar, log, progress
 from easydel_like.errors import TrainingDiverged
 from easydel_like.evaluation.best import follows_best
@@ -23,6 +24,7 @@ from easydel_like.rl.reward_functions import RewardFailed
 from easydel_like.runtime.hosts import Votes
 from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
 from easydel_like.step.records import Recorder
+from easydel_like.step.streaming import StreamedBatches
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.decisions import (
     Decision,
@@ -77,10 +79,10 @@ class Loop:
         except Abandoned as abandoned:
             stop = abandoned.stop
             self._save_what_is_new()
-        except RewardFailed as error:
+        except (RewardFailed, StreamFailed) as error:
             if not self._save_what_is_new():
                 raise
-            raise RewardFailed(
+            raise type(error)(
                 f"{error} The run is saved in {self._state.progress.checkpoint}. To go on "
                 "from there, set auto_resume_from_checkpoints: true."
             ) from error.__cause__
@@ -104,10 +106,12 @@ class Loop:
                 state.advance(step=self._step + 1)
                 self._run.step = self._step
                 self._is_evaluation_due = self._timeline.evaluates(self._step)
-                if self._step < total_steps and not self._attempt.source.reads_weights:
-                    upcoming = self._next_batch()
-                self._report_pending()
-                self._pending = _Pending(self._step, metrics, of_batch)
+                try:
+                    if self._step < total_steps and not self._attempt.source.reads_weights:
+                        upcoming = self._next_batch()
+                finally:  # a stream that fails must not cost this update its metrics
+                    self._report_pending()
+                    self._pending = _Pending(self._step, metrics, of_batch)
                 self._notify("on_step")
                 self._folder.poll()
                 stop = self._between_updates(interruption)
@@ -179,6 +183,8 @@ class Loop:
         }
         if unfinished_round := self._attempt.source.state(self._step):
             manifest["round"] = unfinished_round
+        if isinstance(state.setup.batches, StreamedBatches):
+            manifest["stream"] = state.setup.batches.place(self._step)
         assert state.learner.state is not None
         checkpoint = self._folder.save_checkpoint(
             self._step,

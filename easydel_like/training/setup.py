@@ -32,6 +32,7 @@ from easydel_like.runtime.hosts import together
 from easydel_like.step.job import Job, make_job
 from easydel_like.step.length import batches_of
 from easydel_like.step.source import StoredSource
+from easydel_like.step.streaming import StreamedBatches, StreamedSource
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training import agreement
 from easydel_like.training.timeline import Timeline
@@ -68,8 +69,15 @@ class Setup:
             return None
         _ = self.batches  # they refuse too few prompts
         assets = self.assembly.assets
+        is_streamed = self.data.stream is not None and not is_held_out
         return Rollouts(
-            self.job, assets, self._rewards, prompts, column_names, is_held_out=is_held_out
+            self.job,
+            assets,
+            self._rewards,
+            prompts,
+            column_names,
+            is_held_out=is_held_out,
+            is_streamed=is_streamed,
         )
 
     @cached_property
@@ -77,12 +85,16 @@ class Setup:
         return Rewards(self.job)
 
     @cached_property
-    def batches(self) -> Batches:
+    def batches(self) -> Batches | StreamedBatches:
+        if self.data.stream:
+            return StreamedBatches(self.job, self.data.stream)
         return batches_of(self.job, self.data.train)
 
     @cached_property
-    def stored(self) -> StoredSource:
+    def offline(self) -> StoredSource | StreamedSource:
         """The updates of a run that is not online."""
+        if isinstance(self.batches, StreamedBatches):
+            return StreamedSource(self.job, self.batches)
         return StoredSource(self.job, self.batches, self.total_steps, self.job.rows_per_micro_batch)
 
     @property
@@ -91,7 +103,7 @@ class Setup:
 
     @cached_property
     def step(self) -> TrainStep:
-        return TrainStep(self.job, (self.rollouts or self.stored).shape, self.total_steps)
+        return TrainStep(self.job, (self.rollouts or self.offline).shape, self.total_steps)
 
     def compile(self) -> None:
         """Compiles the step, and any sampler beside it, since XLA leaves most cores idle."""
@@ -107,13 +119,12 @@ class Setup:
         job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)
         return dataclasses.replace(self, assembly=assembly, job=job)
 
-    def room_needed(self, config: RunConfig) -> RoomNeeded:
-        """Returns what the run writes. `config` has the checkpoints that its folder allows."""
-        arrays = jax.tree.leaves(self.step.abstract_state)
+    def room_needed(self) -> RoomNeeded:
+        """Returns what the run writes."""
         return RoomNeeded(
             export_bytes=export_bytes(self.assembly),
-            checkpoint_bytes=sum(array.size * array.dtype.itemsize for array in arrays),
-            checkpoints=Timeline(config, self.batches.steps_per_epoch).most_checkpoints,
+            state=self.step.abstract_state,
+            checkpoints=Timeline(self.job.config, self.batches.steps_per_epoch).most_checkpoints,
         )
 
     def check_for_training(self) -> None:
@@ -121,6 +132,7 @@ class Setup:
         config = self.job.config
         if not len(self.data.train):
             raise UserError("There is no training data. Add datasets: [{path: FILE}].")
+        _ = self.rollouts or self.offline  # it refuses what a stream cannot serve
         metric = followed_metric(config)
         evaluates = config.eval_strategy != "no"
         if follows_best(config) and not (evaluates and self.evaluator.measures(metric)):
@@ -175,6 +187,7 @@ def _with_data(assembly: Assembly, job: Job) -> Setup:
             rows_needed=config.max_steps and config.max_steps * job.rows_per_update,
             reader=job.reader,
             is_multimodal=assembly.spec.model.config.is_multimodal,
+            is_on_all_hosts=jax.process_count() > 1,
         )
     if examples := data.train or data.eval:  # only they show how an objective of one's own groups
         job = dataclasses.replace(job, layout=examples.layout)

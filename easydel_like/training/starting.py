@@ -13,7 +13,8 @@ from easydel_like.outputs.run_folder import ResumePoint, RunFolder
 from easydel_like.reporting.metric_names import without_per_tensor
 from easydel_like.rl.source import SampledSource
 from easydel_like.runtime import hosts
-from easydel_like.step.source import Source, precompute_reference
+from easydel_like.step.source import Source, StoredSource, precompute_reference
+from easydel_like.step.streaming import StreamedBatches
 from easydel_like.training.announcements import announce_start
 from easydel_like.training.decisions import Progress
 from easydel_like.training.run_state import RunState
@@ -40,7 +41,7 @@ def open_folder(run: RunState, config: RunConfig) -> RunFolder:
             chosen = {"peft_trainable_token_indices", "merge_lora"}
             folder.config = folder.config.replace(**assembly.config.model_dump(include=chosen))
     files = hosts.together(lambda: setup.assembly.files)
-    folder.check(files, setup.total_steps, setup.room_needed(folder.config))
+    folder.check(files, setup.total_steps, setup.room_needed())
     if setup is not run.setup:  # only now, so that a refusal leaves the choice open
         run.replace_setup(setup)
     return folder
@@ -71,7 +72,7 @@ def start(run: RunState, folder: RunFolder) -> Attempt:
         point = _go_on_from(run, resumed, folder, facts)
     else:
         learner.start(setup.step.updater)
-    source = _source(run, folder, resumed.manifest.get("round") if resumed else None)
+    source = _source(run, folder, resumed.manifest if resumed else {})
     folder.begin(header, setup.assembly.files, point)
     return Attempt(folder, source, facts, point)
 
@@ -92,23 +93,27 @@ def _go_on_from(
         )
         best = Best()
     run.progress = Progress(point.step, best, point.owes_evaluation, resumed.path)
-    run.history = hosts.together(lambda: list(map(without_per_tensor, folder.metrics_until(point))))
+    lines = folder.metrics_until(point)
+    run.history = hosts.together(lambda: list(map(without_per_tensor, lines)))
     log.info("Resuming from %s.", resumed.path)
     return point
 
 
-def _source(run: RunState, folder: RunFolder, state: str | None) -> Source:
+def _source(run: RunState, folder: RunFolder, resumed: Manifest) -> Source:
     """Reads any reference and teacher, and returns the updates to train on."""
     setup = run.setup
+    if isinstance(setup.batches, StreamedBatches):
+        setup.batches.go_to(run.progress.step, resumed.get("stream"))
     source: Source
     if setup.rollouts:
         has_scored = any("reward" in line for line in run.history)
         show = folder.write_completions
         source = SampledSource(
-            setup.rollouts, setup.batches, setup.total_steps, show, has_scored, state
+            setup.rollouts, setup.batches, setup.total_steps, show, has_scored, resumed.get("round")
         )
     else:
-        source = setup.stored
-        precompute_reference(filter(None, [setup.stored, setup.evaluator.held_out]), run.learner)
+        source = setup.offline
+        stored = [x for x in (source, setup.evaluator.held_out) if isinstance(x, StoredSource)]
+        precompute_reference(stored, run.learner)
     _ = run.learner.others.weights
     return source

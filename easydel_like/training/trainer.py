@@ -34,6 +34,7 @@ from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.sampling.text import Prompt, Prompts, Request
 from easydel_like.step.job import Job, check_objective
 from easydel_like.step.state import TrainState
+from easydel_like.step.streaming import StreamedBatches
 from easydel_like.training.announcements import announce_stop
 from easydel_like.training.finishing import ends_in_export, finish, record_samples
 from easydel_like.training.loop import Loop
@@ -123,7 +124,7 @@ class Trainer:
         return self._run.setup.data
 
     @property
-    def batches(self) -> Batches:
+    def batches(self) -> Batches | StreamedBatches:
         """Each update's rows."""
         return self._run.setup.batches
 

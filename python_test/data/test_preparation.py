@@ -118,9 +118,9 @@ def test_the_fingerprint_follows_tokens_and_masks_alone(tmp_path):
     ("settings", "expected"),
     [({}, 7), ({"val_set_size": 3}, 7), ({"sample_packing": True, "sequence_len": 8}, 14)],
 )
-def test_an_endless_stream_is_read_as_far_as_needed(settings, expected):
+def test_a_run_of_the_first_data_version_stores_as_much_of_a_stream_as_it_needs(settings, expected):
     stream = (SHORT | {"prompt": letter} for letter in itertools.cycle(string.ascii_letters))
-    assert len(run(stream, rows_needed=7, **settings)[0].train) == expected
+    assert len(run(stream, rows_needed=7, data_version=1, **settings)[0].train) == expected
 
 
 def test_a_list_is_read_whole_whatever_is_needed():
