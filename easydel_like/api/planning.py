@@ -15,6 +15,7 @@ from easydel_like.planning.result import Plan, Plans
 from easydel_like.planning.run_length import UnknownLength, steps_of_run
 from easydel_like.planning.search import search
 from easydel_like.planning.slices import slice_devices
+from easydel_like.step.host_needs import host_needs
 
 
 @overload
@@ -85,9 +86,11 @@ def _plan_for(config: RunConfig, tpu: str, auto: bool, total_tokens: float | Non
         key for key in (*SEARCHED_KEYS, "use_scan_mlp") if auto or getattr(config, key) == "auto"
     ]
     result = search(job_for, config, searched) if searched else compile_plan(job_for(config))
+    job = job_for(config.replace(**result.settings, micro_batch_size=None))
+    hosts = len({device.process_index for device in slice_devices(tpu)})
+    result = dataclasses.replace(result, host=host_needs(job, hosts)._asdict())
     if not result.estimates:
         return result
-    job = job_for(config.replace(**result.settings, micro_batch_size=None))
     try:
         steps = steps_of_run(job, total_tokens)
     except UnknownLength as reason:

@@ -28,7 +28,7 @@ def check_folder(output_dir: epath.Path, mesh: Mesh) -> Outcome:
     try:
         with _scratch_folder(output_dir) as scratch:
             if not _is_shared(scratch):
-                detail = "host 0 can write the export, but checkpoints need a folder all hosts see"
+                detail = "the hosts do not share it, so each keeps its own part of a checkpoint"
                 return Outcome(name, "skipped", detail)
             is_intact, seconds = _save_and_restore(scratch / "checkpoint", mesh)
     except Exception as error:  # Orbax, TensorStore and a bucket's client raise kinds of their own

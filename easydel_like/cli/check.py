@@ -1,5 +1,6 @@
 """Turns a run configuration into what `check` tests."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,10 @@ from easydel_like.checking.report import Report, run_checks
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import read_config
 from easydel_like.console import log
-from easydel_like.io.paths import as_path
 from easydel_like.models.config import PretrainedConfig, config_from_dict
+from easydel_like.planning.jobs import job_maker
 from easydel_like.runtime import hosts
+from easydel_like.step.host_needs import host_needs
 
 # With no base_model, these stand for the common case and for the kernels' other paths.
 SIZES = {"hidden_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -31,11 +33,20 @@ def check_machine(path: str | None, keys: Mapping[str, Any]) -> Report:
         log.info("sharding_array is auto, so the default mesh is checked.")
         config = config.replace(sharding_array=(1, -1, 1, 1))
     # These change no kernel, and `auto` would need a search.
+    unsearched = {
+        "gradient_checkpointing": True,
+        "micro_batch_size": None,
+        "gradient_accumulation_steps": 1,
+    }
     config = config.replace(
-        gradient_checkpointing=True, micro_batch_size=None, gradient_accumulation_steps=1
+        **{key: x for key, x in unsearched.items() if getattr(config, key) == "auto"}
     )
     workloads = hosts.together(_workloads, config, keys)
-    return run_checks(workloads, as_path(config.output_dir))
+    report = run_checks(workloads, config)
+    if not config.base_model:
+        return report
+    job = hosts.together(lambda: job_maker(config)(config))
+    return dataclasses.replace(report, host_needs=host_needs(job, jax.process_count())._asdict())
 
 
 def _workloads(config: RunConfig, keys: Mapping[str, Any]) -> list[Workload]:

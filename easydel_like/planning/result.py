@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from easydel_like.runtime.chips import GIB
+from easydel_like.step.host_needs import HostNeeds
 
 LIMITS = {
     "compute": "compute",
@@ -37,6 +38,8 @@ class Plan:
       limited_by: Which of `compute`, `network`, `host` and `sampling` takes longest.
       notes: What the estimates leave out for this job.
       decode_hlo: For a job that samples, the module whose loop decodes a token for every row.
+      host: What each of the slice's `hosts` needs: `download_bytes`, `memory_bytes` and
+        `disk_bytes`.
 
     Example:
       >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8")
@@ -57,6 +60,7 @@ class Plan:
     limited_by: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     decode_hlo: str = dataclasses.field(repr=False, default="")
+    host: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Gives the plan as `easydel-like plan --json` prints it.
@@ -71,6 +75,8 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [*self._memory_lines(), f"Kernels: {self.kernels}", *self._time_lines()]
+        if self.host:
+            lines.append(str(HostNeeds(**self.host)))
         lines += [f"Note: {note}" for note in self.notes]
         lines.append("Settings:")
         lines += [f"  {key}: {str(value).lower()}" for key, value in self.settings.items()]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import socket
@@ -10,10 +11,12 @@ from typer.testing import CliRunner
 
 from easydel_core import UserError, make_mesh
 from easydel_core.kernels import logits
-from easydel_like.checking import collectives, folder, report
+from easydel_like import Trainer, load_config
+from easydel_like.checking import collectives, folder, inputs, report
 from easydel_like.checking.outcome import Outcome
 from easydel_like.cli.commands import app
-from support import command, environment, model_config
+from easydel_like.step.host_needs import host_needs
+from support import command, environment, job_keys, tensors_in, write_model
 
 
 def invoke(*arguments):
@@ -21,9 +24,7 @@ def invoke(*arguments):
 
 
 def write_job(path, **keys):
-    """Its model is a config.json alone, and its data does not exist."""
-    (path / "config.json").write_text(json.dumps(model_config("gemma2").as_given()))
-    job = {"base_model": str(path), "datasets": [{"path": "absent.jsonl"}]}
+    job = job_keys(path, write_model(path / "base", "gemma2"))
     (path / "job.yaml").write_text(json.dumps(job | {"output_dir": str(path / "a/b")} | keys))
     return path / "job.yaml"
 
@@ -40,8 +41,9 @@ def test_a_fault_in_one_of_a_jobs_kernels_exits_with_1(tmp_path, monkeypatch):
     assert attention["status"] == "ok"
     assert loss["detail"].startswith("gradient of table: off by")
     assert [each["status"] for each in result["hosts"] + result["storage"]] == ["ok"] * 5
+    assert [each["status"] for each in result["inputs"]] == ["ok"] * 2
     assert result["versions"]["jax"] == jax.__version__
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "job.yaml"]
+    assert sorted(os.listdir(tmp_path)) == ["base", "job.yaml", "rows.jsonl"]
 
 
 def test_with_no_config_every_kernel_is_listed_and_overrides_hold(tmp_path, monkeypatch):
@@ -51,6 +53,27 @@ def test_with_no_config_every_kernel_is_listed_and_overrides_hold(tmp_path, monk
     for kernel in ("flash attention", "ring attention", "loss", "experts"):
         assert f"ok       {kernel} (Pallas, interpreted)" in done.stdout
     assert f"ok       save and restore in {tmp_path}\n" in done.stdout
+
+
+def test_inputs_that_cannot_be_read_fail_by_name(tmp_path):
+    keys = job_keys(tmp_path, test_datasets=[{"path": str(tmp_path / "absent.jsonl")}])
+    os.truncate(tmp_path / "base/model.safetensors", 5000)
+    model, data, test_data = inputs.check_inputs(load_config(keys))
+    assert model.failed and "damaged or incomplete" in model.detail
+    assert data.status == "ok"
+    assert test_data.failed and "absent.jsonl" in test_data.detail
+
+
+def test_a_host_needs_its_share_of_the_download_and_of_each_checkpoint(tmp_path):
+    keys = job_keys(tmp_path, save_strategy="epoch", save_total_limit=2)
+    job = Trainer(keys, overrides_of_model_config={"dtype": "float32"}).job
+    size = sum(tensor.nbytes for tensor in tensors_in(tmp_path / "base").values())
+    assert host_needs(job, 4).download_bytes == 0
+    # Three checkpoints, each with the weights and Adam's two moments, and the export.
+    assert host_needs(job, 4).disk_bytes == pytest.approx(3 * 3 * size / 4 + size, rel=0.01)
+    far = job.config.replace(base_model="org/model", output_dir="gs://bucket/run")
+    needs = host_needs(dataclasses.replace(job, config=far), 4)
+    assert (needs.download_bytes, needs.disk_bytes) == (size // 4, 0)
 
 
 def test_a_collective_that_loses_data_is_named(monkeypatch):
@@ -120,4 +143,4 @@ def test_two_hosts_give_one_report(tmp_path, folders, status):
     result = json.loads(first)
     assert result["devices"]["hosts"] == 2
     assert result["storage"][0]["status"] == status
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "job.yaml"]
+    assert sorted(os.listdir(tmp_path)) == ["base", "job.yaml", "rows.jsonl"]
