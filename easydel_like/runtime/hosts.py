@@ -87,8 +87,11 @@ def join_hosts() -> None:
             ) from None
         return
     _leave_on_uncaught_error()
-    if jax.default_backend() == "cpu" and sys.stdout is sys.__stdout__:
-        _keep_stdout_for_python()
+    if jax.default_backend() == "cpu":
+        # The hosts can hang if one runs a cached program, and another compiles its own.
+        jax.config.update("jax_enable_compilation_cache", False)
+        if sys.stdout is sys.__stdout__:
+            _keep_stdout_for_python()
 
 
 def _keep_stdout_for_python() -> None:
