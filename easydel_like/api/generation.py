@@ -1,8 +1,9 @@
 """`generate` and `sample`: answers from a stored model."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
@@ -16,8 +17,17 @@ from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import read_prompts
 from easydel_like.sampling.sampler import refuse_reward_model
-from easydel_like.sampling.text import PromptFormat, Prompts, Request, Tools, no_such_option
+from easydel_like.sampling.text import (
+    OPTIONS,
+    PromptFormat,
+    Prompts,
+    Request,
+    Tools,
+    no_such_option,
+)
 from easydel_like.step.job import make_job
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def generate(
@@ -71,6 +81,15 @@ def generate(
         source, keys, lambda assets: Request.of(assets, prompts, form, sampling, seed)
     )
     return request.texts(answers)
+
+
+def with_generate_options(method: Method) -> Method:
+    """Shows `generate`'s options in the signature of a method that takes them as `**options`."""
+    signature = inspect.signature(method)
+    *own, _ = signature.parameters.values()
+    options = [x for name, x in inspect.signature(generate).parameters.items() if name in OPTIONS]
+    method.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
+    return method
 
 
 def sample(

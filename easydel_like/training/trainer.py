@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from easydel_core.lora import Tree
+from easydel_like.api.generation import with_generate_options
 from easydel_like.api.scoring import Ids
 from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.batching.batches import Batches
@@ -242,6 +243,7 @@ class Trainer:
         run = self._run
         return run.setup.evaluator_for(data)(run.learner, run.position)
 
+    @with_generate_options
     def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
         """Answers with the current weights.
 

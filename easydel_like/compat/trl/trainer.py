@@ -13,6 +13,7 @@ import optax
 from etils import epath
 
 from easydel_core.errors import UserError
+from easydel_like.api.generation import with_generate_options
 from easydel_like.compat.arguments import OWN_LOSS, Keys, refuse_keywords
 from easydel_like.compat.data import Dataset, evaluate_on, overlap_keys
 from easydel_like.compat.hooks import hooks_with, is_overridden, refuse_hooks
@@ -288,6 +289,7 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         }
         return self._events.report_evaluation(record, prefix=metric_key_prefix, speed=speed)
 
+    @with_generate_options
     def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
         """Answers with the current weights. The arguments are those of `easydel_like.generate`.
 
