@@ -1,12 +1,13 @@
 import logging
 import os
 import tempfile
-from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# The last two shorten compilation, which is most of the tests' time.
 os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+    "--xla_force_host_platform_device_count=8 "
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 )
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -23,15 +24,6 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    lines = Path(__file__).with_name("exhaustive.txt").read_text().splitlines()
-    starts = tuple(f"python_test/{line}" for line in lines if line and not line.startswith("#"))
-    for item in items:
-        if item.nodeid.startswith(starts):
-            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture

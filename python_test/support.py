@@ -162,7 +162,7 @@ def command(*arguments):
 
 
 def environment(devices=1, **more):
-    flags = f"--xla_force_host_platform_device_count={devices} --xla_backend_optimization_level=0"
+    flags = os.environ["XLA_FLAGS"].replace("device_count=8", f"device_count={devices}")
     return os.environ | {"XLA_FLAGS": flags} | more
 
 

@@ -118,7 +118,10 @@ def test_dump_hlo_replaces_only_an_earlier_dump(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("folders", "status"), [(["out", "out"], "ok"), (["0", "1"], "skipped")])
+@pytest.mark.parametrize(
+    ("folders", "status"),
+    [(["out", "out"], "ok"), pytest.param(["0", "1"], "skipped", marks=pytest.mark.exhaustive)],
+)
 def test_two_hosts_give_one_report(tmp_path, folders, status):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))

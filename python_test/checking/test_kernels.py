@@ -145,7 +145,13 @@ def test_float32_matmuls_that_round_to_bfloat16_are_caught(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "mechanism", "sizes", "changes"),
     [
-        ("gemma2", "splash", (1, 2, 1, 1), {"attn_logit_softcapping": 50.0, "head_dim": 256}),
+        pytest.param(
+            "gemma2",
+            "splash",
+            (1, 2, 1, 1),
+            {"attn_logit_softcapping": 50.0, "head_dim": 256},
+            marks=pytest.mark.exhaustive,
+        ),
         ("mixtral", "ring", (1, 1, 1, 4), {"attention_dropout": 0.1}),
         ("gpt2", "vanilla", (1, 1, 2, 1), {}),
     ],

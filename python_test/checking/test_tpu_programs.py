@@ -35,7 +35,7 @@ def compile_and_place(function, *arguments, options=None):
 @pytest.mark.parametrize(
     ("family", "tpu", "sizes", "dtype"),
     [
-        ("mixtral", "v5e-4", (1, 4, 1, 1), "float32"),
+        pytest.param("mixtral", "v5e-4", (1, 4, 1, 1), "float32", marks=pytest.mark.exhaustive),
         ("gemma2", "v4-8", (1, 2, 1, 2), "bfloat16"),
     ],
 )
@@ -59,7 +59,7 @@ def test_each_comparison_compiles_and_fits_beside_a_model(family, tpu, sizes, dt
     ("tpu", "mechanism", "dtype", "depth", "value_depth"),
     [
         ("v4-8", "flash", "float32", 512, 512),
-        ("v5e-4", "splash", "bfloat16", 512, 512),
+        pytest.param("v5e-4", "splash", "bfloat16", 512, 512, marks=pytest.mark.exhaustive),
         ("v4-8", "flash", "bfloat16", 192, 128),
     ],
 )

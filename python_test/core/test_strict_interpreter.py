@@ -78,11 +78,11 @@ def assert_close(got, expected):
 @pytest.mark.parametrize(
     ("mechanism", "sizes", "options"),
     [
-        ("flash", (1, 1, 1, 1), {}),
+        pytest.param("flash", (1, 1, 1, 1), {}, marks=pytest.mark.exhaustive),
         ("flash", (1, 1, 1, 1), {"window": 37, "soft_cap": 2.0, "dropout": 0.2}),
-        ("splash", (1, 1, 1, 1), {}),
+        pytest.param("splash", (1, 1, 1, 1), {}, marks=pytest.mark.exhaustive),
         ("splash", (1, 1, 1, 1), {"window": 37, "soft_cap": 2.0}),
-        ("splash", (1, 1, 1, 2), {}),
+        pytest.param("splash", (1, 1, 1, 2), {}, marks=pytest.mark.exhaustive),
         ("ring", (1, 1, 1, 2), {"window": 37, "soft_cap": 2.0}),
     ],
     ids=str,
@@ -105,7 +105,9 @@ def test_attention(strictly, mechanism, sizes, options):
         assert_close(run(AttentionKernel(mechanism, True, 128, 128)), expected)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (1, 2, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1), pytest.param((1, 2, 1, 1), marks=pytest.mark.exhaustive)], ids=str
+)
 def test_the_fused_loss(strictly, monkeypatch, sizes):
     for name in ("PROJECTION_TILE", "GRADIENT_TILE"):  # several tiles along each axis
         monkeypatch.setattr(fused_loss, name, (128, 256, 256))

@@ -1,4 +1,4 @@
-"""Each case of cases/ through a packed, quantised run that is evaluated and resumed."""
+"""Each case of cases/ through a packed, quantised run."""
 
 import numpy as np
 import pytest
@@ -7,17 +7,32 @@ import easydel_like
 from families.store import CASES, write_case
 from support import LORA, figures, job_keys, tensors_in, write_tokenizer
 
+# A text model's case trains the same layers as each of these.
+WRAPPERS = {"gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_packed_qlora_run_learns_and_resumes_bit_for_bit(tmp_path, name):
-    base = write_case(tmp_path / "base", name)
+
+def keys_for(folder, name):
+    base = write_case(folder / "base", name)
     write_tokenizer(base)
-    keys = job_keys(tmp_path, base, **LORA | {"adapter": "qlora"}, sample_packing=True)
-    keys |= {"global_batch_size": 16, "test_datasets": keys["datasets"], "train_on_test_rows": True}
+    qlora = LORA | {"adapter": "qlora"}
+    return job_keys(folder, base, **qlora, sample_packing=True, global_batch_size=16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(CASES) - WRAPPERS))
+def test_a_packed_qlora_run_learns(tmp_path, name):
+    first, second, third = figures(easydel_like.train(keys_for(tmp_path, name)).history)
+    assert third < second < first
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_evaluated_and_resumes_bit_for_bit(tmp_path, name):
+    keys = keys_for(tmp_path, name)
+    keys |= {"test_datasets": keys["datasets"], "train_on_test_rows": True}
     keys |= {"save_strategy": "steps", "save_steps": 2}
     history = easydel_like.train(keys).history
-    losses = figures(history)
-    assert history[-1]["eval_loss"] < losses[-1] < losses[0]
+    assert history[-1]["eval_loss"] < figures(history)[-1]
 
     keys |= {"resume_from_checkpoint": str(tmp_path / "out/checkpoint-2")}
     easydel_like.train(keys, output_dir=str(tmp_path / "again"))

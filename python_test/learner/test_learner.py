@@ -45,6 +45,7 @@ def test_uneven_calls_add_up_to_the_trainers_updates(base, tmp_path, rows, keys)
         np.testing.assert_allclose(tensors_in(tmp_path / "own")[name], tensor, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_signed_weights_give_the_gradient_of_their_formula(base):
     learner = Learner(base_model=base, **KEYS, optimizer="sgd", max_grad_norm=0)
     loaded = easydel_like.load_model(base, bf16=False)

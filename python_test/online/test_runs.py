@@ -128,6 +128,7 @@ REPLAYED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPLAYED)
 def test_steps_equal_their_replay(tmp_path, base, name):
     judge = Judge()

@@ -52,6 +52,7 @@ WAYS = {"v4-8": {}, "v5e-4": LORA | {"adapter": "qlora"}}
 
 @pytest.mark.parametrize("tpu", WAYS)
 @pytest.mark.parametrize("family", [*FAMILIES, *(f"case {name}" for name in NEWER)])
+@pytest.mark.exhaustive
 def test_every_family_compiles_with_its_kernels(tmp_path, family, tpu):
     if family in FAMILIES:
         model = model_config(family)
@@ -114,6 +115,7 @@ def test_a_ring_overlaps_its_transfers_and_a_quantised_base_crosses_the_network_
 
 
 @pytest.mark.parametrize("keys", [{}, {"load_in_4bit": True}])
+@pytest.mark.exhaustive
 def test_the_stack_of_experts_is_never_copied(tmp_path, keys):
     model = WIDE | {"num_hidden_layers": 32, "num_local_experts": 16, "intermediate_size": 2048}
     attention = {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}
@@ -135,7 +137,12 @@ def test_a_quantised_matrix_is_never_held_in_float32():
 
 @pytest.mark.parametrize(
     ("tpu", "dtype"),
-    [("v4-8", "bfloat16"), ("v5e-4", "float32"), ("v5p-8", "bfloat16"), ("v6e-4", "bfloat16")],
+    [
+        ("v4-8", "bfloat16"),
+        pytest.param("v5e-4", "float32", marks=pytest.mark.exhaustive),
+        pytest.param("v5p-8", "bfloat16", marks=pytest.mark.exhaustive),
+        ("v6e-4", "bfloat16"),
+    ],
 )
 def test_the_fused_loss_compiles_and_declares_its_three_matmuls(tpu, dtype):
     mesh = make_mesh((1, 2, 2, 1), slice_devices(tpu))

@@ -43,7 +43,9 @@ TROUBLES = {
 
 
 @pytest.fixture(
-    scope="module", params=[1, pytest.param(8, marks=pytest.mark.slow)], ids="{} devices".format
+    scope="module",
+    params=[pytest.param(1, marks=pytest.mark.exhaustive), pytest.param(8, marks=pytest.mark.slow)],
+    ids="{} devices".format,
 )
 def session(request, tmp_path_factory):
     """The outputs of each cell by its id, and the folder."""

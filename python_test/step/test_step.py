@@ -262,7 +262,7 @@ def test_any_optax_transform_trains_and_flops_count_the_routed_work(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_model_trained_on_padded_or_packed_rows_writes_the_answers_and_stops(tmp_path, packing):
     """A good loss is not enough: a mask shifted the wrong way gives one too, and then garbage."""
     pairs = {"cat?": "meow", "a big dog?": "woof woof", "cow?": "moo", "the fish?": "."}

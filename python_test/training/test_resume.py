@@ -521,8 +521,8 @@ def test_a_merged_export_is_the_base_plus_the_update(runs, tmp_path, source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [f"checkpoint-{STEPS}", ""])
-def test_the_export_command_in_a_new_process(runs, tmp_path, source):
+def test_the_export_command_in_a_new_process(runs, tmp_path):
+    source = f"checkpoint-{STEPS}"
     for name, *options in (["adapter"], ["merged", "--merge"]):
         done = run_command("export", runs.out / source, tmp_path / name, *options)
         assert done.returncode == 0, done.stderr

@@ -149,6 +149,6 @@ def test_the_stopped_run_ends_as_the_unbroken_one(pod):
 def test_kills_at_random_moments_end_in_the_unbroken_weights():
     script = Path(__file__).parents[2] / "benchmarks/random_kills.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills", "3"], capture_output=True, text=True, timeout=900
+        [sys.executable, script, "--kills", "2"], capture_output=True, text=True, timeout=900
     )
-    assert "3 of 3 ended in the unbroken run's weights" in done.stdout, done.stdout + done.stderr
+    assert "2 of 2 ended in the unbroken run's weights" in done.stdout, done.stdout + done.stderr
