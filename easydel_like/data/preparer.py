@@ -22,14 +22,13 @@ from easydel_like.data.reading.sources import (
 )
 from easydel_like.data.reading.token_files import read_token_files
 from easydel_like.data.selection import rows_needed_of
-from easydel_like.data.spreading import spread
+from easydel_like.data.spreading import Schedule, on_one_host, spread
 from easydel_like.data.store import Report, Stored
 from easydel_like.data.streams import Stream
 from easydel_like.data.terminal import printable
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
 from easydel_like.data.tokenizing import LayoutCheck, Tokenizing
 from easydel_like.data.workers import Recipe
-from easydel_like.runtime.hosts import from_all_hosts, together
 
 # The keys of a run that change its tokens, and so belong in the cache's key.
 TOKENISING_KEYS = {
@@ -135,15 +134,16 @@ class Preparer:
         is_needed = self._cache or self._is_on_all_hosts
         key = self._key(spec, source) if is_fixed and is_needed else None
         stored = self._cached(source, key)
-        is_shared = False
+        schedule: Schedule = on_one_host
         if self._is_on_all_hosts:
-            together(lambda: None)
-            keys, are_cached = zip(*from_all_hosts([key, stored is not None]), strict=True)
-            is_shared = key is not None and len(set(keys)) == 1 and not all(are_cached)
-        if stored and not is_shared:
+            from easydel_like.data import pod  # it imports JAX, which is slow
+
+            if pod.is_worth_sharing(key, is_cached=stored is not None):
+                schedule = pod.on_all_hosts
+        if stored and schedule is on_one_host:
             return stored
         recipe = Recipe(spec, self._config, self._tokenizer, self._reader, self._vocab_size)
-        elsewhere = partial(spread, recipe, is_on_all_hosts=is_shared) if is_fixed else None
+        elsewhere = partial(spread, recipe, schedule) if is_fixed else None
         tokenizing = self._tokenizing(spec, self._tokenizer)
         return store.build(
             lambda write: tokenizing.run(source, write, rows_needed, elsewhere),

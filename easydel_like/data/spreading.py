@@ -6,38 +6,30 @@ in the rows' order, so the tokens depend on neither the cores nor the hosts.
 
 import contextlib
 import copy
-import io
-import itertools
 import os
-import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-
-import jax
-import numpy as np
 
 from easydel_like.data.reading.row import Row
 from easydel_like.data.tokenizing import CHUNK_CHARACTERS, CHUNK_ROWS, Outcome, Tokenizing
 from easydel_like.data.workers import Recipe, Workers
-from easydel_like.runtime.hosts import from_all_hosts, gather_bytes, together
 
 MOST_WORKERS = 32  # the one process that reads and stores the rows keeps up with no more
 SECONDS_BEFORE_WORKERS = 10  # which take about as long to start
 
+Submit = Callable[[list[Row]], Future[Outcome]]
+# Is given what does a task, the tasks, and how many can be done at once. It yields their outcomes.
+Schedule = Callable[[Submit, Iterator[list[Row]], int], Iterator[Outcome]]
+
 
 def spread(
-    recipe: Recipe, first: Row, rows: Iterator[Row], *, is_on_all_hosts: bool
+    recipe: Recipe, schedule: Schedule, first: Row, rows: Iterator[Row]
 ) -> Iterator[Outcome]:
-    """Yields what the rows come to. With `is_on_all_hosts`, all hosts call it with the same."""
-    tasks = _tasks(rows)
+    """Yields what the rows come to, in their order."""
     count = min(_cores(), MOST_WORKERS)
     with contextlib.closing(_Host(recipe, first, count)) as host:
-        if not is_on_all_hosts:
-            yield from _on_one_host(host, tasks, count)
-            return
-        together(lambda: None)
-        yield from _on_all_hosts(host, tasks, min(from_all_hosts(count)))
+        yield from schedule(host.submit, _tasks(rows), count)
 
 
 def _cores() -> int:
@@ -82,34 +74,11 @@ class _Host:
             self._workers.close()
 
 
-def _on_one_host(host: _Host, tasks: Iterator[list[Row]], count: int) -> Iterator[Outcome]:
+def on_one_host(submit: Submit, tasks: Iterator[list[Row]], count: int) -> Iterator[Outcome]:
+    """Does every task here, and keeps each worker one task ahead."""
     pending: list[Future[Outcome]] = []
     for task in tasks:
-        pending.append(host.submit(task))
+        pending.append(submit(task))
         while pending and (pending[0].done() or len(pending) > 2 * count):
             yield pending.pop(0).result()
     yield from (each.result() for each in pending)
-
-
-def _on_all_hosts(host: _Host, tasks: Iterator[list[Row]], count: int) -> Iterator[Outcome]:
-    """Each round, every host does `count` tasks, while it stores the round before."""
-
-    def start_round() -> tuple[int, list[Future[Outcome]]]:
-        own = []
-        total = 0
-        for task in itertools.islice(tasks, count * jax.process_count()):
-            if total // count == jax.process_index():
-                own.append(host.submit(task))
-            total += 1
-        return total, own
-
-    def sent(own: list[Future[Outcome]]) -> bytes:
-        return b"".join(pickle.dumps(each.result()) for each in own)
-
-    total, own = together(start_round)
-    while total:
-        following = together(start_round)
-        received = io.BytesIO(gather_bytes(np.frombuffer(together(sent, own), np.uint8)).data)
-        for _ in range(total):
-            yield pickle.load(received)
-        total, own = following
