@@ -14,7 +14,7 @@ from easydel_like.planning.plan import compile_plan
 from easydel_like.planning.result import Plan, Plans
 from easydel_like.planning.run_length import UnknownLength, steps_of_run
 from easydel_like.planning.search import search
-from easydel_like.planning.slices import slice_devices
+from easydel_like.planning.slices import host_count, slice_devices
 from easydel_like.step.host_needs import host_needs
 
 
@@ -87,8 +87,7 @@ def _plan_for(config: RunConfig, tpu: str, auto: bool, total_tokens: float | Non
     ]
     result = search(job_for, config, searched) if searched else compile_plan(job_for(config))
     job = job_for(config.replace(**result.settings, micro_batch_size=None))
-    hosts = len({device.process_index for device in slice_devices(tpu)})
-    result = dataclasses.replace(result, host=host_needs(job, hosts)._asdict())
+    result = dataclasses.replace(result, host=host_needs(job, host_count(tpu))._asdict())
     if not result.estimates:
         return result
     try:

@@ -16,6 +16,7 @@ from easydel_like.data.tokenizing import CHUNK_CHARACTERS, CHUNK_ROWS, Outcome, 
 from easydel_like.data.workers import Recipe, Workers
 
 MOST_WORKERS = 32  # the one process that reads and stores the rows keeps up with no more
+BYTES_FOR_A_WORKER = 2**31  # of the host's memory, which leaves most of it to the run
 SECONDS_BEFORE_WORKERS = 10  # which take about as long to start
 
 Submit = Callable[[list[Row]], Future[Outcome]]
@@ -27,7 +28,8 @@ def spread(
     recipe: Recipe, schedule: Schedule, first: Row, rows: Iterator[Row]
 ) -> Iterator[Outcome]:
     """Yields what the rows come to, in their order."""
-    count = min(_cores(), MOST_WORKERS)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    count = min(_cores(), MOST_WORKERS, memory // BYTES_FOR_A_WORKER or 1)
     with contextlib.closing(_Host(recipe, first, count)) as host:
         yield from schedule(host.submit, _tasks(rows), count)
 

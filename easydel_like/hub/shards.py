@@ -19,7 +19,7 @@ from easydel_like.runtime.hosts import to_host
 SHARD_BYTES = 5 * 10**9
 SHARDS_AIMED_FOR = 64  # of a very large model, since the hub asks for under 100 files a commit
 ALIGNMENT = 8
-WRITE_BYTES = 2**26
+WRITE_BYTES = 2**25
 DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 
 # One name, or a name for each entry of the array's first axis.
@@ -112,8 +112,8 @@ class ShardFile:
 
     def _write(self, content: bytes | memoryview) -> None:
         self._fingerprinter.add(content)
-        for start in range(0, len(content), WRITE_BYTES):  # a bucket's client copies what it gets
-            self._file.write(content[start : start + WRITE_BYTES])
+        for start in range(0, len(content), WRITE_BYTES):  # a bucket's client wants a copy
+            self._file.write(bytes(content[start : start + WRITE_BYTES]))
 
 
 def _alignment_rank(outline: Outline) -> int:

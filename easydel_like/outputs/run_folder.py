@@ -152,6 +152,8 @@ class RunFolder:
         """Clears what the run replaces, and starts its files. It is the first change."""
         first_step = resumed.step if resumed else 0
         earlier_metrics = self.metrics_until(resumed)
+        if self.config.auto_resume_from_checkpoints and not resumed:
+            self._warn_of_lost_attempt()
 
         def on_keeper() -> None:
             self._plan_clearing(files, first_step).carry_out()
@@ -170,6 +172,19 @@ class RunFolder:
             self._metrics = MetricsFile(self.path, earlier_metrics)
 
         together(lambda: on_keeper() if self._is_keeper else None)
+
+    def _warn_of_lost_attempt(self) -> None:
+        def last_step() -> int:
+            lines = stream_metrics(self.path) if self._is_keeper else ()
+            return max((line["step"] for line in lines), default=0)
+
+        if step := max(from_all_hosts(together(last_step))):
+            log.warning(
+                "An earlier run in %s reached step %d, but no host has a checkpoint of it. This "
+                "one starts from the beginning.",
+                self.path,
+                step,
+            )
 
     def append_metrics(self, record: Record) -> None:
         if self._metrics:

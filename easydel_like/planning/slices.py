@@ -1,6 +1,7 @@
 """The devices of a named TPU slice, from the compiler alone."""
 
 import importlib.util
+import math
 import re
 from functools import cache
 
@@ -31,15 +32,27 @@ SLICES = {
 }
 
 
-@cache
-def slice_devices(name: str) -> list[jax.Device]:
-    """Returns the devices of a slice such as "v4-32". They can be compiled for, but run nothing."""
+def _known_name(name: str) -> str:
     name = re.sub(r"^v5lite(pod)?", "v5e", name.lower())
     name = re.sub(r"^v?7x", "tpu7x", name)
     if name not in SLICES:
         raise UserError(
             f"Unknown TPU slice {name!r}.{did_you_mean(name, SLICES)} Known: {', '.join(SLICES)}."
         )
+    return name
+
+
+def host_count(name: str) -> int:
+    """Returns the hosts of a slice. Each has four chips, but a v5e-8 or a v6e-8 is one host."""
+    generation, shape = SLICES[_known_name(name)].split(":")
+    chips = math.prod(map(int, shape.split("x")))
+    return 1 if SHAPES[generation] is SQUARES and chips <= 8 else chips // 4
+
+
+@cache
+def slice_devices(name: str) -> list[jax.Device]:
+    """Returns the devices of a slice such as "v4-32". They can be compiled for, but run nothing."""
+    name = _known_name(name)
     if importlib.util.find_spec("libtpu") is None:
         raise UserError(
             "Planning needs the TPU compiler, though no TPU. "

@@ -1,7 +1,9 @@
 """The arithmetic of a plan. Nothing here compiles."""
 
+import jax
 import pytest
 
+import easydel_like
 from easydel_like import Plan, Plans, load_config
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.jobs import job_maker
@@ -75,3 +77,13 @@ def test_several_plans_print_as_a_table():
     _, first, second, *_ = str(Plans({"v4-32": fitting, "v5e-8": too_large})).splitlines()
     assert first.split()[-4:] == ["1.50", "network", "2.00", "16.00"]
     assert second.split()[:3] == ["v5e-8", "no", "32.00"]
+
+
+@pytest.mark.parametrize(("tpu", "hosts"), [("v4-8", 1), ("v4-32", 4), ("v5e-8", 1), ("v6e-16", 4)])
+def test_a_plan_says_what_each_host_of_its_slice_needs(tmp_path, monkeypatch, tpu, hosts):
+    compiled = Plan(True, 2**30, 2**34, {"global_batch_size": 8}, "", {}, {}, [])
+    monkeypatch.setattr("easydel_like.api.planning.slice_devices", lambda _: jax.devices())
+    monkeypatch.setattr("easydel_like.api.planning.compile_plan", lambda _: compiled)
+    plan = easydel_like.plan(job_keys(tmp_path), tpu=tpu)
+    assert plan.to_dict()["host"]["hosts"] == hosts
+    assert f"Each of {hosts} host(s) needs about: 0.0 GiB of download" in str(plan)

@@ -531,3 +531,10 @@ def test_the_export_command_in_a_new_process(runs, tmp_path):
         ), done.stderr
     assert_same_tensors(tmp_path / "adapter", runs.out)
     assert_merged(runs, tmp_path / "merged")
+
+
+def test_a_run_that_has_lost_its_checkpoints_says_that_it_starts_again(runs, out, messages):
+    for path in out.glob("checkpoint-*"):
+        shutil.rmtree(path)
+    go_on(runs, out)
+    assert f"reached step {STOP}, but no host has a checkpoint" in messages.text
