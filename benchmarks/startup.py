@@ -8,6 +8,7 @@ that has the largest, less its arrays on the device and what it had after its im
 """
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -57,7 +58,8 @@ class Hub(BaseHTTPRequestHandler):
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(span[1]), min(int(span[2]) + 1, size)) if span else (0, size)
         self.send_response(404 if not exists else 206 if span else 200)
-        headers = {"X-Repo-Commit": "1" * 40, "ETag": path.name, "Content-Length": stop - start}
+        etag = hashlib.sha256(path.name.encode()).hexdigest()
+        headers = {"X-Repo-Commit": "1" * 40, "ETag": etag, "Content-Length": stop - start}
         headers |= {"Content-Range": f"bytes {start}-{stop - 1}/{size}"} if span else {}
         for name, value in (
             headers | ({} if exists else {"X-Error-Code": "EntryNotFound"})
@@ -95,7 +97,7 @@ def write_data(folder: Path, rows: int) -> None:
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, WORDS[0]))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
-    tokenizer.save_pretrained(folder / "tokenizer")
+    tokenizer.save_pretrained(folder / "model")
     texts = np.random.default_rng(0).choice(WORDS, (rows, 30))
     with open(folder / "rows.jsonl", "w") as file:
         file.writelines(json.dumps({"text": " ".join(text)}) + "\n" for text in texts)
@@ -121,9 +123,11 @@ def be_a_host(folder: Path) -> None:
     ):
         trainer = make(
             base_model=REPO,
-            tokenizer_config=str(folder / "tokenizer"),
             datasets=str(folder / "rows.jsonl"),
             adapter="lora",
+            lora_r=8,
+            lora_alpha=16,
+            lora_target_modules=["q_proj"],
             bf16=False,
         )
     arrays = jax.tree.leaves(trainer.params)
