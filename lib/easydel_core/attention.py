@@ -160,6 +160,7 @@ def attention(
     seeds: Int[Array, "batch length"] | None = None,
     sinks: Sinks | None = None,
     gap: Gap | None = None,
+    ahead: Int[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length heads value_depth"]:
     """Computes `softmax(q @ k.T) @ v`, where a token sees its own example up to itself.
 
@@ -178,6 +179,8 @@ def attention(
       sinks: For each head, a logit that joins the softmax's denominator. It is not capped.
       gap: What each token does not see between its prompt and its own answer. `position` and
         `window` do not count it. Splash has no such mask, so the flash kernel serves for it.
+      ahead: How many later tokens each token also sees, as those of one image do. The window does
+        not limit them. The flash kernel serves for splash here too.
 
     Returns:
       The weighted sums of the values, in the dtype of `q`.
@@ -186,7 +189,7 @@ def attention(
     index = jnp.asarray(index)
     if seeds is None:
         dropout = 0.0
-    if gap is not None and kernel.mechanism == "splash":
+    if (gap is not None or ahead is not None) and kernel.mechanism == "splash":
         kernel = dataclasses.replace(kernel, mechanism="flash")
     if dropout and kernel.is_splash:
         raise UserError(
@@ -196,6 +199,8 @@ def attention(
     k = _repeated_for_mesh(k, heads)
     v = _repeated_for_mesh(v, heads)
     queries = visible_range(index, position, window, windowed, seeds, gap)
+    if ahead is not None:
+        queries = queries._replace(last=index + ahead)
     example_start = index - position
     examples = ExampleIds(example_start, example_start)
     operands = _Operands(q, k, v, queries, index, examples, sinks)

@@ -35,7 +35,7 @@ class Queries(NamedTuple):
     """Each query's mask and dropout seed.
 
     A query sees the keys whose index is from `first` to `last`, both included, but for those in its
-    gap. That one rule covers causality, packing, sliding windows and shared prompts.
+    gap. That one rule covers causality, packing, sliding windows, shared prompts and images.
     """
 
     first: Int[Array, "batch queries"]
