@@ -38,6 +38,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
     _translate_counts(result)
     _translate_batch_size(result, refusals)
     _translate_fsdp(result, no_effect, refusals)
+    _translate_recomputation(result, no_effect, refusals)
     _translate_offloading(result, no_effect)
     _translate_optimizer(result, no_effect, refusals)
     _translate_schedule(result, refusals)
@@ -158,6 +159,22 @@ def _translate_fsdp(keys: Keys, no_effect: list[str], refusals: Refusals) -> Non
             refusals.add(
                 f"fsdp_config.{spelled} is not supported. Set the sharding with sharding_array."
             )
+
+
+def _translate_recomputation(keys: Keys, no_effect: list[str], refusals: Refusals) -> None:
+    """Reads `activation_checkpointing`, which is a switch or a block."""
+    if isinstance(keys.get("activation_checkpointing"), bool):
+        keys["activation_checkpointing"] = {"enabled": keys["activation_checkpointing"]}
+    for name, value in _pop_block(keys, "activation_checkpointing", refusals).items():
+        if name == "reentrant":
+            no_effect.append("activation_checkpointing.reentrant")
+        elif name != "enabled":
+            refusals.add(
+                f"activation_checkpointing.{name} is not supported. Use gradient_checkpointing "
+                "and activation_offloading."
+            )
+        elif keys.setdefault("gradient_checkpointing", value) != value:
+            no_effect.append("activation_checkpointing (gradient_checkpointing is set)")
 
 
 def _translate_offloading(keys: Keys, no_effect: list[str]) -> None:

@@ -43,7 +43,10 @@ ENTRY_UNSUPPORTED = {
 # Axolotl's copies of templates that these families' tokenizers carry.
 FAMILY_TEMPLATES = (
     "qwen_25",
+    "qwen2_vl",
     "qwen3",
+    "qwen3_5",
+    "gemma4",
     "phi_35",
     "phi_4",
     "llama3_2_vision",
@@ -65,6 +68,7 @@ DERIVED = frozenset(
     | {"trl", "orpo_alpha", "num_labels", "use_dynamic_finetuning", "hub_strategy"}
     | {*PARALLEL_SIZES, "llmcompressor", "eta_min", "streaming", "fp16", "float16", "float32"}
     | {"pretraining_dataset", "pretrain_multipack_attn", "chat_template_kwargs"}
+    | {"activation_checkpointing"}
 )
 
 # Switches for torch, CUDA or axolotl's own plumbing. None changes the maths.
@@ -94,7 +98,7 @@ NO_EFFECT = frozenset(
     torch_empty_cache_steps multipack_real_batches sample_packing_mp_start_method
     skip_prepare_dataset include_tkps experimental_skip_move_to_device
     tokenizer_save_jinja_files use_kernels dataloader_persistent_workers
-    merge_lora_method dpo_padding_free dpo_use_logits_to_keep
+    processor_type merge_lora_method dpo_padding_free dpo_use_logits_to_keep
     dpo_use_liger_kernel rl_adapter_ref_model
     fused_attn_kernel gemma4_hybrid_attn_impl lora_embedding_kernel liger_rms_norm_gated
     use_scattermoe use_sonicmoe expert_backend
@@ -188,10 +192,6 @@ UNSUPPORTED = {
     **_each(
         "lr_quadratic_warmup lr_div_factor adam_beta3 adam_epsilon2",
         "From Python, pass an optax transform with its own schedule as optimizer.",
-    ),
-    **_each(
-        "processor_type image_size",
-        "Only text is trained. Without this key, a multimodal checkpoint's text model is.",
     ),
     **_each(
         "max_packed_sequence_len",

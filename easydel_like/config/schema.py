@@ -99,6 +99,9 @@ class TokenizerKeys(Section):
     """Tokens that end a turn. Unset, they are found from the template."""
 
 
+Side = Annotated[int, Field(ge=1, le=8192)]  # of an image, in pixels
+
+
 class DataKeys(Section):
     """Data"""
 
@@ -116,6 +119,18 @@ class DataKeys(Section):
     """Drop the examples that have fewer tokens."""
     streaming_buffer_size: Fixed[Annotated[int, Field(ge=1, le=10**7)]] = 10_000
     """The rows of a stream that are read, shuffled and packed together."""
+    load_vision_tower: Fixed[bool] = False
+    """Load the base's vision tower. A run whose data has images sets it itself."""
+    image_size: Fixed[Side | tuple[Side, Side] | None] = None
+    """Resize each image before its processor does: a number pads it to a black square of that side,
+    and `[width, height]` stretches it."""
+    image_resize_algorithm: Fixed[Literal["bilinear", "bicubic", "lanczos"]] = "bilinear"
+    """How `image_size` resamples."""
+    processor_kwargs: Fixed[dict[str, Any]] = {}
+    """Settings that replace those of the base's image processor, such as `max_pixels` or `size`.
+    Exports hold them."""
+    allow_image_urls: bool = False
+    """Fetch the images that rows give as `http` or `https` addresses."""
     dataset_prepared_path: str | None = None
     """A folder that caches tokenised data between runs."""
     sequence_len: Fixed[Annotated[Tokens, Field(ge=2)]] = 512
@@ -169,6 +184,8 @@ class AdapterKeys(Section):
     unfrozen_parameters: Fixed[list[str]] = []
     """Train only the tensors whose names start with one of these patterns, and of a pattern that
     ends in `[a:b]` only those rows. With an adapter, only these modules get one."""
+    freeze_mm_modules: Fixed[bool] = False
+    """Leave the vision tower and its projector frozen in a full fine-tune on images."""
     lora_model_dir: str | None = None
     """A PEFT adapter to start from. Its configuration replaces the `lora_*` and `peft_*` keys."""
     lora_r: Fixed[Rank | None] = None

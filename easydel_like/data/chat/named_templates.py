@@ -16,6 +16,14 @@ TemplateSource = str | dict[str, str] | None
 FALLBACK = "tokenizer_default_fallback_"
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 BOS = "{{ bos_token or '' }}"
+TRIMMED_TEXT = "{% set text = message.content | trim %}"
+GEMMA3_PARTS = (
+    "{% set parts = namespace(text='') %}"
+    "{% for part in ([message] if message.content is string else message.content) %}"
+    "{% set parts.text = parts.text + ('<start_of_image>' if part.type == 'image' "
+    "else (part.text or part.content) | trim) %}"
+    "{% endfor %}{% set text = parts.text %}"
+)
 
 
 def _written(expression: str) -> str:
@@ -49,7 +57,7 @@ def _with_system_in_user(*, user: str, answer: str, prompt: str) -> str:
     parts = [
         BOS,
         "{% set held = namespace(system='') %}{% for message in messages %}",
-        "{% set text = message.content | trim %}",
+        TRIMMED_TEXT,
         "{% if message.role == 'system' %}{% set held.system = held.system + text + '\\n\\n' %}",
         "{% elif message.role == 'assistant' %}",
         _written(answer),
@@ -136,7 +144,10 @@ TEMPLATES = {
         prompt="''",
     ),
 }
-TEMPLATES |= {"gemma3": TEMPLATES["gemma"], "mistral_v1": TEMPLATES["mistral"]}
+TEMPLATES |= {
+    "gemma3": TEMPLATES["gemma"].replace(TRIMMED_TEXT, GEMMA3_PARTS),
+    "mistral_v1": TEMPLATES["mistral"],
+}
 # What ends a turn in the templates that do not write EOS. Each is always inside a quoted text.
 ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>")
 
