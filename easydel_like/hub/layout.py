@@ -1,6 +1,5 @@
 """How a checkpoint's tensors become the model's, and what an export must put back."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,6 +33,7 @@ class Layout:
 
     def __init__(self, config: PretrainedConfig, stored: Mapping[str, StoredTensor]) -> None:
         self._is_multimodal = config.is_multimodal
+        self._is_in_tower = config.is_in_tower
         self._stored = expanded(stored, release_format(config.get("quantization_config")))
         self._stored_names: dict[str, str] = {}
         unused = []
@@ -52,13 +52,12 @@ class Layout:
         self.mappings: list[WeightMapping] = []
         for mapping in config.weight_mappings():
             before = self.tensors
+            if isinstance(mapping, Fused):
+                mapping = mapping.as_in(before)
             self.tensors = mapping.from_checkpoint(before)
             if self.tensors.keys() <= before.keys():  # it only leaves tensors out
                 left_out = (before.keys() - self.tensors.keys()) & self._stored_names.keys()
                 unused += [self._stored_names[name] for name in sorted(left_out)]
-            if isinstance(mapping, Fused):
-                is_used = any(x is not before.get(name) for name, x in self.tensors.items())
-                mapping = dataclasses.replace(mapping, exported=is_used)
             self.mappings.append(mapping)
         self.untouched = {key: self._stored[key] for key in unused if not DERIVED.fullmatch(key)}
 
@@ -91,7 +90,8 @@ class Layout:
 
     def with_stored_names(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
         """Gives each tensor the name that it has here, or would have."""
-        example = next(key for name, key in self._stored_names.items() if "lm_head" not in name)
+        of_text = (key for key in self._stored_names.values() if not self._is_in_tower(key))
+        example = next(key for key in of_text if "lm_head" not in key)
 
         def stored_name(name: str) -> str:
             return self._stored_names.get(name) or named_like(name, example)

@@ -13,15 +13,14 @@ from easydel_like.console import log
 from easydel_like.hub import peft
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tensors import list_tensors
+from easydel_like.io.durable import as_json
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.multimodal import MultimodalConfig, text_name
 from easydel_like.models.parameters import parameters_of
 
-PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-)
+PROCESSOR_FILE = "processor_config.json"
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILES = (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE, "video_preprocessor_config.json")
 OLD_TEMPLATE_FILE = "chat_template.json"  # a processor would prefer it to the run's template
 
 
@@ -31,15 +30,36 @@ def processor_files(base: ModelFiles, *, has_template: bool) -> dict[str, bytes]
     return {name: path.read_bytes() for name in names if (path := base.find(name))}
 
 
-def warn_of_adapted_towers(adapter: ModelFiles, model: MultimodalConfig) -> None:
+def image_settings(files: ModelFiles) -> dict[str, Any]:
+    """Returns the settings of the image processor, or nothing if there is none."""
+    nested = files.json(PROCESSOR_FILE, optional=True).get("image_processor")
+    return nested or files.json(IMAGE_PROCESSOR_FILE, optional=True)
+
+
+def processor_files_with(base: ModelFiles, settings: dict[str, Any]) -> dict[str, bytes]:
+    """Returns the base's `processor_files`, with these settings of its image processor."""
+    files = processor_files(base, has_template=True)
+    if settings == image_settings(base):
+        return files
+    if "image_processor" in (processor := base.json(PROCESSOR_FILE, optional=True)):
+        files[PROCESSOR_FILE] = as_json(processor | {"image_processor": settings})
+    return files | {IMAGE_PROCESSOR_FILE: as_json(settings)}
+
+
+def adapted_towers(adapter: ModelFiles, model: PretrainedConfig) -> list[str]:
+    """Returns the names of an adapter's tensors that lie in the model's towers."""
     path = adapter.find(peft.WEIGHTS)
     names = [name.removeprefix(peft.PREFIX) for name in list_tensors([path] if path else [])]
-    if in_towers := [name for name in names if model.is_in_tower(name)]:
+    return [name for name in names if model.is_in_tower(name)]
+
+
+def warn_of_adapted_towers(adapter: ModelFiles, model: MultimodalConfig) -> None:
+    if unread := [x for x in adapted_towers(adapter, model) if model.standard_name(x) is None]:
         log.warning(
-            "%s also adapts modules that text never reaches: %s. They are left out here, and of "
-            "every export. To keep them, merge the adapter with PEFT first.",
+            "%s also adapts modules that this run never reaches: %s. They are left out here, and "
+            "of every export. To keep them, merge the adapter first.",
             adapter.name,
-            some_of(in_towers),
+            some_of(unread),
         )
 
 
@@ -53,7 +73,7 @@ def keys_in_text_names(keys: AdapterKeys, model: PretrainedConfig) -> dict[str, 
     for key in ("lora_target_modules", "lora_exclude_modules", "lora_modules_to_save"):
         given = getattr(keys, key)
         if isinstance(given, list):
-            found[key] = [text_name(name) for name in given]
+            found[key] = [model.own_name(name) for name in given]
         elif given:
             chosen = [by_wrapped_name[name] for name in _matching(given, by_wrapped_name)]
             if chosen and chosen != _matching(given, modules):
@@ -66,7 +86,7 @@ def keys_in_text_names(keys: AdapterKeys, model: PretrainedConfig) -> dict[str, 
 
 
 def fields_in_wrapped_names(fields: Mapping[str, Any], model: MultimodalConfig) -> dict[str, Any]:
-    """Returns `adapter_config.json` with names that the multimodal class has, and no tower."""
+    """Returns `adapter_config.json` with the names that the multimodal class has."""
     result = dict(fields)
     by_text_name = {name: model.wrapped_name(name) for name in _modules(model, only_matrices=True)}
     for field in result.keys() & {"rank_pattern", "alpha_pattern"}:

@@ -17,7 +17,12 @@ from easydel_like.hub import peft_experts
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tensors import StoredTensor, list_tensors
 from easydel_like.hub.weights import TIED_HEAD, WeightSource
-from easydel_like.models.adapter import Adaptation, reaches_experts, targets_all_linear
+from easydel_like.models.adapter import (
+    Adaptation,
+    reaches_experts,
+    targets_all_linear,
+    untied_parameters,
+)
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, parameters_of
@@ -184,10 +189,22 @@ class StoredAdapter:
     def keys_for(self, model: PretrainedConfig) -> dict[str, Any]:
         """Returns its keys with our module names. PEFT's differ for a multimodal checkpoint."""
         targets = self.keys["lora_target_modules"]
+        if model.loads_tower:  # to PEFT, `q_proj` also means the tower's, so its tensors decide
+            return self.keys | {"lora_target_modules": self._adapted_modules(model)}
         if not isinstance(targets, list):
             return self.keys
         ours = (_from_peft(name, model) for name in targets)
         return self.keys | {"lora_target_modules": [name for name in ours if name]}
+
+    def _adapted_modules(self, model: PretrainedConfig) -> list[str]:
+        names = self.tensors(model)
+        return [
+            parameter.module(layer)
+            for parameter in untied_parameters(model).values()
+            if parameter.is_matrix and parameter.role not in (Role.EXPERT, Role.ROUTER)
+            for layer in parameter.layers
+            if tensor_name(parameter, "a", layer) in names
+        ]
 
     def tensors(self, model: PretrainedConfig) -> dict[str, StoredTensor]:
         """Returns its tensors, by the names that the model gives its modules."""

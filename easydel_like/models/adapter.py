@@ -16,6 +16,7 @@ from easydel_like.models.peft_names import expert_tensor, in_peft, is_forbidden,
 
 Setting = TypeVar("Setting")
 NamesByLayer = dict[int | None, str]
+TOWER_WORDS = re.compile("vision|visual|projector|connector|merger")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,13 +74,16 @@ def choose_modules(
     ranks = {}
     scales = {}
     by_parameter = set()
+    of_tower = _for_tower(keys, matrices)
     for parameter in matrices:
         if parameter.path in whole:
             continue
         chosen = _chosen_parameters(keys, targets.get(parameter.path, {}))
         if chosen:
             by_parameter.add(parameter.path)
-        chosen = chosen or _chosen_modules(keys, parameter, model)
+        chosen = chosen or _chosen_modules(
+            of_tower if parameter.is_in_tower else keys, parameter, model
+        )
         if not chosen:
             continue
         settings = [_rank_and_scale(keys, chosen.get(layer)) for layer in parameter.layers]
@@ -101,6 +105,20 @@ def choose_modules(
             "adapter trains already. Keep one of the two."
         )
     return Adaptation(ranks, scales, whole, tokens, frozenset(by_parameter))
+
+
+def _for_tower(keys: AdapterKeys, matrices: list[Parameter]) -> AdapterKeys:
+    """Returns the keys with only the targets that name a tower: `q_proj` means the text model's."""
+    in_text = _modules_of([parameter for parameter in matrices if not parameter.is_in_tower])
+    in_tower = _modules_of([parameter for parameter in matrices if parameter.is_in_tower])
+    named = [
+        module
+        for target in _one_by_one(keys.lora_target_modules if in_tower else None)
+        if TOWER_WORDS.search(str(target)) or not any(_matches(target, x) for x in in_text)
+        for module in in_tower
+        if _matches(target, module)
+    ]
+    return keys.model_copy(update={"lora_target_modules": named, "lora_target_linear": False})
 
 
 def _chosen_parameters(keys: AdapterKeys, names: NamesByLayer) -> NamesByLayer:

@@ -22,6 +22,7 @@ from easydel_like.models.norm import Norm
 from easydel_like.models.rope import Rope
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.stacks import Stack, group_into_stacks
+from easydel_like.models.towers.tower import Tower
 
 SIZES = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "head_dim", "mlp_size")
 
@@ -72,6 +73,7 @@ class Architecture:
         layer_groups: A number for each layer; only layers with the same one share a stack. A run
             sets it, to part frozen layers from trained ones.
         embedding_noise: NEFTune's alpha. A run sets it.
+        tower: What turns images into embeddings, if the run has any.
 
     Example:
         >>> llama = LlamaConfig(num_hidden_layers=4).architecture()
@@ -129,6 +131,7 @@ class Architecture:
     gives_score: bool = False
     layer_groups: tuple[int, ...] = ()
     embedding_noise: float = 0.0
+    tower: Tower | None = None
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -219,6 +222,19 @@ def without_rope(arch: Architecture, field: str, has_rope: Sequence[float]) -> A
         if isinstance(block.mixer, Attention) and not flags[layer]:
             mixer = dataclasses.replace(block.mixer, rope=None)
             blocks[layer] = dataclasses.replace(block, mixer=mixer)
+    return dataclasses.replace(arch, blocks=tuple(blocks))
+
+
+def with_each_attention(
+    arch: Architecture, changed: Callable[[Attention], Attention]
+) -> Architecture:
+    """Returns the architecture with a change to every layer's attention."""
+    blocks = (
+        dataclasses.replace(block, mixer=changed(block.mixer))
+        if isinstance(block.mixer, Attention)
+        else block
+        for block in arch.blocks
+    )
     return dataclasses.replace(arch, blocks=tuple(blocks))
 
 

@@ -48,6 +48,7 @@ OPTIONAL = (
 WITHOUT_EFFECT = re.compile(
     r"block_b|block_.*_(dkv|dq)|.*_partition_spec|scan_ring_attention|axis_names|backend"
 )
+OWN_ATTRIBUTES = ("fields", "execution", "origin", "layer_groups", "embedding_noise", "loads_tower")
 SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
 SCORING_CLASS = "ForSequenceClassification"  # ends the name of a reward model's class
 
@@ -109,6 +110,7 @@ class PretrainedConfig:
         origin: The folder or hub id, and the revision, that a user loaded it from.
         layer_groups: As in `Architecture`. A run sets it, and no export holds it.
         embedding_noise: Likewise.
+        loads_tower: Whether the model has its vision tower. A run with images sets it.
 
     Example:
         >>> config = LlamaConfig(hidden_size=64, use_scan_mlp=True)
@@ -129,6 +131,7 @@ class PretrainedConfig:
     origin: tuple[str, str | None] | None = None
     layer_groups: tuple[int, ...] = ()
     embedding_noise: float = 0.0
+    loads_tower: bool = False
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         # Taken here, so that a subclass whose __init__ forgets to pass one on cannot lose it.
@@ -157,7 +160,7 @@ class PretrainedConfig:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in execution.FIELDS:
             self.__dict__["execution"] = dataclasses.replace(self.execution, **{name: value})
-        elif name in ("fields", "execution", "origin", "layer_groups", "embedding_noise"):
+        elif name in OWN_ATTRIBUTES:
             self.__dict__[name] = value
         elif name != "model_type":
             self.fields[name] = value
@@ -227,6 +230,21 @@ class PretrainedConfig:
             activation=self.hidden_act,
             attention_dropout=self.attention_dropout or 0.0,
         )
+
+    def with_tower(self, arch: Architecture) -> Architecture:
+        """Returns the architecture that also reads images. A family that can overrides it."""
+        raise UserError(
+            f"A {self.model_type} model cannot read images here. docs/guides/images.md lists those "
+            "that can."
+        )
+
+    def image_fields(self) -> dict[str, Any] | None:
+        """Returns what `Imager` needs of the config, or None if the family reads no images."""
+        return None
+
+    def is_in_tower(self, name: str) -> bool:
+        """Returns whether a module or tensor lies in a tower, which text never reaches."""
+        return False
 
     def refuse(self, *names: str) -> None:
         """Raises a `UserError` if the config sets any of these fields."""

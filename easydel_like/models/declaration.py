@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from easydel_core.mesh import Axes, layout
 
 Stacked = TypeVar("Stacked")
+TOWER = "vision"  # the subtree of a vision tower and its projector
 EVERY_EXPERT = "*"  # in a tensor's name, in place of an expert's number
 
 
@@ -96,6 +97,11 @@ class Parameter:
     def is_projection(self) -> bool:
         """Whether it is one of the layers' large matrices, the experts' included."""
         return self.role in (Role.PROJECTION, Role.EXPERT)
+
+    @property
+    def is_in_tower(self) -> bool:
+        """Whether it belongs to the vision tower or its projector, whose layers count apart."""
+        return self.path.startswith(f"{TOWER}/")
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """The one decoder: embeddings, the layers, a norm and the head."""
 
+import dataclasses
 from functools import cache
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from easydel_like.models.initialization import random_params
 from easydel_like.models.layer_loop import run_layers
 from easydel_like.models.scope import Hidden, Scope
 from easydel_like.models.tokens import Tokens
+from easydel_like.models.towers.tower import Seen
 
 
 class Output(NamedTuple):
@@ -70,7 +72,10 @@ def declared_parameters(arch: Architecture) -> tuple[Parameter, ...]:
     def trace() -> None:
         one = jnp.ones((1, 1), jnp.int32)
         execution = Execution(kernels="xla", attn_mechanism="vanilla")
-        scope = Scope(Tokens.of(one, one), execution, _declared=declared, _init_std=arch.init_std)
+        tokens = Tokens.of(one, one)
+        if arch.tower:
+            tokens = arch.tower.with_blank_image(tokens)
+        scope = Scope(tokens, execution, _declared=declared, _init_std=arch.init_std)
         _decode(arch, scope, jnp.float32, None)
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -79,9 +84,14 @@ def declared_parameters(arch: Architecture) -> tuple[Parameter, ...]:
 
 
 def _decode(arch: Architecture, root: Scope, dtype: DTypeLike, cache: Cache | None) -> Output:
+    images = None
+    if arch.tower and root.tokens.patches is not None:
+        images = arch.tower(root, arch.hidden_size, dtype)
+        ids = jnp.where(images.is_image, arch.padding_id or 0, root.tokens.ids)
+        root = dataclasses.replace(root, tokens=root.tokens._replace(ids=ids, patches=None))
     model = root.child("model", own_seeds=False)
     table = model.table("embed_tokens", arch.vocab_size, arch.hidden_size)
-    x = _embed(arch, model, table, dtype)
+    x = _embed(arch, model, table, dtype, images)
     x, cache, load = run_layers(model, stacks_of(arch), x, cache)
     x = (arch.final_norm or arch.default_norm)(model, "norm", x)
     if arch.logit_scale != 1:
@@ -100,11 +110,15 @@ def _decode(arch: Architecture, root: Scope, dtype: DTypeLike, cache: Cache | No
     return Output(x, table, load, cache)
 
 
-def _embed(arch: Architecture, model: Scope, table: Weight, dtype: DTypeLike) -> Hidden:
+def _embed(
+    arch: Architecture, model: Scope, table: Weight, dtype: DTypeLike, images: Seen | None
+) -> Hidden:
     x = lookup(table, model.tokens.ids, dtype, arch.padding_id)
     x *= jnp.asarray(arch.embedding_scale, dtype)
     if arch.embedding_noise:
         x = neftune(x, model.seeds("neftune"), model.tokens.example_length, arch.embedding_noise)
+    if images is not None:
+        x = jnp.where(images.is_image[..., None], images.embeddings, x)
     if arch.learned_positions:
         positions = model.table("embed_positions", arch.learned_positions, arch.hidden_size)
         x += lookup(positions, model.tokens.position, dtype)

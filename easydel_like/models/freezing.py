@@ -79,7 +79,14 @@ def unfreeze(
 
     trained_in: dict[int | None, list[object]] = defaultdict(list)
     for (path, layer), mask in chosen.items():
-        trained_in[layer].append((path, mask.shape, mask.tobytes()))
+        parameter = parameters[path]
+        if not parameter.is_in_tower:
+            trained_in[layer].append((path, mask.shape, mask.tobytes()))
+        elif any(not np.array_equal(mask, chosen.get((path, x), ())) for x in parameter.layers):
+            raise UserError(
+                f"unfrozen_parameters names {parameter.name(layer)}, but not that tensor in all of "
+                "the tower's layers. Name it for all of them."
+            )
     kinds = [trained_in[layer] for layer in range(model.architecture().layers)]
     grouped = model.replace(layer_groups=tuple(map(kinds.index, kinds)))
 
@@ -212,7 +219,7 @@ def _mask(parameter: Parameter, pattern: _Pattern, name: _Name) -> Mask:
 def _report_unmatched(pattern: _Pattern, parameters: Mapping[str, Parameter], is_all: bool) -> None:
     """Warns of a pattern that matches nothing, and refuses it if no other matches either."""
     table = parameters[EMBEDDINGS].name(None)
-    example = [x for x in parameters.values() if x.stacked][-1]
+    example = [x for x in parameters.values() if x.stacked and not x.is_in_tower][-1]
     advice = (
         f"A pattern matches from the start of a name such as {table} or "
         f"{example.name(example.layers[-1], 0)}, and only `.+` is a wildcard."

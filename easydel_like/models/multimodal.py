@@ -1,7 +1,8 @@
-"""Multimodal checkpoints, of which only the text model is loaded and trained."""
+"""Multimodal checkpoints: a text model, and towers that are loaded only for a run with images."""
 
 import re
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from easydel_core.errors import UserError
@@ -11,7 +12,7 @@ from easydel_like.models.config import PretrainedConfig
 # Fields for which the outer config wins over its `text_config`.
 SHARED = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 # transformers holds a decoder as `model.language_model`, and saves some as `language_model.model`.
-DECODER_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+DECODER_PREFIX = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
 NESTED_HEAD = "language_model.lm_head"
 
 
@@ -24,6 +25,8 @@ class MultimodalConfig(PretrainedConfig):
     Attributes:
         text_type: The `model_type` of the text model.
         towers: The modules that text never reaches, with or without `model.` before them.
+        other_towers: Those of them that images do not reach either, such as one for sound.
+        outer: The fields of `config.json` beside `text_config`.
         opens_as_text: Whether `AutoModelForCausalLM` builds the text class from such a checkpoint.
 
     Example:
@@ -38,9 +41,11 @@ class MultimodalConfig(PretrainedConfig):
 
     text_type: ClassVar[str]
     towers: ClassVar[tuple[str, ...]]
+    other_towers: ClassVar[tuple[str, ...]] = ()
     opens_as_text: ClassVar[bool] = False
     decoder_module = "model.language_model"
     is_multimodal = True
+    outer: dict[str, Any]
 
     def __init__(self, text_config: Mapping[str, Any] | None = None, **outer: Any) -> None:
         text = dict(text_config or {})
@@ -51,20 +56,38 @@ class MultimodalConfig(PretrainedConfig):
             )
         text = {name: value for name, value in text.items() if name not in execution.FIELDS}
         shared = {name: outer[name] for name in (*SHARED, *execution.FIELDS) if name in outer}
-        super().__init__(**text | shared)
+        super().__init__(**text | shared, loads_tower=outer.get("loads_tower", False))
+        self.__dict__["outer"] = {name: x for name, x in outer.items() if name not in shared}
 
     def is_in_tower(self, name: str) -> bool:
         return name.removeprefix("model.").partition(".")[0] in self.towers
 
+    def vision_fields(self, **defaults: Any) -> SimpleNamespace:
+        """Returns the fields of `vision_config`, with transformers' defaults."""
+        return SimpleNamespace(**defaults | dict(self.outer.get("vision_config") or {}))
+
     def standard_name(self, stored: str) -> str | None:
-        return None if self.is_in_tower(stored) else super().standard_name(text_name(stored))
+        if not self.is_in_tower(stored):
+            return super().standard_name(text_name(stored))
+        name = self.own_name(stored)
+        is_read = self.loads_tower and not name.startswith(self.other_towers)
+        return name if is_read else None
+
+    def own_name(self, name: str) -> str:
+        """Returns our name for a module or tensor, from any of the multimodal ones."""
+        if not self.is_in_tower(name):
+            return text_name(name)
+        return name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
 
     def wrapped_name(self, name: str) -> str:
-        """Returns what the multimodal class, and so PEFT, calls a module of the text model."""
+        """Returns what the multimodal class, and so PEFT, calls one of our modules."""
+        if self.is_in_tower(name):
+            return f"model.{name}"
         return re.sub(r"^model(?=\.)", self.decoder_module, name)
 
     def as_given(self) -> dict[str, Any]:
-        return {"model_type": self.model_type, "text_config": self.fields}
+        of_tower = self.outer | {"loads_tower": True} if self.loads_tower else {}
+        return of_tower | {"model_type": self.model_type, "text_config": self.fields}
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the config of the text model alone."""

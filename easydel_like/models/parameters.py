@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from easydel_core.lora import path_name
 from easydel_core.projection import field_axes
 from easydel_like.models.config import PretrainedConfig
-from easydel_like.models.declaration import Parameter, Role, stored_sharding
+from easydel_like.models.declaration import TOWER, Parameter, Role, stored_sharding
 from easydel_like.models.decoder import declared_parameters
 from easydel_like.models.scoring import architecture_of
 
@@ -24,7 +24,14 @@ SCORE = "score/kernel"  # a reward model has it in place of the head
 def parameters_of(config: PretrainedConfig) -> dict[str, Parameter]:
     """Returns each parameter by its path, named as the family's checkpoints name it."""
     parameters = {}
-    for declared in declared_parameters(architecture_of(config)):
+    arch = architecture_of(config)
+    for declared in declared_parameters(arch):
+        if arch.tower and declared.is_in_tower:
+            module = _renamed(
+                declared.module_template.removeprefix(f"{TOWER}."), arch.tower.renames
+            )
+            parameters[declared.path] = dataclasses.replace(declared, module_template=module)
+            continue
         is_inputs_first = config.stores_inputs_first and declared.role is not Role.HEAD
         parameters[declared.path] = dataclasses.replace(
             declared,

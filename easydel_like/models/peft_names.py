@@ -15,6 +15,8 @@ FORBIDDEN_MODULES = {"nemotron_h": ("out_proj",)}
 
 def in_peft(name: str, model: PretrainedConfig) -> str:
     """Returns PEFT's spelling of a name in a checkpoint."""
+    if model.is_in_tower(name):
+        return f"model.{name}"
     for stored, held in RENAMED_ON_LOAD.get(model.model_type, {}).items():
         name = name.replace(stored, held)
     return model.decoder_module + name.removeprefix("model") if name.startswith("model.") else name

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from easydel_core.errors import UserError
 from easydel_core.mesh import pad_axis
 from easydel_core.precision import precision_for
+from easydel_like.models.tokens import ImageTokens
 
 Fields = Mapping[str, Any]
 Frequencies = Float[np.ndarray, " pairs"]
@@ -31,6 +32,8 @@ class Rope:
         gain: A factor on the rotated features.
         long_frequencies: Those of examples that are longer than `long_after`, if they differ.
         interleaved: Whether a pair is two neighbours. By default they lie half a table apart.
+        axes: For each pair, which of a token's three positions turns it: 0, 1 for an image's row,
+            or 2 for its column. Empty means that a token has one position.
     """
 
     frequencies: tuple[float, ...]
@@ -38,16 +41,24 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None
     long_after: int = 0
     interleaved: bool = False
+    axes: tuple[int, ...] = ()
 
     def tables(
-        self, position: Int[Array, "batch length"], example_length: Int[Array, "batch length"]
+        self,
+        position: Int[Array, "batch length"],
+        example_length: Int[Array, "batch length"],
+        image: ImageTokens | None = None,
     ) -> RopeTables:
         """Returns each feature's cosine and signed sine."""
         frequencies = self._by_feature(self.frequencies)
         if self.long_frequencies is not None:
             is_long = example_length[..., None] > self.long_after
             frequencies = jnp.where(is_long, self._by_feature(self.long_frequencies), frequencies)
-        angles = (position[..., None] * frequencies)[:, :, None]
+        positions = position[..., None]
+        if self.axes and image is not None:
+            offsets = jnp.stack([jnp.zeros_like(position), image.row, image.column], axis=-1)
+            positions += offsets[..., self._by_feature(self.axes)] - image.lag[..., None]
+        angles = (positions * frequencies)[:, :, None]
         features = np.arange(2 * len(self.frequencies))
         signs = np.where(features < _partners(len(features), self.interleaved), -1.0, 1.0)
         return self.gain * jnp.stack([jnp.cos(angles), signs * jnp.sin(angles)])

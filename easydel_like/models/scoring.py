@@ -11,6 +11,8 @@ from easydel_like.models.config import SCORING_CLASS, PretrainedConfig
 def architecture_of(config: PretrainedConfig) -> Architecture:
     """Returns the family's architecture, with the head, stacks and noise that the run asks for."""
     arch = config.architecture()
+    if config.loads_tower:
+        arch = config.with_tower(arch)
     if config.layer_groups or config.embedding_noise:
         arch = dataclasses.replace(
             arch, layer_groups=config.layer_groups, embedding_noise=config.embedding_noise

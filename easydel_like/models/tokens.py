@@ -5,12 +5,55 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from easydel_core import noise
 from easydel_core.attention import Gap
 
 PerToken = Int[Array, "batch length"]
+
+
+class ImageTokens(NamedTuple):
+    """What images mean for each token. All but `lag` and `slot` are 0 on text.
+
+    Attributes:
+        slot: Which of the tower's results takes its embedding's place, or -1. Results are counted
+            within each row of `Patches`.
+        ahead: How many tokens of its image follow it.
+        lag: How far three-axis RoPE's first position is behind `Tokens.position`.
+        row: What the second position adds to the first.
+        column: What the third adds.
+    """
+
+    slot: PerToken
+    ahead: PerToken
+    lag: PerToken
+    row: PerToken
+    column: PerToken
+
+
+class Patches(NamedTuple):
+    """A batch's images, packed. Each row holds those of one data shard's rows of tokens.
+
+    The patches that become one token lie together, row by row.
+
+    Attributes:
+        pixels: Each patch's values, as the image processor gives them.
+        tile: Numbers the images or tiles, within which patches see each other. It is 0 on padding.
+        window: Likewise numbers the windows, for a tower that has them.
+        row: The patch's row in its tile.
+        column: Its column.
+        rows: The rows of patches in its tile.
+        columns: The columns.
+    """
+
+    pixels: Float[Array, "batch length depth"]
+    tile: PerToken
+    window: PerToken
+    row: PerToken
+    column: PerToken
+    rows: PerToken
+    columns: PerToken
 
 
 class Tokens(NamedTuple):
@@ -24,6 +67,8 @@ class Tokens(NamedTuple):
         seeds: Its seed for dropout. None turns dropout off.
         gap: Where answers share a prompt, the earlier answers that lie between that prompt and the
             token's own answer. It does not see them, and `position` does not count them.
+        image: Where the batch has images.
+        patches: Those images. They alone are not by token, and only the embedding reads them.
     """
 
     ids: PerToken
@@ -32,6 +77,8 @@ class Tokens(NamedTuple):
     example_length: PerToken
     seeds: PerToken | None = None
     gap: Gap | None = None
+    image: ImageTokens | None = None
+    patches: Patches | None = None
 
     @classmethod
     def of(cls, ids: PerToken, segment_ids: PerToken, seeds: PerToken | None = None) -> "Tokens":

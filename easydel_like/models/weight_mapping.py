@@ -67,6 +67,7 @@ class Fused(WeightMapping):
         interleaved: Whether their entries alternate along it, and do not follow each other.
         transposed: Whether the joined tensor is stored with its last two axes swapped.
         exported: Whether an export is fused too. A checkpoint may be fused or not.
+        usual_shape: The last two sizes, if checkpoints with any others are taken to be transposed.
 
     Example:
         >>> gate_and_up = Fused(
@@ -83,6 +84,14 @@ class Fused(WeightMapping):
     interleaved: bool = False
     transposed: bool = False
     exported: bool = True
+    usual_shape: tuple[int, int] | None = None
+
+    def as_in(self, tensors: Mapping[str, Tensor]) -> "Fused":
+        """Returns the mapping that reads this checkpoint, and exports in the same way."""
+        shapes = [tensors[x + self.stored].shape[-2:] for x in _prefixes(tensors, self.stored)]
+        is_turned = self.usual_shape is not None and self.usual_shape not in shapes
+        transposed = self.transposed or is_turned
+        return dataclasses.replace(self, transposed=transposed, exported=bool(shapes))
 
     def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         result = dict(tensors)

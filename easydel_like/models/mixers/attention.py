@@ -78,6 +78,7 @@ class Attention(Mixer):
             each of its heads is a query and then a gate.
         sinks: Whether each head has a trained logit, `sinks`, that joins the softmax's denominator.
         shared_as: The name under which it leaves its keys and values in `scope.shared`.
+        two_way: Where an image's tokens also see its later ones: `always`, or `if_windowed`.
 
     Example:
         >>> local = Attention(heads=8, kv_heads=2, head_dim=64, window=512)
@@ -108,6 +109,7 @@ class Attention(Mixer):
     output_gate: Literal["q_proj", "gate_proj"] | None = None
     sinks: bool = False
     shared_as: str | None = None
+    two_way: Literal["always", "if_windowed"] | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -250,6 +252,9 @@ class Attention(Mixer):
                 sinks=sinks,
                 pallas=scope.execution.pallas,
             )
+        ahead = None
+        if self.two_way and tokens.image is not None:
+            ahead = tokens.image.ahead * (self.two_way == "always" or scope.values.windowed)
         return attention(
             queries,
             visible.keys,
@@ -264,6 +269,7 @@ class Attention(Mixer):
             seeds=scope.seeds("scores"),
             sinks=sinks,
             gap=tokens.gap,
+            ahead=ahead,
         )
 
     def output(self, scope: Scope, mixed: Heads, width: int, gate: Heads | None = None) -> Hidden:
@@ -311,7 +317,8 @@ class Attention(Mixer):
             return AttentionValues(windowed, None)
         still = Rope((0.0,) * len(self.rope.frequencies))  # which turns nothing
         rope = own.rope or still
-        return AttentionValues(windowed, rope.tables(tokens.position, tokens.example_length))
+        tables = rope.tables(tokens.position, tokens.example_length, tokens.image)
+        return AttentionValues(windowed, tables)
 
     def flops(self, context: Float[Array, "*tokens"]) -> Float[Array, "*tokens"]:
         """A query meets each key that it sees in two matmuls."""
