@@ -152,6 +152,17 @@ class DownloadBar(Bar):
     set_transfer_postfix_str = update_transfer
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hides the messages of work that is done a second time."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def progress(description: str, total: int | None = None, unit: str = "it", initial: int = 0) -> Bar:
     """Returns a bar to use in a `with`. It is silent wherever `log` hides ordinary messages."""
     return Bar(desc=description, total=total, unit=unit, initial=initial)

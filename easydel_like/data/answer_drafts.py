@@ -1,5 +1,6 @@
 """A prompt and its answers, if it has any, as the texts to tokenise."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from easydel_core.errors import UserError
@@ -15,6 +16,7 @@ from easydel_like.data.draft import Draft, DraftGroup, Piece
 from easydel_like.data.entry import Entry
 from easydel_like.data.example import PromptRow
 from easydel_like.data.groups import Group
+from easydel_like.data.images.parts import holds_pixels, with_image_parts
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.prompts import as_messages
 from easydel_like.data.reading.row import Fields, Row
@@ -35,7 +37,9 @@ class AnswerDrafter:
         defaults = {key: DatasetSpec.model_fields[key].default for key in MASK_KEYS}
         self._spec = entry.spec.model_copy(update=defaults)
         self._refused_keys = entry.spec.changed(*REFUSED_KEYS)
-        self._chat_reader = ChatReader(self._spec, entry.config.data_version)
+        self._chat_reader = ChatReader(
+            self._spec, entry.config.data_version, entry.imager is not None
+        )
 
     def drafts(self, group: Group, row: Row) -> DraftGroup:
         """Returns the prompt alone, and then the prompt with each answer.
@@ -51,10 +55,14 @@ class AnswerDrafter:
                 "the rows beforehand, with the columns that docs/guides/preferences.md names."
             )
         is_chat = any(isinstance(content, list) for content in (prompt, *answers))
+        is_chat |= self._entry.has_images(row)
         prompt_row = None
+        images: Sequence[object] = ()
         if is_chat:
             self._entry.keys_used.update(set(CHAT_KEYS) - set(MASK_KEYS))
             turns = as_messages(prompt, "user")
+            if self._entry.imager:
+                images = self._chat_reader.read(row, turns, []).images
             if answers:
                 pieces = self._chat_pieces(
                     turns, [as_messages(x, "assistant") for x in answers], row
@@ -66,6 +74,7 @@ class AnswerDrafter:
             pieces = [Piece(prompt, []), *(self._text_piece(prompt + x, row) for x in answers)]
             prompt_row = None if answers else PromptRow(prompt, Fields(row.fields), row.where)
         drafts = [Draft(row.where, [piece], framed=False) for piece in pieces]
+        drafts = self._entry.with_images(drafts, images)
         return DraftGroup(drafts, group.numbers, start_ids=self._start_ids(is_chat), row=prompt_row)
 
     def _start_ids(self, is_chat: bool) -> list[int]:
@@ -116,7 +125,11 @@ class AnswerDrafter:
         chat = chat._replace(messages=messages, trained=[False] * len(messages))
         text = render_prompt(self._vocabulary.template, chat, row)
         self._omissions.check_prompt(chat, text, row.where)
-        return [Piece(text, [])], PromptRow(messages, Fields(row.fields), row.where, answer)
+        columns = Fields(row.fields)
+        if chat.images:  # they could not be stored with the row, and would fill the memory
+            messages = list(map(with_image_parts, messages))
+            columns = Fields((x, value) for x, value in columns.items() if not holds_pixels(value))
+        return [Piece(text, [])], PromptRow(messages, columns, row.where, answer)
 
     def _chat_pieces(
         self, prompt: list[object], answers: list[list[object]], row: Row

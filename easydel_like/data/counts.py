@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 # The reasons for dropping a row. Each follows a count, as in "3 empty".
 TOO_LONG = "longer than sequence_len"
 CUT_OFF = "with nothing supervised within sequence_len"
+CUT_IMAGE = "that would lose an image within sequence_len"
 UNSUPERVISED = "with nothing supervised"
 NO_RESPONSE = "without response_template"
 EMPTY = "empty"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easydel_like.data.example import Example, PromptRow
+from easydel_like.data.images.imager import Picture
 
 
 class Span(NamedTuple):
@@ -43,11 +44,14 @@ class Draft(NamedTuple):
     tokens: Example | None = None  # in place of pieces
     is_extra: bool = False  # a further example of a chat that has given one
     weight: float = 1.0  # on the loss of all its tokens
+    images: tuple[Picture, ...] = ()  # whose marks its text has expanded
 
     @property
     def contents(self) -> list[str | np.ndarray]:
-        """Its texts, or else its token ids."""
-        return [self.tokens.input_ids] if self.tokens else [piece.text for piece in self.pieces]
+        """Its texts and its images' digests, or else its token ids."""
+        if self.tokens:
+            return [self.tokens.input_ids]
+        return [*(piece.text for piece in self.pieces), *(x.digest for x in self.images)]
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """One entry of `datasets` while it is read: its keys, its tokenizer, and what has been found."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,8 +8,11 @@ from easydel_like.config import DatasetSpec, RunConfig
 from easydel_like.data.chat.messages import Chat, ChatReader
 from easydel_like.data.draft import Draft
 from easydel_like.data.findings import Findings, holds_something
+from easydel_like.data.images.imager import imager_of
+from easydel_like.data.images.marks import expanded
+from easydel_like.data.images.parts import has_image_column
 from easydel_like.data.reading.columns import CHAT_KEYS
-from easydel_like.data.reading.row import folded
+from easydel_like.data.reading.row import Row, folded
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.data.vocabulary import Vocabulary
 
@@ -38,13 +42,26 @@ class Entry:
         self.spec = spec
         self.config = config
         self.vocabulary = Vocabulary(spec, config, tokenizer)
+        self.imager = imager_of(tokenizer)
         self.findings = Findings()
         self.keys_used: set[str] = set()
         self._first_special_token: str | None = None
 
     @cached_property
     def chat_reader(self) -> ChatReader:
-        return ChatReader(self.spec, self.config.data_version)
+        return ChatReader(self.spec, self.config.data_version, self.imager is not None)
+
+    def with_images(self, drafts: list[Draft], images: Sequence[Any]) -> list[Draft]:
+        """Expands the marks in the drafts of a chat that has these images."""
+        if not images or self.imager is None:
+            return drafts
+        pieces = [draft.pieces[0] for draft in drafts]
+        pairs = zip(drafts, expanded(pieces, images, self.imager, drafts[0].where), strict=True)
+        return [draft._replace(pieces=[piece], images=own) for draft, (piece, own) in pairs]
+
+    def has_images(self, row: Row) -> bool:
+        """Whether a row has a column of images that the model can read. It is then a chat."""
+        return self.imager is not None and has_image_column(row)
 
     def unused_keys(self) -> list[str]:
         """Returns the keys that the entry sets, and that its rows had no use for."""

@@ -7,10 +7,28 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
+from easydel_like.data.images.imager import Picture
 from easydel_like.data.matching import common_prefix_length
 
 IGNORED = -100  # the label of a token that is not supervised
 WEIGHT = "target_weight"  # among an example's values per token: the weight of its loss
+
+
+class PromptIds(list[int]):
+    """A prompt's token ids, with the images whose placeholders are among them."""
+
+    def __init__(self, ids: Iterable[int], images: tuple[Picture, ...] = ()) -> None:
+        super().__init__(ids)
+        self.images = images
+
+    def __add__(self, more: list[int]) -> "PromptIds":  # type: ignore[override]
+        """Keeps the images, so that a prompt and its answer can be trained on."""
+        return PromptIds([*self, *more], self.images)
+
+
+def images_of(prompt: object) -> tuple[Picture, ...]:
+    """Returns a prompt's images. Plain ids have none."""
+    return prompt.images if isinstance(prompt, PromptIds) else ()
 
 
 class Example(NamedTuple):
@@ -21,6 +39,7 @@ class Example(NamedTuple):
       supervised: Whether each token is a target. The first never is.
       prompt_length: The tokens before the answer, if the row had a prompt and answers.
       per_token: Further numbers for each token as a target, by name, such as its weight.
+      images: The images whose placeholders are among the tokens, in order.
 
     Example:
       >>> Example.of_answer(prompt=[5, 6], answer=[7]).supervised.tolist()
@@ -31,18 +50,24 @@ class Example(NamedTuple):
     supervised: np.ndarray
     prompt_length: int | None = None
     per_token: Mapping[str, np.ndarray] = {}
+    images: tuple[Picture, ...] = ()
 
     @classmethod
     def of_answer(cls, prompt: ArrayLike, answer: ArrayLike) -> "Example":
-        """Returns a prompt's ids and then an answer's, which are supervised."""
+        """Returns a prompt's ids, with any images, and then an answer's, which are supervised."""
         length = np.size(prompt)
         ids = np.concatenate([prompt, answer]).astype(np.int32)
-        return cls(ids, np.arange(len(ids)) >= max(length, 1), length)
+        return cls(ids, np.arange(len(ids)) >= max(length, 1), length, {}, images_of(prompt))
 
     @property
     def prompt(self) -> np.ndarray:
         """The ids before the answer."""
         return self.input_ids[: self.prompt_length or 0]
+
+    def start(self, length: int | None = None) -> "PromptIds":
+        """Returns the first tokens, or else all, as a prompt with its images."""
+        ids = self.input_ids[:length].tolist()
+        return PromptIds(ids, tuple(x for x in self.images if x.stop <= len(ids)))
 
     @property
     def weights(self) -> np.ndarray:
@@ -51,12 +76,22 @@ class Example(NamedTuple):
         return np.ones(len(self.input_ids), np.float32) if weights is None else weights
 
     def cut(self, start: int, end: int | None = None) -> "Example":
-        """Returns the tokens from `start` up to `end`, whose first is then no target."""
+        """Returns the tokens from `start` up to `end`, whose first is then no target.
+
+        It keeps the images before its end, unless it loses its start.
+        """
         supervised = self.supervised[start:end].copy()
         supervised[:1] = False
         prompt_length = self.prompt_length and max(self.prompt_length - start, 0)
         per_token = {name: values[start:end] for name, values in self.per_token.items()}
-        return Example(self.input_ids[start:end], supervised, prompt_length, per_token)
+        ids = self.input_ids[start:end]
+        is_whole = len(ids) == len(self.input_ids)
+        images = tuple(x for x in self.images if is_whole or (start == 0 and x.stop < len(ids)))
+        return Example(ids, supervised, prompt_length, per_token, images)
+
+    @property
+    def image_digests(self) -> list[str]:
+        return [picture.digest for picture in self.images]
 
 
 class PromptRow(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
@@ -17,6 +17,7 @@ from easydel_like.data.example import (
     PromptRow,
     origin_of,
 )
+from easydel_like.data.images.stored import StoredImages
 
 
 class TokenSummary(TypedDict):
@@ -25,6 +26,7 @@ class TokenSummary(TypedDict):
     digest: str
     used_ids: list[int]
     trained_ids: list[int]
+    imager: NotRequired[dict[str, Any]]  # if there are images
 
 
 class TokenSummarizer:
@@ -93,6 +95,8 @@ class Part:
     table: GroupTable | None = None  # None if each group is one example without extras
     weights: np.ndarray | None = None  # [tokens], on the loss; None if all are 1
     rows: Sequence[PromptRow] = ()  # if each group is a prompt with no answer
+    images: StoredImages | None = None
+    image_tokens: np.ndarray | None = None  # [groups]: the placeholders in all of its examples
 
     @property
     def used_lengths(self) -> np.ndarray:
@@ -102,6 +106,13 @@ class Part:
         return self.table.example_lengths.sum(1, dtype=np.int32)
 
     def group(self, index: int) -> ExampleGroup:
+        group = self._without_images(index)
+        if self.images is None or not (each := self.images[index]):
+            return group
+        pairs = zip(group.examples, each, strict=True)
+        return group._replace(examples=[example._replace(images=own) for example, own in pairs])
+
+    def _without_images(self, index: int) -> ExampleGroup:
         whole = self._tokens_of(index)
         origin = int(self.origins[index])
         if self.rows:
@@ -149,6 +160,7 @@ class Examples:
       layout: What the groups have in common.
       prefix_lengths: If the groups have prompts, the tokens that all of a group's examples share.
       has_weights: Whether the loss of some tokens has a weight other than 1.
+      has_images: Whether some example of the parts has an image.
     """
 
     def __init__(self, parts: Sequence[Part], selection: np.ndarray | None = None) -> None:
@@ -159,6 +171,7 @@ class Examples:
         tables = [part.table for part in parts if part.table]
         self.layout = tables[0].layout if tables else GroupLayout()
         self.has_weights = any(part.weights is not None for part in parts)
+        self.has_images = any(part.images is not None for part in parts)
         known = [table.prefix_lengths for table in tables if table.prefix_lengths is not None]
         self.prefix_lengths = self._selected(known) if known else None
 
@@ -199,6 +212,12 @@ class Examples:
     def overflow_lengths(self) -> np.ndarray:
         """The tokens in each group's `overflow`."""
         return self._selected([part.lengths for part in self._parts]) - self.lengths
+
+    @property
+    def image_tokens(self) -> np.ndarray:
+        """The placeholders of images in each group."""
+        each = [(part.image_tokens, part.lengths) for part in self._parts]
+        return self._selected([np.zeros_like(like) if own is None else own for own, like in each])
 
     def select(self, indices: np.ndarray) -> "Examples":
         """Returns the examples at these indices, without copying their tokens."""

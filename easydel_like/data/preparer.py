@@ -15,6 +15,7 @@ from easydel_like.data.counts import Counts
 from easydel_like.data.entry import MEDIA_NOTE, ROW_KEYS, Entry
 from easydel_like.data.examples import Examples
 from easydel_like.data.groups import RowReader
+from easydel_like.data.images.imager import imager_of
 from easydel_like.data.reading.sources import (
     Source,
     note_unused,
@@ -145,12 +146,14 @@ class Preparer:
         recipe = Recipe(spec, self._config, self._tokenizer, self._reader, self._vocab_size)
         elsewhere = partial(spread, recipe, schedule) if is_fixed else None
         tokenizing = self._tokenizing(spec, self._tokenizer)
-        return store.build(
+        stored = store.build(
             lambda write: tokenizing.run(source, write, rows_needed, elsewhere),
             self._vocab_size,
             self._cache,
             key if self._cache else None,
         )
+        # Other hosts have read some of the images, and this one must have them too.
+        return stored if schedule is on_one_host else stored.with_checked_images()
 
     def _cached(self, source: Source, key: str | None) -> Stored | None:
         if self._cache is None:
@@ -162,11 +165,12 @@ class Preparer:
             )
             return None
         folder = self._cache / key
-        stored = store.load(folder)
+        stored = store.load_if_current(folder)
         if stored:
             log.info("The tokens of %s come from %s.", source.name, folder)
         elif folder.exists():
-            log.warning("The cache %s is damaged, so %s is tokenised again.", folder, source.name)
+            problem = "is damaged, or an image has changed"
+            log.warning("The cache %s %s, so %s is tokenised again.", folder, problem, source.name)
         return stored
 
     def _token_files(self, spec: DatasetSpec, source: Source) -> Stored:
@@ -213,6 +217,7 @@ class Preparer:
             type(self._reader).__qualname__,
             self._vocab_size,
             self._tokenizer_digest,
+            imager_of(self._tokenizer),
             writes_date(self._tokenizer) and self._config.chat_template_date,
             source.fingerprint,
         ]
@@ -236,16 +241,18 @@ class Preparer:
         notes = dict(report.notes)
         if (media := notes.pop(MEDIA_NOTE, None)) and self._is_multimodal:
             raise UserError(
-                f"{media}, but a multimodal model is trained on text alone here. Leave such rows "
-                "out, or remove the column if their text makes sense without it."
+                f"{media}, which cannot be trained on: only images can, in chats, and with the "
+                "models that docs/guides/images.md lists. Leave such rows out, or remove the "
+                "column if their text makes sense without it."
             )
         total = f"{counts.read + counts.added:,} {'examples' if counts.added else 'rows'}"
         losses = {
             reason: f"{rows:,} of {total} dropped: {reason}. {notes.pop(reason, '')}".rstrip()
             for reason, rows in counts.dropped.items()
         }
+        truncation = notes.pop("truncated", "")
         if counts.truncated:
             cut = f"{counts.truncated:,} of {total} truncated to sequence_len."
-            losses["truncated"] = f"{cut} {notes.pop('truncated')}"
+            losses["truncated"] = f"{cut} {truncation}"
         named = {kind: f"{name}: {loss}" for kind, loss in losses.items()}
         return {kind: printable(text) for kind, text in (named | notes).items()}

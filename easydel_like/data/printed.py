@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.data.example import IGNORED, WEIGHT, Example, ExampleGroup
+from easydel_like.data.example import IGNORED, WEIGHT, Example, ExampleGroup, images_of
 from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.pretokenized import pretokenized_example
 from easydel_like.data.reading.row import Row
@@ -61,6 +61,11 @@ def from_printed(row: Row) -> ExampleGroup:
 
 def _example(row: Row) -> Example:
     example = pretokenized_example(row, train_on_inputs=False).cut(0)
+    if pictures := images_of(row.fields["input_ids"]):
+        is_image = np.zeros_like(example.supervised)
+        is_image[: pictures[-1].stop] = True
+        is_image &= example.input_ids == pictures[0].imager.token_id
+        example = example._replace(supervised=example.supervised & ~is_image, images=pictures)
     if not len(example.input_ids):
         raise row.error("input_ids is empty. Give at least one token.")
     given: Any = row.use("weights")

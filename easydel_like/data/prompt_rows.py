@@ -2,6 +2,7 @@
 
 from easydel_core.errors import UserError, some_of
 from easydel_like.data.groups import Columns, Group
+from easydel_like.data.images.parts import IMAGE_COLUMNS
 from easydel_like.data.reading.columns import CHAT_COLUMNS
 from easydel_like.data.reading.prompts import (
     PROMPT_COLUMNS,
@@ -12,7 +13,6 @@ from easydel_like.data.reading.prompts import (
 )
 
 CHAT_TYPES = ("chat_template", "sharegpt", "last_answer")
-MEDIA_COLUMNS = ("image", "images")
 
 
 def read_prompt(columns: Columns) -> Group:
@@ -26,8 +26,8 @@ def read_prompt(columns: Columns) -> Group:
             "unset or chat_template. Name the prompts' column with `field`, or make them with "
             "`transform`."
         )
-    if media := row.first_of(MEDIA_COLUMNS):
-        raise row.error(f"it has {media}, but prompts are text alone here. Leave it out.")
+    if entry.imager is None and (media := row.first_of(IMAGE_COLUMNS)):
+        raise row.error(f"it has {media}, but this model reads text alone. Leave it out.")
     entry.keys_used.add("field")
     column = spec.field or spec.field_messages or row.first_of(PROMPT_COLUMNS)
     if column is None:

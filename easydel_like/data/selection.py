@@ -62,6 +62,7 @@ def _digests(examples: Examples) -> np.ndarray:
         state = xxhash.xxh3_128(repr(group.extras).encode())
         for input_ids, supervised, *_ in group.examples:
             state.update(b"%d:" % len(input_ids) + input_ids.tobytes() + supervised.tobytes())
+        state.update("".join(group.examples[0].image_digests).encode())
         digests[index] = state.digest()
     return digests
 

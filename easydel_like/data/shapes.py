@@ -85,7 +85,7 @@ class Drafter:
             self._entry.report_columns(row.fields.unused(), row.where)
             self._entry.check_special_tokens(read, row.where)
             if isinstance(read, Chat):
-                drafts = self._chat_drafter.drafts(read, row)
+                drafts = self._entry.with_images(self._chat_drafter.drafts(read, row), read.images)
                 yield from (draft._replace(weight=weight) for draft in drafts)
             else:
                 yield read._replace(weight=weight)
@@ -128,7 +128,8 @@ class Drafter:
         return Draft(row.where, [Piece.whole(text, True)] if text.strip() else [], splittable=split)
 
     def _prompt_completion(self, row: Row) -> Draft | Chat:
-        if any(isinstance(content, list) for content in self._pair_of(row, "prompt", "completion")):
+        contents = self._pair_of(row, "prompt", "completion")
+        if any(isinstance(content, list) for content in contents) or self._entry.has_images(row):
             return self._chat_pair(row, "prompt", "completion")
         prompt = row.text("prompt")
         text = prompt + self._answer(row, "completion")

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import io
+import itertools
 import json
 import os
 import tempfile
@@ -21,15 +22,25 @@ from easydel_like.console import log
 from easydel_like.data.counts import Counts
 from easydel_like.data.example import WEIGHT, Example, ExampleGroup, GroupLayout, PromptRow
 from easydel_like.data.examples import GroupTable, Part, TokenSummarizer, starts_of
+from easydel_like.data.images.imager import Imager
+from easydel_like.data.images.stored import StoredImages, as_json
 from easydel_like.data.prompt_store import StoredRows, as_line
 from easydel_like.io.buckets import DataFile
 
 # The files of a folder, and their dtypes. `targets` counts each group's supervised tokens.
-ARRAYS = {"tokens": "<i4", "mask": "?", "lengths": "<i4", "targets": "<i4", "origins": "<u8"}
+ARRAYS = {
+    "tokens": "<i4",
+    "mask": "?",
+    "lengths": "<i4",
+    "targets": "<i4",
+    "origins": "<u8",
+    "image_tokens": "<i4",
+}
 GROUPS = "groups"  # the arrays of a `GroupTable`, as an .npz file, or else empty
 WEIGHTS = "weights"  # a float32 for each token, or else empty
 ROWS = "rows"  # the row behind each prompt, or else empty
-FILES = (*ARRAYS, GROUPS, WEIGHTS, ROWS)
+IMAGES = "images"  # a line for each group
+FILES = (*ARRAYS, GROUPS, WEIGHTS, ROWS, IMAGES)
 MANIFEST = "manifest.json"
 CODE = [Path(__file__).parent, Path(__file__).parent.with_name("methods")]
 READ_BYTES = 1 << 22
@@ -53,6 +64,12 @@ class Stored(NamedTuple):
 
     parts: list[Part]
     report: Report
+
+    def with_checked_images(self) -> "Stored":
+        for part in self.parts:
+            if part.images:
+                part.images.check_files()
+        return self
 
 
 Write = Callable[[Sequence[ExampleGroup]], None]
@@ -93,6 +110,7 @@ def load(folder: Path, rows_in_memory: Mapping[int, PromptRow] | None = None) ->
             return Stored([], report)
         arrays = {name: np.memmap(folder / name, dtype, "r") for name, dtype in ARRAYS.items()}
         has_weights = (folder / WEIGHTS).stat().st_size > 0
+        imager = manifest["tally"].get("imager")
         part = Part(
             tokens=arrays["tokens"],
             mask=arrays["mask"],
@@ -104,10 +122,20 @@ def load(folder: Path, rows_in_memory: Mapping[int, PromptRow] | None = None) ->
             table=_read_groups((folder / GROUPS).read_bytes()),
             weights=np.memmap(folder / WEIGHTS, "<f4", "r") if has_weights else None,
             rows=StoredRows(folder / ROWS, rows_in_memory or {}) if report.column_names else (),
+            images=StoredImages(folder / IMAGES, imager) if imager else None,
+            image_tokens=arrays["image_tokens"],
         )
         return Stored([part], report)
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def load_if_current(folder: Path) -> Stored | None:
+    """Is `load`, but also gives None if one of the images' files has gone or changed."""
+    with contextlib.suppress(UserError):
+        stored = load(folder)
+        return stored.with_checked_images() if stored else None
+    return None
 
 
 def build(
@@ -156,6 +184,8 @@ class _Writer:
         self._extras = array.array("f")
         self._column_names: dict[str, None] = {}
         self._has_chats = False
+        self._imager: Imager | None = None
+        self._image_hash = xxhash.xxh3_128()
 
     def write(self, groups: Sequence[ExampleGroup]) -> None:
         if not groups:
@@ -175,6 +205,7 @@ class _Writer:
             "lengths": lengths,
             "targets": np.add.reduceat(mask, starts_of(lengths), dtype=np.int64),
             "origins": np.array([group.origin for group in groups], np.uint64),
+            "image_tokens": np.array(self._write_images(groups)),
         }
         for name, dtype in ARRAYS.items():
             self._append(name, arrays[name].astype(dtype).tobytes())
@@ -216,6 +247,20 @@ class _Writer:
                 self.rows_in_memory[index] = row
         self._append(ROWS, b"".join(lines))
 
+    def _write_images(self, groups: Sequence[ExampleGroup]) -> list[int]:
+        """Returns the placeholders in each group."""
+        lines = []
+        counts = []
+        for group in groups:
+            each = [example.images for example in group.examples]
+            counts.append(sum(picture.tokens for own in each for picture in own))
+            lines.append(json.dumps(list(map(as_json, each))) if counts[-1] else "")
+            for picture in itertools.chain(*each):
+                self._imager = picture.imager
+                self._image_hash.update(picture.digest.encode())
+        self._append(IMAGES, "".join(f"{line}\n" for line in lines).encode())
+        return counts
+
     def _fill_weights(self) -> None:
         """Writes a weight of 1 for each token so far that has none."""
         while missing := min(self._tokens - self._weighted_tokens, READ_BYTES):
@@ -227,12 +272,15 @@ class _Writer:
         if self._weighted_tokens:
             self._fill_weights()
             summary["digest"] += _file_checksum(self._folder / WEIGHTS)
+        if self._imager:
+            summary["digest"] += self._image_hash.hexdigest()
+            summary["imager"] = asdict(self._imager)
         if self._column_names:
             report.column_names = list(self._column_names)
             report.has_chats = self._has_chats
             summary["digest"] = self._digest_with_columns(summary["digest"])
             summary["trained_ids"] = report.terminator_ids  # the completions will end with them
-        for name in (*ARRAYS, WEIGHTS, ROWS):
+        for name in (*ARRAYS, WEIGHTS, ROWS, IMAGES):
             self._append(name, b"", sync)
         self._append(GROUPS, _groups_as_bytes(self._table()), sync)
         manifest: dict[str, Any] = {"report": asdict(report), "tally": summary}
@@ -281,7 +329,7 @@ def _published(folder: Path, target: Path) -> Stored | None:
     try:
         folder.rename(target)
     except OSError:
-        if stored := load(target):  # another host got there first, with the same tokens
+        if stored := load_if_current(target):  # another host got there first, with the same tokens
             return stored
         return _repaired(folder, target)
     return load(target)

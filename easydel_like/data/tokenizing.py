@@ -20,6 +20,7 @@ from easydel_like.data.findings import Findings
 from easydel_like.data.fitting import Fitter, has_one_answer_twice
 from easydel_like.data.groups import RowReader
 from easydel_like.data.holding_out import held_out_count
+from easydel_like.data.images.marks import refuse_marks, with_pictures
 from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.reading.columns import CHAT_KEYS
 from easydel_like.data.reading.row import Row
@@ -231,6 +232,10 @@ class Tokenizing:
             elif not len(example.input_ids):
                 return fitter.drop(reasons.EMPTY)
             check_ids(example.input_ids, self._vocab_size, fitter.where)
+            if draft.images:
+                example = with_pictures(example, draft.images, fitter.where)
+            elif self._entry.config.data_version > 1:
+                refuse_marks(example.input_ids, self._entry.imager, fitter.where)
             examples.append(example)
         if drafted.start_ids is None:
             examples = [self._with_usual_mask(example) for example in examples]
@@ -242,7 +247,13 @@ class Tokenizing:
         group = ExampleGroup(examples, drafted.extras, drafted.origin, row=drafted.row)
         if drafted.start_ids is not None and has_one_answer_twice(group):
             return fitter.drop(reasons.SAME_ANSWERS)
-        return self._reader.fit(group, fitter) if self._reader else fitter.cut(group)
+        truncated = self.counts.truncated
+        kept = self._reader.fit(group, fitter) if self._reader else fitter.cut(group)
+        images = min(len(example.images) for example in examples)
+        if any(len(example.images) < images for each in kept for example in each.examples):
+            self.counts.truncated = truncated
+            return fitter.drop(reasons.CUT_IMAGE, remedy="Raise sequence_len, or set image_size.")
+        return kept
 
     def _with_usual_mask(self, example: Example) -> Example:
         if self._entry.config.ignore_token_zero:

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from easydel_core.errors import some_of
 from easydel_like.config import DatasetSpec
 from easydel_like.data.chat.reasoning import REASONING_KEYS
 from easydel_like.data.findings import holds_something, other_fields
+from easydel_like.data.images.parts import IMAGE, OTHER_MEDIA, image_in, is_image_part, with_column
 from easydel_like.data.reading.row import Row, folded
 
 Message = dict[str, Any]  # with `role` and `content`, as transformers takes it
@@ -48,12 +49,16 @@ class Chat(NamedTuple):
     unread: list[str]  # what the messages hold that no template is given
     has_flags: bool  # some message says that it is not to be trained, or has a weight
     weights: Mapping[int, float] = {}  # by the message's index, where they are not 1
+    images: Sequence[Any] = ()  # as the row gives them; the contents have `IMAGE` for each
 
 
 class ChatReader:
     """Reads the chats of one entry, under its names for roles and keys."""
 
-    def __init__(self, spec: DatasetSpec, data_version: int = 2) -> None:
+    def __init__(
+        self, spec: DatasetSpec, data_version: int = 2, reads_images: bool = False
+    ) -> None:
+        self._reads_images = reads_images
         self._spec = spec
         self._data_version = data_version
         own_roles = {role: (role, *names) for role, names in spec.roles.items()}
@@ -77,12 +82,13 @@ class ChatReader:
         unread: list[str] = []
         has_flags = False
         weights = {}
+        images: list[Any] | None = [] if self._reads_images else None
         for number, given in enumerate([*context, *turns], start=1):
             message = self._plain_message(given)
             flag = None
             if message is None:
                 place = Row(row.fields, f"{row.where}, message {number}")
-                message, flag = self._message(given, place, unread)
+                message, flag = self._message(given, place, unread, images)
             if message["role"] == "system" and self._spec.drop_system_message:
                 continue
             is_trained = message["role"] in self._trained_roles
@@ -99,7 +105,8 @@ class ChatReader:
             messages.insert(0, {"role": "system", "content": system})
             trained.insert(0, "system" in self._trained_roles)
             weights = {index + 1: weight for index, weight in weights.items()}
-        return Chat(messages, trained, self._variables(row), unread, has_flags, weights)
+        found = [] if images is None else with_column(row, messages, images)
+        return Chat(messages, trained, self._variables(row), unread, has_flags, weights, found)
 
     def _system_column(self, row: Row, messages: list[Message]) -> str:
         """Returns the row's system prompt, if it has one that is to open the chat."""
@@ -136,8 +143,13 @@ class ChatReader:
             return None
         return given | {"role": self._roles[speaker]}
 
-    def _message(self, given: object, row: Row, unread: list[str]) -> tuple[Message, float | None]:
-        """Returns any message in the usual form, and its training flag or weight."""
+    def _message(
+        self, given: object, row: Row, unread: list[str], images: list[Any] | None
+    ) -> tuple[Message, float | None]:
+        """Returns any message in the usual form, and its training flag or weight.
+
+        Its images are added to `images`, which is None if the model reads none.
+        """
         if not isinstance(given, dict):
             raise row.error(f'found {given!r:.60}. Expected {{"role": ..., "content": ...}}.')
         message = self._with_usual_keys(given, unread)
@@ -160,7 +172,7 @@ class ChatReader:
             calls = _listed(row.parsed("the call", message.pop("content", None)))
         message = {key: value for key, value in message.items() if value is not None}
         message["role"] = role
-        message["content"] = _content(message.get("content"), role, row, unread)
+        message["content"] = _content(message.get("content"), role, row, unread, images)
         if role == "assistant":
             message |= _reasoning(message, unread)
         if calls:
@@ -227,7 +239,9 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _content(content: object, role: str, row: Row, unread: list[str]) -> str:
+def _content(
+    content: object, role: str, row: Row, unread: list[str], images: list[Any] | None
+) -> str:
     """Returns a message's content as one text."""
     if isinstance(content, str):
         return content
@@ -239,6 +253,11 @@ def _content(content: object, role: str, row: Row, unread: list[str]) -> str:
     for part in parts:
         if not isinstance(part, dict):
             texts.append(row.as_text("content", part))
+        elif images is not None and role != "assistant" and is_image_part(part):
+            images.append(image_in(part))
+            texts.append(IMAGE)
+        elif kind := next((x for x in OTHER_MEDIA if x in str(part.get("type"))), None):
+            raise row.error(f"it holds {kind}, which cannot be trained on. Remove that part.")
         elif key := _text_key(part):
             texts.append(row.as_text("content", part[key]))
             unread += other_fields(part, {"type", key}, "a text part")

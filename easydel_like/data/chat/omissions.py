@@ -9,6 +9,7 @@ from easydel_like.data.chat.renderer import TemplateFault
 from easydel_like.data.chat.template import Template
 from easydel_like.data.chat.tracing import Kind, Text
 from easydel_like.data.findings import Findings, holds_something
+from easydel_like.data.images.parts import IMAGE
 
 # Their texts are traced, or they only pair a result with its call.
 MESSAGE_KEYS = {"role", "content", "tool_call_id"}
@@ -74,7 +75,7 @@ class OmissionCheck:
             whole = self._template.render(chat.messages, chat.variables)
             self.check_chat(chat, whole, where, masked=True)
         for message in chat.messages:
-            if message["content"].strip() not in text:
+            if any(part.strip() not in text for part in message["content"].split(IMAGE)):
                 what = f"text of the role {message['role']}, which the chat template leaves out"
                 self._findings.left_out(what, where)
 

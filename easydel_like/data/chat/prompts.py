@@ -8,6 +8,10 @@ from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec
 from easydel_like.data.chat.messages import Chat, ChatReader
 from easydel_like.data.chat.renderer import Renderer, TemplateFault
+from easydel_like.data.draft import Piece
+from easydel_like.data.example import Example
+from easydel_like.data.images.imager import imager_of
+from easydel_like.data.images.marks import expanded, with_pictures
 from easydel_like.data.reading.row import Row
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.terminal import printable_errors
@@ -62,6 +66,12 @@ def encode_prompt(
     }
     with printable_errors():
         row = as_row(columns, "The prompt")
-        read = ChatReader(DatasetSpec(data=[], formatting_func=None)).read(row, messages, [])
+        imager = imager_of(tokenizer)
+        spec = DatasetSpec(data=[], formatting_func=None)
+        read = ChatReader(spec, reads_images=imager is not None).read(row, messages, [])
         text = render_prompt(Renderer(tokenizer, today=today), read, row)
-    return tokenizer.encode(text, add_special_tokens=False)
+        if imager is None or not read.images:
+            return tokenizer.encode(text, add_special_tokens=False)
+        [(piece, pictures)] = expanded([Piece(text, [])], read.images, imager, row.where)
+        bare = Example.of_answer(tokenizer.encode(piece.text, add_special_tokens=False), [])
+        return with_pictures(bare, pictures, row.where).start()

@@ -22,6 +22,8 @@ from easydel_like.data.chat.probes import (
 )
 from easydel_like.data.chat.reasoning import REASONING_KEYS, split_reasoning, tags_of
 from easydel_like.data.draft import Span
+from easydel_like.data.images.imager import imager_of
+from easydel_like.data.images.parts import with_image_parts
 from easydel_like.data.matching import any_of
 from easydel_like.data.reading.row import Row
 from easydel_like.data.tokenizer import Tokenizer
@@ -71,6 +73,7 @@ class Renderer:
         self.reasoning_tags = tags_of(self.source)
         self._tokenizer = tokenizer
         self._eot_tokens = eot_tokens
+        self._reads_images = imager_of(tokenizer) is not None
         self._clock = date_variables(today or date.today()) if writes_date(tokenizer) else {}
         self._added_token = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._has_markers = GENERATION_TAG.search(self.source) is not None
@@ -174,6 +177,8 @@ class Renderer:
         part_roles: Collection[str],
     ) -> str:
         """Calls transformers, with the content of `part_roles` as lists of parts."""
+        if self._reads_images:
+            messages = [with_image_parts(message) for message in messages]
         if part_roles:
             messages = [_with_parts(message, part_roles) for message in messages]
         preamble = FIXED_CLOCK if self._clock else ""
@@ -277,7 +282,7 @@ class Renderer:
 
 
 def _with_parts(message: Message, roles: Collection[str]) -> Message:
-    if message["role"] not in roles or message.get("content") is None:
+    if message["role"] not in roles or not isinstance(message.get("content"), str):
         return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 

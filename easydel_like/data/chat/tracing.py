@@ -16,6 +16,7 @@ from easydel_like.data.chat.messages import Chat, Message
 from easydel_like.data.chat.reasoning import REASONING_KEYS, Tags, split_reasoning
 from easydel_like.data.chat.renderer import TemplateFault
 from easydel_like.data.chat.template import Template
+from easydel_like.data.images.parts import IMAGE
 
 
 class Kind(enum.Enum):
@@ -108,6 +109,8 @@ class _Marker:
     def message(self, index: int, message: Message) -> Message:
         """Returns a copy of a message with its texts marked."""
         content = message["content"]
+        if IMAGE in content:  # a template may treat each of its parts in a way of its own
+            return message
         if message["role"] != "assistant":
             marked = self._mark(content, index, Kind.CONTENT, _Detail.TURNS)
             return message | {"content": marked}
