@@ -11,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from easydel_core.mesh import layout, round_up
+from easydel_like.batching.images import ImageRoom
+from easydel_like.models.tokens import ImageTokens, Patches
+from easydel_like.models.towers.tower import Tower
 
 
 class Batch(NamedTuple):
@@ -27,6 +30,8 @@ class Batch(NamedTuple):
       shared_lengths: int32, if prompts are shared. An example leaves out so many of its first
         tokens, and sees those of the nearest earlier example that is whole.
       mismatched: For an objective that asks for them, the same prompts with each other's answers.
+      image: What each token needs of the images, if the batch has room for any.
+      patches: Those images, as [micro_batches, data shards, patches].
     """
 
     input_ids: np.ndarray
@@ -35,6 +40,8 @@ class Batch(NamedTuple):
     extras: dict[str, np.ndarray]
     shared_lengths: np.ndarray | None = None
     mismatched: "Batch | None" = None
+    image: ImageTokens | None = None
+    patches: Patches | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +56,7 @@ class BatchShape:
     shares_prompts: bool = False
     mismatched: "BatchShape | None" = None
     has_spare_rows: bool = False  # whether the last micro-batches are often empty
+    images: ImageRoom | None = None
 
     @classmethod
     def holding(cls, rows: int, length: int, mesh: Mesh, rows_per_micro_batch: int) -> Self:
@@ -71,12 +79,30 @@ class BatchShape:
         axes = (None, "batch", "length")
         return NamedSharding(mesh, layout(self.dimensions, axes, sizes=mesh.shape))
 
+    def with_room_for_images(
+        self, tower: Tower | None, mesh: Mesh, tokens: int | None = None
+    ) -> Self:
+        """Returns the shape with so many placeholders in a data shard's rows, or else all."""
+        shards = mesh.shape["dp"] * mesh.shape["fsdp"]
+        most = self.rows // shards * self.length
+        room = ImageRoom.of(tower, shards, most if tokens is None else min(tokens, most))
+        return dataclasses.replace(self, images=room)
+
+    def abstract_patches(self, mesh: Mesh) -> Patches:
+        assert self.images is not None
+        shape = (self.micro_batches, self.images.shards, self.images.patches)
+        sharding = NamedSharding(mesh, layout(shape[:2], (None, "batch"), sizes=mesh.shape))
+        pixels = jax.ShapeDtypeStruct((*shape, self.images.depth), jnp.float32, sharding=sharding)
+        numbers = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+        return Patches._make([pixels, *[numbers] * (len(Patches._fields) - 1)])
+
     def abstract(self, mesh: Mesh) -> Batch:
         """Returns a batch of shapes and shardings, to compile with."""
 
         def array(dtype: DTypeLike) -> np.ndarray:
             return jax.ShapeDtypeStruct(self.dimensions, dtype, sharding=self.sharding(mesh))  # type: ignore[return-value]
 
+        image = ImageTokens._make(array(jnp.int32) for _ in ImageTokens._fields)
         return Batch(
             input_ids=array(jnp.int32),
             labels=array(jnp.int32),
@@ -84,4 +110,6 @@ class BatchShape:
             extras={name: array(jnp.float32) for name in self.extra_names},
             shared_lengths=array(jnp.int32) if self.shares_prompts else None,
             mismatched=self.mismatched.abstract(mesh) if self.mismatched else None,
+            image=image if self.images else None,
+            patches=self.abstract_patches(mesh) if self.images else None,
         )

@@ -64,5 +64,5 @@ def mismatched_update(groups: Sequence[ExampleGroup], length: int) -> Update:
 def _with_answer_of(own: ExampleGroup, partner: ExampleGroup, longest: int) -> ExampleGroup:
     [other] = partner.examples
     answer = np.concatenate([other.input_ids[len(other.prompt) :], partner.overflow])
-    example = Example.of_answer(own.examples[0].prompt, answer)
+    example = Example.of_answer(own.examples[0].start(own.examples[0].prompt_length), answer)
     return ExampleGroup([example.cut(0, longest)], own.extras)

@@ -57,7 +57,8 @@ def cheapest_rows(
     by_prefix = {0: examples.lengths}
     if shared_lengths is not None:
         by_prefix[0] = examples.lengths - (examples.layout.size - 1) * shared_lengths
-        if prefix := _common_prefix(examples, shared_lengths):
+        # The placeholders of different images are the same tokens.
+        if not examples.has_images and (prefix := _common_prefix(examples, shared_lengths)):
             by_prefix[prefix] = examples.lengths - examples.layout.size * prefix
     layouts = []
     for prefix, lengths in by_prefix.items():

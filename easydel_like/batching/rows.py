@@ -8,9 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from easydel_core.errors import UserError
 from easydel_like.batching.batch import Batch, BatchShape
+from easydel_like.batching.images import NO_TOWER, Placed, image_arrays
 from easydel_like.batching.packing import pack
 from easydel_like.data.example import IGNORED, WEIGHT, Example, ExampleGroup
+from easydel_like.models.tokens import ImageTokens, Patches
 
 
 class Update(NamedTuple):
@@ -71,6 +74,8 @@ def host_rows(update: Update, row_numbers: Sequence[int], shape: BatchShape) -> 
     for row, number in enumerate(row_numbers):
         for segment_id, slot in enumerate(_slots(update, number, shape), start=1):
             example = slot.example
+            if example.images and shape.images is None:
+                raise UserError(NO_TOWER)
             span = np.s_[row, slot.start : slot.end]
             batch.input_ids[span] = example.input_ids[slot.shared :]
             labels = np.where(example.supervised, example.input_ids, IGNORED)
@@ -108,9 +113,45 @@ def device_batch(update: Update, shape: BatchShape, mesh: Mesh) -> Batch:
 
     leaves, structure = jax.tree.flatten(host_rows(update, [], shape))
     batch = jax.tree.unflatten(structure, map(on_devices, range(len(leaves))))
+    if shape.images:
+        batch = _with_images(batch, update, shape, mesh)
     if update.mismatched and shape.mismatched:
         return batch._replace(mismatched=device_batch(update.mismatched, shape.mismatched, mesh))
     return batch
+
+
+def _with_images(batch: Batch, update: Update, shape: BatchShape, mesh: Mesh) -> Batch:
+    """Adds the images to a batch. Each host decodes only those of its own rows."""
+    room = shape.images
+    assert room is not None
+    rows = shape.rows // room.shards
+
+    def in_micro_batch(micro_batch: int, shard: int) -> tuple[ImageTokens, Patches]:
+        first = micro_batch * shape.rows + shard * rows
+        placed = [
+            Placed(slot.example, row, slot.start, slot.shared)
+            for row in range(rows)
+            for slot in _slots(update, first + row, shape)
+        ]
+        return image_arrays(placed, rows, shape.length, room)
+
+    @cache
+    def arrays_of(shard: int) -> list[np.ndarray]:
+        each = [jax.tree.leaves(in_micro_batch(n, shard)) for n in range(shape.micro_batches)]
+        return [np.stack(arrays) for arrays in zip(*each, strict=True)]
+
+    def on_devices(leaf: int, like: jax.Array) -> jax.Array:
+        def part(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            shard = (index[1].start or 0) * room.shards // like.shape[1]
+            return arrays_of(shard)[leaf][:, :, index[2]]
+
+        return jax.make_array_from_callback(like.shape, like.sharding, part)
+
+    abstract = shape.abstract(mesh)
+    leaves, structure = jax.tree.flatten((abstract.image, abstract.patches))
+    image, patches = jax.tree.unflatten(structure, map(on_devices, range(len(leaves)), leaves))
+    return batch._replace(image=image, patches=patches)
 
 
 def by_example(
@@ -167,4 +208,5 @@ def has_same_prompt(example: Example, other: Example) -> bool:
     """Whether an example's prompt is another's, and has no loss of its own."""
     length = len(example.prompt)
     is_unscored = length > 0 and not example.supervised[:length].any()
-    return is_unscored and np.array_equal(example.prompt, other.prompt)
+    is_same = np.array_equal(example.prompt, other.prompt)
+    return is_unscored and is_same and example.image_digests == other.image_digests

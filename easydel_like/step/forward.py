@@ -36,6 +36,7 @@ class Workload(NamedTuple):
     tokens: Float[Array, ""]
     supervised_tokens: Float[Array, ""]
     mixing_flops: Float[Array, ""]  # forward, in all mixers, apart from their linear modules
+    image_tokens: Float[Array, ""] | None = None
 
 
 class Totals(NamedTuple):
@@ -61,12 +62,14 @@ def token_batch(
     """Shifts the labels, and orders each row as attention needs it. A seed turns dropout on."""
     shape = batch.input_ids.shape  # [micro_batches, rows, length]
     length = shape[-1]
-    flat = jax.tree.map(lambda x: x.reshape(-1, length), batch._replace(mismatched=None))
+    flat = jax.tree.map(
+        lambda x: x.reshape(-1, length), batch._replace(mismatched=None, patches=None)
+    )
     seeds = None
     if seed is not None:
         row_seeds = noise.fold(seed, jnp.arange(len(flat.input_ids)))
         seeds = noise.fold(row_seeds[:, None], jnp.arange(length))
-    tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)
+    tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)._replace(image=flat.image)
     if flat.shared_lengths is not None:
         tokens = tokens.sharing(flat.shared_lengths)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
@@ -75,7 +78,8 @@ def token_batch(
     if is_ring and all(map(allows_reordering, job.architectures)):
         order = balanced_order(length, shards_of("length"))
         rows = jax.tree.map(lambda x: x[:, order], rows)
-    return jax.tree.map(lambda x: constrain(x.reshape(shape), (None, "batch", "length")), rows)
+    rows = jax.tree.map(lambda x: constrain(x.reshape(shape), (None, "batch", "length")), rows)
+    return dataclasses.replace(rows, tokens=rows.tokens._replace(patches=batch.patches))
 
 
 def only_micro_batch(batch: TokenBatch) -> TokenBatch:
@@ -165,4 +169,6 @@ def _workload(spec: ModelSpec, batch: TokenBatch) -> Workload:
     is_real = batch.tokens.example_length > 0
     context = (batch.tokens.position + 1.0) * is_real
     flops = mixing_flops(spec.arch, context).sum()
-    return Workload(is_real.sum(dtype=jnp.float32), batch.mask.sum(), flops)
+    image = batch.tokens.image
+    image_tokens = None if image is None else (image.slot >= 0).sum(dtype=jnp.float32)
+    return Workload(is_real.sum(dtype=jnp.float32), batch.mask.sum(), flops, image_tokens)

@@ -10,12 +10,18 @@ from jax.sharding import Mesh
 from easydel_core.errors import UserError
 from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.batching.batch import BatchShape
 from easydel_like.config.idle_keys import idle_keys
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import note_no_effect
 from easydel_like.data import GroupLayout
 from easydel_like.methods import method_of, reader_of
-from easydel_like.models.architecture import Architecture, allows_shared_prompts, aux_loss_of
+from easydel_like.models.architecture import (
+    Architecture,
+    allows_shared_prompts,
+    attentions_of,
+    aux_loss_of,
+)
 from easydel_like.models.execution import Execution
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import (
@@ -112,9 +118,15 @@ class Job:
         execution = self.model.config.execution
         with jax.set_mesh(self.mesh):
             is_splash = execution.attention_kernel().mechanism == "splash"
-        if is_splash and self.shares_prompts:
+        is_two_way = any(attention.two_way for attention in attentions_of(self.arch))
+        if is_splash and (self.shares_prompts or is_two_way):
             return dataclasses.replace(execution, attn_mechanism="flash", block_k_major=None)
         return execution
+
+    def with_room_for_any_images(self, shape: BatchShape) -> BatchShape:
+        """Returns the shape for rows that are not known yet, of which images may fill all."""
+        tower = self.arch.tower
+        return shape.with_room_for_images(tower, self.mesh) if tower else shape
 
     @property
     def data_shards(self) -> int:

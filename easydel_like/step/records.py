@@ -64,7 +64,7 @@ class Recorder:
     def __call__(self, metrics: StepMetrics, seconds: float) -> Record:
         self._check_normalizers(metrics)
         workload = metrics.totals.workload
-        flops = self._count_flops(*map(float, workload))
+        flops = self._count_flops(*(float(count) for count in workload if count is not None))
         record = totals_record(self._job, metrics.totals) | {
             "step_time": seconds,
             "tokens_per_second": float(workload.tokens) / seconds,

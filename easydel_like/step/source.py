@@ -19,6 +19,8 @@ from easydel_like.step.other_models import OtherModels
 from easydel_like.step.other_weights import OtherWeights
 from easydel_like.step.scoring import Scorer
 
+MOST_ROWS_SEARCHED = 10**6
+
 
 class Policy(Protocol):
     """The arrays that a source may read. A learner is one."""
@@ -68,6 +70,9 @@ class StoredSource:
             mismatched=self._mismatched.shape if self._mismatched else None,
             has_spare_rows=batches.has_spare_rows,
         )
+        if examples.has_images:
+            most = most_image_tokens(batches, steps, self.shape, job.data_shards)
+            self.shape = self.shape.with_room_for_images(job.arch.tower, job.mesh, most)
         self._reference_scores: Mapping[str, np.ndarray] = {}
 
     def update(self, step: int, policy: Policy) -> Update:
@@ -115,6 +120,22 @@ def precompute_reference(sources: Iterable[StoredSource], policy: Policy) -> Non
             source.score_with(policy.params, reference)
 
 
+def most_image_tokens(
+    batches: Batches | MismatchedBatches, steps: int, shape: BatchShape, shards: int
+) -> int | None:
+    """Returns the most placeholders in a micro-batch's data shard, unless the run is too long."""
+    if steps * shape.micro_batches * shape.rows > MOST_ROWS_SEARCHED:
+        return None
+    # A group's answers follow one copy of its images, if they share their prompt.
+    tokens = batches.examples.image_tokens // (shape.group_size if shape.shares_prompts else 1)
+    most = 0
+    for step in range(steps):
+        by_row = [tokens[np.asarray(row)].sum() for row in batches.update(step).rows]
+        by_shard = np.add.reduceat(by_row, range(0, len(by_row), shape.rows // shards))
+        most = max(most, int(by_shard.max()))
+    return most
+
+
 def extra_names(job: Job, layout: GroupLayout, has_weights: bool = False) -> tuple[str, ...]:
     """Returns the keys of the extras in a batch of such groups, sorted."""
     precomputed = precomputed_names(layout.size) if job.precomputes_reference else []
@@ -131,4 +152,5 @@ def longest_shape(job: Job) -> BatchShape:
         extra_names=extra_names(job, job.layout),
         shares_prompts=job.shares_prompts,
     )
+    shape = job.with_room_for_any_images(shape)
     return dataclasses.replace(shape, mismatched=shape if job.uses_mismatches else None)

@@ -102,6 +102,7 @@ class StreamedSource:
             shares_prompts=job.shares_prompts,
             has_spare_rows=not job.config.sample_packing and not job.uses_mismatches,
         )
+        shape = job.with_room_for_any_images(shape)
         apart = dataclasses.replace(shape, shares_prompts=False)
         self.shape = dataclasses.replace(shape, mismatched=apart if job.uses_mismatches else None)
 
