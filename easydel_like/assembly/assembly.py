@@ -1,6 +1,7 @@
 """Puts a model's spec, source and assets together from a run configuration."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -29,6 +30,7 @@ from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import log
+from easydel_like.data.images.imager import imager_of
 from easydel_like.data.tokenizer import Tokenizer, scoring_pad_id
 from easydel_like.hub import multimodal
 from easydel_like.hub.export_files import METADATA_FILE, RECIPE
@@ -131,7 +133,17 @@ class Assembly:
             files[RECIPE] = self.config.recipe.encode()
         if assets.tokenizer is not None:
             files |= self._tokenizer_files()
-        return files
+        return files | self._processor_files()
+
+    def _processor_files(self) -> dict[str, bytes]:
+        """A run on text alone has none, unless the base's would be the wrong ones."""
+        imager = imager_of(self.assets.tokenizer)
+        if imager is None or self.source.files is None:
+            return {}
+        settings = json.loads(imager.settings)
+        if not self.spec.arch.tower and settings == multimodal.image_settings(self.source.files):
+            return {}
+        return multimodal.processor_files_with(self.source.files, settings)
 
     def _tokenizer_files(self) -> dict[str, bytes]:
         config = self.config
@@ -166,7 +178,8 @@ def assemble(
     described = adapter or (None if config.datasets else files)
     metadata = ExportMetadata.read(described) if described else ExportMetadata()
     if isinstance(base, MultimodalConfig):
-        log.info("This is a multimodal checkpoint. Only its text model is loaded and trained.")
+        if not base.loads_tower:
+            log.info("This is a multimodal checkpoint. For text, only its text model is loaded.")
         if adapter:
             multimodal.warn_of_adapted_towers(adapter, base)
 

@@ -8,6 +8,7 @@ from easydel_like.config import RunConfig
 from easydel_like.config.schema import given_keys
 from easydel_like.console import log
 from easydel_like.hub.files import ModelFiles
+from easydel_like.hub.multimodal import adapted_towers
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.overrides import refuse_unknown_fields, with_whole_rope
 
@@ -44,7 +45,21 @@ def open_base(config: RunConfig, model: PretrainedConfig | None = None) -> Base:
     model = model.replace(**stored)
     if not is_literal:
         own = checked_overrides(model, own, stored)
+    if _loads_tower(config, model):
+        keys["load_vision_tower"] = True
+        model = model.replace(loads_tower=True)
     return Base(keys | {OVERRIDES: stored | own}, files, model.replace(**own))
+
+
+def _loads_tower(config: RunConfig, model: PretrainedConfig) -> bool:
+    """Without data, as in an export, an adapter keeps its part in the tower."""
+    if config.load_vision_tower:
+        return True
+    has_data = config.datasets or config.test_datasets
+    if has_data or not config.lora_model_dir or model.image_fields() is None:
+        return False
+    seeing = model.replace(loads_tower=True)
+    return any(map(seeing.standard_name, adapted_towers(ModelFiles(config.lora_model_dir), model)))
 
 
 def checked_overrides(

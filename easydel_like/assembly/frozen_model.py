@@ -40,6 +40,7 @@ class FrozenModel:
                 "and name the result."
             )
         model = files.model_config()
+        model.loads_tower = trained.arch.tower is not None and not model.is_reward_model
         # Whether tokens go to the experts was chosen for the trained model's own.
         model.execution = dataclasses.replace(trained.model.config.execution, expert_parallel=False)
         spec = ModelSpec(
@@ -57,6 +58,9 @@ class FrozenModel:
         arch = model.spec.arch
         if arch.gives_score:
             raise UserError(f"{key} is a reward model. Name one that predicts tokens.")
+        towers = filter(None, (trained.arch.tower, arch.tower))
+        if len({(type(tower), tower.depth, tower.merge, tower.window) for tower in towers}) > 1:
+            raise UserError(f"{key} cuts images otherwise. Name a model of the same family.")
         if arch.learned_positions and config.sequence_len > arch.learned_positions:
             raise UserError(
                 f"sequence_len is {config.sequence_len}, but {key} has {arch.learned_positions} "

@@ -123,6 +123,7 @@ def resolve(
         sparse,
         config.int8_matmul,
         unfrozen,
+        config.freeze_mm_modules,
     )
     _check(config, spec)
     return Resolution(ResolvedConfig.of(config), spec)
@@ -186,6 +187,9 @@ def _check(config: RunConfig, spec: ModelSpec) -> None:
     with jax.set_mesh(spec.mesh):  # refuses block sizes that the mesh's kernels cannot take
         kernels_of(arch, spec.model.config.execution)
     adaptation = spec.adaptation
+    in_tower = (path for path, parameter in spec.parameters.items() if parameter.is_in_tower)
+    if config.freeze_mm_modules and adaptation and any(map(adaptation.trains, in_tower)):
+        raise UserError("The adapter names the tower, which freeze_mm_modules freezes. Remove one.")
     if (
         adaptation
         and spec.sparse

@@ -50,6 +50,7 @@ class ModelSpec:
     int8_matmul: bool = False  # of the frozen projections, but for the routed experts
     # With no adapter, the trained weights by path, with masks of their trained rows. None is all.
     unfrozen: Mapping[str, np.ndarray] | None = None
+    freezes_tower: bool = False
 
     @cached_property
     def arch(self) -> Architecture:
@@ -67,6 +68,8 @@ class ModelSpec:
     def _format_of(self, parameter: Parameter) -> Form:
         if self.unfrozen is not None and parameter.path not in self.unfrozen:
             return Form(self.model.dtype)
+        if self.freezes_tower and parameter.is_in_tower and self.adaptation is None:
+            return Form(self.model.dtype)
         if self.adaptation is None or parameter.path in self.adaptation.whole:
             return Form(self.model.param_dtype, trained=True)
         if self.int8_matmul and parameter.is_projection and not parameter.experts:
@@ -77,6 +80,11 @@ class ModelSpec:
     def row_masks(self) -> dict[str, np.ndarray]:
         """The masks of the weights that are trained only in part, by path."""
         return {path: mask for path, mask in (self.unfrozen or {}).items() if not mask.all()}
+
+    @property
+    def trains_tower(self) -> bool:
+        """Whether any weight or adapter of the vision tower or its projector is trained."""
+        return any(owner(x, self.parameters).parameter.is_in_tower for x in self.abstract.trained)
 
     @property
     def frozen_paths(self) -> list[str]:

@@ -1,12 +1,14 @@
 """Which tokenizer a run uses, and whether it has tokens that the model has never seen."""
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easydel_like.config import RunConfig
 from easydel_like.data import MissingTokenizer, load_tokenizer
+from easydel_like.data.images.imager import Imager, set_imager
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.hub.files import ModelFiles, tokenizer_copy
+from easydel_like.hub.multimodal import image_settings
 from easydel_like.io.paths import is_remote
 from easydel_like.models.config import PretrainedConfig
 
@@ -30,6 +32,8 @@ def tokenizer_for(
     if given is None:
         config = config.replace(**_unless_set(config, starting))
     tokenizer = _load_if_present(config, given)
+    if tokenizer is not None and config.base_model and (fields := model.image_fields()):
+        _add_imager(tokenizer, config, fields)
     is_replaced = given is not None or config.tokenizer_config != starting.get("tokenizer_config")
     if tokenizer is None or not (is_replaced or config.special_tokens or config.tokens):
         return RunTokenizer(tokenizer, None)
@@ -49,6 +53,17 @@ def tokenizer_for(
             )
             known = max(known, len(reloaded))
     return RunTokenizer(tokenizer, len(tokenizer) if len(tokenizer) > known else None)
+
+
+def _add_imager(tokenizer: Tokenizer, config: RunConfig, fields: dict[str, Any]) -> None:
+    """Gives the tokenizer what the base's processor has beside it, if there is a processor."""
+    files = ModelFiles(config.base_model, config.revision_of_model)
+    of_adapter = config.lora_model_dir and image_settings(ModelFiles(config.lora_model_dir))
+    if settings := of_adapter or image_settings(files):
+        set_imager(tokenizer, Imager.of(settings, tokenizer, config, **fields))
+    if not tokenizer.chat_template:
+        stored = files.json("chat_template.json", optional=True)
+        tokenizer.chat_template = stored.get("chat_template")
 
 
 def tokenizer_source(config: RunConfig, given: Tokenizer | None = None) -> ModelFiles | None:

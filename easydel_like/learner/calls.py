@@ -18,6 +18,7 @@ from easydel_like.console import log
 from easydel_like.data import ExampleGroup, Tokenizer
 from easydel_like.data.entry import Entry
 from easydel_like.data.example import WEIGHT
+from easydel_like.data.images.marks import refuse_marks
 from easydel_like.data.printed import from_printed, is_printed
 from easydel_like.data.reading.sources import as_row
 from easydel_like.data.terminal import printable
@@ -72,7 +73,10 @@ class ExampleReader:
                     f"the loss does not read {min(unread)!r}. To weigh tokens, give `weights`."
                 )
             limit = self._job.config.sequence_len
-            for ids, *_ in groups[0].examples:
+            for each in groups[0].examples:
+                ids = each.input_ids
+                if not each.images:  # a model may have sampled a mark
+                    refuse_marks(ids[~each.supervised], self._entry.imager, row.where)
                 check_ids(ids, self._job.arch.vocab_size, row.where)
                 if len(ids) > limit:
                     raise row.error(f"it has {len(ids):,} tokens. Raise sequence_len ({limit:,}).")
@@ -103,6 +107,8 @@ class Call:
             extra_names=(*layout.extra_names, WEIGHT),
             shares_prompts=shares,
         )
+        if any(example.images for group in groups for example in group.examples):
+            self.shape = self.shape.with_room_for_images(job.arch.tower, job.mesh)
         self._update = packed(groups, length, shares)
         self._groups = groups
 
@@ -114,6 +120,7 @@ class Call:
             for example in group.examples:
                 for array in (example.input_ids, example.supervised, example.weights):
                     state.update(array.tobytes())
+                state.update("".join(example.image_digests).encode())
         return state.hexdigest()[:12]
 
     def micro_batches(self) -> Iterator[Update]:

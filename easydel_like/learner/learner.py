@@ -227,6 +227,8 @@ class Learner:
     def encode(self, prompt: Prompt, *, chat: bool | None = None) -> list[int]:
         """Returns the ids that `sample` continues, to put before an answer's own.
 
+        The list holds the prompt's images, and `ids + answer.ids` keeps them.
+
         Args:
           prompt: A text or a list of messages.
           chat: Whether a text is a user's turn. By default it is, if there is a chat template.

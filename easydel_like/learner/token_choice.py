@@ -12,6 +12,7 @@ from easydel_like.assembly.spec import ModelSpec
 from easydel_like.assembly.untrained_tokens import untrained_tokens
 from easydel_like.console import log, note_no_effect
 from easydel_like.data import Examples
+from easydel_like.data.images.imager import imager_of
 from easydel_like.models.parameters import EMBEDDINGS, HEAD
 
 Tokens = dict[str, list[int]]  # ids, by the table's path
@@ -118,7 +119,9 @@ def _with_trained_tokens(
 def _needed_tokens(assembly: Assembly, examples: Examples) -> dict[str, set[int]]:
     """Returns the added tokens whose vectors the data needs, by the table's path."""
     tokenizer = assembly.assets.tokenizer
-    added = [] if tokenizer is None else tokenizer.get_added_vocab().values()
+    added = [] if tokenizer is None else list(tokenizer.get_added_vocab().values())
+    if assembly.spec.arch.tower and (imager := imager_of(tokenizer)):
+        added = [token for token in added if token != imager.token_id]  # an image takes its place
     # A head needs a token's vector only if the token is ever predicted.
     needed = {EMBEDDINGS: examples.used(added), HEAD: examples.trained(added)}
     return {path: ids for path, ids in needed.items() if path in assembly.spec.parameters}

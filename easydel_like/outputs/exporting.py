@@ -175,7 +175,7 @@ def _adapter(assembly: Assembly, weights: Weights) -> _Contents:
     notes = []
     if isinstance(model, MultimodalConfig):
         fields = multimodal.fields_in_wrapped_names(fields, model)
-        notes.append(TEXT_ONLY)
+        notes += [] if model.loads_tower else [TEXT_ONLY]
     if obstacle := assembly.obstacle_to_serving:
         notes.append(UNSERVED.format(obstacle))
     if spec.arch.vocab_size > source.base_config.vocab_size:
@@ -224,7 +224,7 @@ def _whole_model(
         return _Contents(own, files, notes=[], is_multimodal=False)
 
     is_multimodal = spec.model.config.is_multimodal
-    notes = [TEXT_ONLY] if is_multimodal else []
+    notes = [TEXT_ONLY] if is_multimodal and not spec.arch.tower else []
     tensors = own.followed_by(followed.layout.untouched_tensors())
     return _Contents(tensors, files, notes, is_multimodal)
 
@@ -247,6 +247,7 @@ def _model_files(assembly: Assembly, dtype: str, base: StoredBase | None) -> dic
         fields = model.within(together(base.files.json, "config.json"), changes)
         has_template = TEMPLATE_FILE in assembly.files
         files = together(multimodal.processor_files, base.files, has_template=has_template)
+        files = {name: assembly.files.get(name, content) for name, content in files.items()}
     elif isinstance(model, MultimodalConfig):
         log.warning(
             "The export is the text model alone, of the type %s. To carry the vision tower too, "

@@ -34,6 +34,7 @@ from easydel_like.assembly.weights import TrainedOn, Weights
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import read_config
 from easydel_like.console import log
+from easydel_like.data.images.imager import IMAGE_KEYS
 from easydel_like.hub import peft
 from easydel_like.hub.export_files import METADATA_FILE, holds_export
 from easydel_like.hub.files import ModelFiles
@@ -206,7 +207,7 @@ def _open_checkpoint(path: epath.Path, manifest: Manifest, config: RunConfig) ->
         config,
         spec,
         source,
-        _assets_in(files, base, path, config.trust_remote_code),
+        _assets_in(files, base, path, config),
         trained_on=TrainedOn(manifest["base_checksums"], str(path)),
         stored_files=files,
     )
@@ -242,13 +243,14 @@ def _carrying_adapter(checkpoint: epath.Path, manifest: Manifest) -> ModelFiles 
 
 
 def _assets_in(
-    files: Mapping[str, bytes], base: PretrainedConfig, origin: object, is_trusted: bool
+    files: Mapping[str, bytes], base: PretrainedConfig, origin: object, run: RunConfig
 ) -> ModelAssets:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        config = RunConfig(base_model=folder, trust_remote_code=is_trusted)
+        keys = run.model_dump(include={"trust_remote_code", *IMAGE_KEYS})
+        config = RunConfig(base_model=folder, **keys)
         tokenizer = tokenizer_for(config, base).tokenizer
     metadata = ExportMetadata.parse(json.loads(files[METADATA_FILE]), origin)
     return ModelAssets(

@@ -190,7 +190,12 @@ class RunFolder:
         if self._metrics:
             self._metrics.append(record)
 
-    def write_samples(self, moment: Literal["before", "after"], answers: Mapping[str, str]) -> None:
+    def write_samples(
+        self,
+        moment: Literal["before", "after"],
+        answers: Mapping[str, str],
+        thumbnails: Mapping[str, list[str]],
+    ) -> None:
         """Stores each prompt's answer. Those after training go beside those before."""
         if not self._is_keeper:
             return
@@ -200,6 +205,9 @@ class RunFolder:
             known.get(prompt, {"prompt": prompt}) | {moment: answer}
             for prompt, answer in answers.items()
         ]
+        for sample in samples:
+            if thumbnails[sample["prompt"]]:
+                sample["thumbnails"] = thumbnails[sample["prompt"]]
         run_files.write(self.path, SAMPLES, as_json({"samples": samples}))
 
     def write_completions(self, step: int, shown: Mapping[str, Any]) -> None:

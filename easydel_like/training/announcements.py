@@ -58,6 +58,7 @@ def _header(setup: Setup) -> dict[str, str]:
         "Devices": f"{job.mesh.size} × {kind} on {jax.process_count()} host(s); mesh {mesh}",
         "Model": f"{name} ({job.model.config.model_type}), computed in {job.model.dtype}",
         "Parameters": f"{counts.trained:,} trained, {counts.frozen:,} frozen{bits}",
+        **({"Images": _images_line(setup.step)} if job.arch.tower else {}),
         **_objective_lines(job, setup.batches.common_prefix),
         "Batch": (
             f"effective batch {job.rows_per_update} {unit}, run as {bound}{shape.micro_batches} × "
@@ -68,6 +69,13 @@ def _header(setup: Setup) -> dict[str, str]:
         "Kernels": kernels_in_use(job),
         "Data": f"{streamed}{setup.data.counts.summary()}; {fullness}",
     }
+
+
+def _images_line(step: TrainStep) -> str:
+    state = "trained" if step.job.spec.trains_tower else "frozen"
+    room = step.shape.images
+    patches = f"up to {room.patches:,} patches" if room else "no patches"
+    return f"the vision tower is {state}, and reads {patches} at a time on each data shard"
 
 
 def _has_pairs(job: Job) -> bool:

@@ -62,7 +62,8 @@ def record_samples(
     except Abandoned:  # the loop answers the signal, or else the run is over
         return
     pairs = zip(prompts, answers, strict=True)
-    folder.write_samples(moment, {prompt.text: answer.text for prompt, answer in pairs})
+    texts = {prompt.text: answer.text for prompt, answer in pairs}
+    folder.write_samples(moment, texts, {prompt.text: prompt.thumbnails() for prompt in prompts})
     if moment == "after" and run.setup.data.end_of_turn_ids:
         warn_of_endless_answers(answers, run.config)
 

@@ -36,6 +36,7 @@ from easydel_like.step.streaming import StreamedBatches, StreamedSource
 from easydel_like.step.train_step import TrainStep
 from easydel_like.training import agreement
 from easydel_like.training.timeline import Timeline
+from easydel_like.training.tower_choice import with_tower_for_images
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,26 +161,27 @@ def set_up(
     objective: TrainingObjective | None,
 ) -> Setup:
     """Describes the model and prepares the data. Every host must call this together."""
-    assembly = together(assemble, agreed(config), model, params, tokenizer).servable()
+    config, data = with_tower_for_images(agreed(config), model, tokenizer, objective)
+    assembly = together(assemble, config, model, params, tokenizer).servable()
     job = together(make_job, assembly.config, assembly.spec, objective)
-    return set_up_job(assembly, job)
+    return set_up_job(assembly, job, data)
 
 
-def set_up_job(assembly: Assembly, job: Job) -> Setup:
+def set_up_job(assembly: Assembly, job: Job, data: PreparedData | None = None) -> Setup:
     """Prepares the data of a model that is described already. All hosts call it together."""
-    setup = together(_with_data, assembly, job)
+    setup = together(_with_data, assembly, job, data)
     agreement.require_same_inputs(setup.assembly, setup.job, setup.data, setup.tasks)
     return setup
 
 
-def _with_data(assembly: Assembly, job: Job) -> Setup:
+def _with_data(assembly: Assembly, job: Job, data: PreparedData | None) -> Setup:
     config = job.config
     tokenizer = assembly.assets.tokenizer
     for model in job.frozen_models.values():
         model.check_tokenizer(tokenizer)
     if config.eval_tasks and not config.datasets and not config.test_datasets:
         data = PreparedData(Examples([]), None, Counts(), None, [])
-    else:
+    elif data is None:
         data = prepare(
             config,
             tokenizer,

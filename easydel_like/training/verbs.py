@@ -28,6 +28,7 @@ from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.step.job import Job, check_objective, make_job
 from easydel_like.training.result import TrainResult
 from easydel_like.training.setup import set_up_job
+from easydel_like.training.tower_choice import with_tower_for_images
 from easydel_like.training.trainer import Trainer
 
 
@@ -102,9 +103,12 @@ def evaluate(
     if not result.manifest and not result.is_adapter:
         _warn_if_untrained(settings, result.files)
     settings = agreed(with_auto_chosen(settings, None, None))
+    data = None
+    if not result.manifest:  # a checkpoint has its tower or not
+        settings, data = with_tower_for_images(settings, None, None, objective)
     opened = hosts.together(result.open, settings, for_inference=True)
     job = hosts.together(_job_of, result, opened.assembly, objective)
-    setup = set_up_job(opened.assembly, job)
+    setup = set_up_job(opened.assembly, job, data)
     setup.evaluator.require_data()
     with advising(job):
         return setup.evaluator(
