@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
 from easydel_like.config.online import OnlineKeys
+from easydel_like.console import silenced
 from easydel_like.data import PromptRow
+from easydel_like.data.example import images_of
 from easydel_like.outputs.opening import open_model
 from easydel_like.planning.advice import advising
 from easydel_like.runtime import hosts
@@ -165,9 +167,12 @@ def _answer(
         raise no_such_option(unknown[0])
     hosts.start_runtime()
     opened = open_model(source, for_inference=True, **keys)
+    refuse_reward_model(opened.assembly.spec.model)
+    request = request_for(opened.assembly.assets)
+    if any(map(images_of, request.prompts)) and not opened.assembly.spec.arch.tower:
+        with silenced():
+            opened = open_model(source, for_inference=True, **{**keys, "load_vision_tower": True})
     assembly = opened.assembly
-    refuse_reward_model(assembly.spec.model)
-    request = request_for(assembly.assets)
     with advising(make_job(assembly.config, assembly.spec)):
         rows = assembly.config.decode_batch_size
         return request, request.answers(assembly.spec, opened.load().params, assembly.assets, rows)

@@ -14,6 +14,7 @@ from easydel_core.lora import Tree
 from easydel_core.mesh import round_up
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.batching.packing import row_length_for
+from easydel_like.data.example import images_of
 from easydel_like.data.matching import common_prefix_length
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.model import LanguageModel
@@ -93,6 +94,8 @@ class LoadedModel:
     def _prompt_ids(self, prompt: Prompt | Ids, chat: bool | None) -> list[int]:
         if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)):
             prompt = prompt_ids(self._assets, cast(Prompt, prompt), PromptFormat(chat))
+        if images_of(prompt):
+            raise UserError("A prompt has an image. Score it with `Learner.log_probs`.")
         return _as_ids(prompt, "prompt")
 
     def _joined(self, prompt: list[int], completion: str) -> tuple[list[int], list[int]]:

@@ -244,6 +244,10 @@ def generate(
         list[str] | None,
         typer.Option(metavar="TEXT", help="The text to answer. It may be repeated."),
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image before each --prompt. It may be repeated."),
+    ] = None,
     prompts: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="A data file. Each row is printed with its answer."),
@@ -280,6 +284,8 @@ def generate(
 
     if bool(prompt) == bool(prompts):
         raise easydel_like.UserError("Give either --prompt TEXT or --prompts FILE.")
+    if image and not prompt:
+        raise easydel_like.UserError("--image goes with --prompt. A FILE has a column `images`.")
     if (field or output) and not prompts:
         raise easydel_like.UserError("--field and --output go with --prompts FILE.")
     sampling = easydel_like.Sampling(
@@ -293,8 +299,10 @@ def generate(
         answered = answer_file(model, entry, form, sampling, seed=seed, samples=samples, keys=keys)
         write_answers(answered, output)
         return
+    parts = [{"type": "image", "path": path} for path in image or ()]
+    chats = [[{"role": "user", "content": [*parts, {"type": "text", "text": x}]}] for x in prompt]
     answers = easydel_like.sample(
-        model, prompt, sampling, samples=samples, seed=seed, chat=chat, **keys
+        model, chats if image else prompt, sampling, samples=samples, seed=seed, chat=chat, **keys
     )
     if not as_json:
         _print("\n\n".join(answer.text for answer in answers))

@@ -8,6 +8,9 @@ from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import RunConfig
 from easydel_like.console import log
 from easydel_like.data import Example, PreparedData
+from easydel_like.data.display import with_short_placeholders
+from easydel_like.data.example import images_of
+from easydel_like.data.images.files import thumbnail
 from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.text import prompt_ids
 
@@ -15,6 +18,9 @@ from easydel_like.sampling.text import prompt_ids
 class SamplePrompt(NamedTuple):
     text: str
     ids: list[int]
+
+    def thumbnails(self) -> list[str]:
+        return [thumbnail(picture.file) for picture in images_of(self.ids)]
 
 
 def sample_prompts(
@@ -29,8 +35,13 @@ def sample_prompts(
     examples = data.train if data.eval is None else data.eval
     for index in range(min(config.eval_table_size, len(examples))):
         last = examples.group(index).examples[-1]
-        ids = last.input_ids.tolist() if config.reads_prompts else _prompt_of(last)
-        prompts.append(SamplePrompt(assets.tokenizer.decode(ids), ids))  # type: ignore[union-attr]
+        ids = last.start() if config.reads_prompts else _prompt_of(last)
+        text = assets.tokenizer.decode(ids)  # type: ignore[union-attr]
+        for number, picture in enumerate(images_of(ids), start=1):
+            text += f"\n[Image {number}: {picture.name}]"
+        if last.images:
+            text = with_short_placeholders(text, last.images[0].imager.tokens[0])
+        prompts.append(SamplePrompt(text, ids))
     return prompts
 
 
@@ -39,7 +50,7 @@ def _prompt_of(example: Example) -> list[int]:
     length = int(example.supervised.argmax())
     if length <= 1:
         length = max(len(example.input_ids) // 2, 1)
-    return example.input_ids[:length].tolist()
+    return example.start(length)
 
 
 def warn_of_endless_answers(answers: Sequence[Answer], config: RunConfig) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from easydel_core.errors import UserError
 from easydel_like.config import DatasetSpec, TaskSpec
 from easydel_like.data import Examples, Row, read_rows
+from easydel_like.data.images.looking import has_images
 from easydel_like.data.tokenizer import Tokenizer
 
 LETTERS = list(string.ascii_uppercase[:10])
@@ -47,16 +48,21 @@ def label_of(spec: TaskSpec) -> str:
     return spec.label or spec.name or PurePath(spec.path).name.partition(".")[0]
 
 
+def source_of(spec: TaskSpec) -> DatasetSpec:
+    return DatasetSpec(**spec.model_dump(include={"path", "name", "split"}, exclude_none=True))
+
+
 def load_task(spec: TaskSpec, tokenizer: Tokenizer | None, sequence_len: int) -> Task:
     if tokenizer is None:
         raise UserError(
             "eval_tasks needs a tokenizer, and the model has none. Set tokenizer_config."
         )
-    source = DatasetSpec(**spec.model_dump(include={"path", "name", "split"}, exclude_none=True))
     questions = []
     examples = []
     divisors = []
-    for row in read_rows(source, evaluation=True):
+    for row in read_rows(source_of(spec), evaluation=True):
+        if has_images(row):
+            raise row.error("it has an image, but choices are text. Set metric: exact_match.")
         question = _question(row, spec)
         questions.append(question)
         for context, choice in zip(question.contexts, question.choices, strict=True):

@@ -93,7 +93,12 @@ class Rollouts:
         longest = max(longest_prompt + config.max_completion_length, int(prompts.lengths.max()))
         self.shape = shape_for(job, size, longest_prompt, longest)
         rows = config.decode_batch_size
-        sampler_size = SamplerSize(self._prompts_in_a_round, longest_prompt, size.samples, rows)
+        image_tokens = int(prompts.image_tokens.max())
+        if is_streamed and job.arch.tower:
+            image_tokens = longest_prompt
+        sampler_size = SamplerSize(
+            self._prompts_in_a_round, longest_prompt, size.samples, rows, image_tokens
+        )
         self.sampler = sampler_for(job.spec, assets, sampling_of(config), sampler_size)
         rewards.functions.check_columns(column_names)
         models: tuple[Model, ...] = ("policy", "reference")
@@ -122,7 +127,7 @@ class Rollouts:
         if takes_given and not config.reads_prompts:
             return Round([ExampleGroup([example]) for example in given], {})
 
-        prompts = [example.prompt.tolist() for example in given]
+        prompts = [example.start(example.prompt_length) for example in given]
         completions = self.sampler(policy.params, prompts, [config.seed, number])
         pad_id = self._assets.tokenizer.pad_token_id if self._assets.tokenizer else None
         is_truncated = np.array([not x.has_stopped and x.ids[-1] != pad_id for x in completions])

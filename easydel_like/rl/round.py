@@ -1,6 +1,7 @@
 """A round: completions that were drawn together, with all that the loss needs of them."""
 
 import base64
+import dataclasses
 import json
 import zlib
 from typing import Any, NamedTuple, Self
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from easydel_like.data import Example, ExampleGroup
+from easydel_like.data.images.imager import Imager
+from easydel_like.data.images.stored import as_json, from_json
 from easydel_like.objectives.ratios import OLD_LOG_PROB
 from easydel_like.reporting.callback import Record
 
@@ -33,7 +36,11 @@ def _stored(episode: ExampleGroup) -> dict[str, Any]:
     [example] = episode.examples
     completion = slice(len(example.prompt), None)
     old = example.per_token.get(OLD_LOG_PROB)
-    return {
+    of_images: dict[str, Any] = {}
+    if example.images:
+        imager = dataclasses.asdict(example.images[0].imager)
+        of_images = {"images": as_json(example.images), "imager": imager}
+    return of_images | {
         "prompt": example.prompt.tolist(),
         "completion": example.input_ids[completion].tolist(),
         "supervised": example.supervised[completion].tolist(),
@@ -45,6 +52,9 @@ def _stored(episode: ExampleGroup) -> dict[str, Any]:
 def _restored(stored: dict[str, Any]) -> ExampleGroup:
     example = Example.of_answer(stored["prompt"], stored["completion"])
     example.supervised[len(example.prompt) :] = stored["supervised"]
+    if "images" in stored:
+        images = from_json(stored["images"], Imager.from_json(stored["imager"]))
+        example = example._replace(images=images)
     if stored["old_log_probs"] is not None:
         old = np.pad(stored["old_log_probs"], (len(example.prompt), 0))
         example = example._replace(per_token={OLD_LOG_PROB: old})

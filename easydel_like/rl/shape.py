@@ -34,9 +34,10 @@ def shape_for(job: Job, size: RoundSize, longest_prompt: int, longest: int) -> B
     names = [ADVANTAGE, MEAN_LENGTH] if job.config.has_rewards else []
     if size.steps > 1:
         names.append(OLD_LOG_PROB)
-    return dataclasses.replace(
+    shape = dataclasses.replace(
         BatchShape.holding(rows, length, job.mesh, rows_on_a_device * job.data_shards),
         extra_names=tuple(sorted(names)),
         shares_prompts=job.shares_prompts,
         has_spare_rows=True,
     )
+    return job.with_room_for_any_images(shape)

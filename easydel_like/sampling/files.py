@@ -18,7 +18,7 @@ from easydel_like.sampling.text import PromptFormat, tokenizer_of
 
 
 class FilePrompts(NamedTuple):
-    ids: list[list[int]]
+    ids: Sequence[list[int]]
     rows: list[PromptRow]
 
 
@@ -48,5 +48,5 @@ def read_prompts(keys: Mapping[str, Any], assets: ModelAssets, form: PromptForma
         raise UserError(f"{spec.path} has no rows. Check the file, and split.")
     for warning in entry.findings.warnings(str(spec.path)).values():
         log.warning("%s", printable(warning))
-    ids = [group.examples[0].input_ids.tolist() for group in groups]
+    ids = [group.examples[0].start() for group in groups]
     return FilePrompts(ids, [group.row for group in groups if group.row])

@@ -20,7 +20,7 @@ from easydel_core.stationary import stationary_matmul
 from easydel_like.models.cache import Cache
 from easydel_like.models.decoder import CausalLM, Output
 from easydel_like.models.model import run_module
-from easydel_like.models.tokens import Tokens
+from easydel_like.models.tokens import ImageTokens, Patches, Tokens
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.sampling.choosing import Logits, Sampling, choose
 
@@ -39,6 +39,7 @@ class Rows(NamedTuple, Generic[AnyArray]):
     limit: AnyArray  # [rows]: the length at which the answer is cut off
     alive: AnyArray  # [rows]: whether it goes on
     keys: AnyArray  # [rows, 2]: the data of the sample's random key
+    lag: AnyArray  # [rows]: how far its prompt's images have set three-axis positions back
 
 
 def empty_rows(rows: int, capacity: int) -> Rows[np.ndarray]:
@@ -49,6 +50,7 @@ def empty_rows(rows: int, capacity: int) -> Rows[np.ndarray]:
         limit=np.ones(rows, np.int32),
         alive=np.zeros(rows, bool),
         keys=np.zeros((rows, 2), np.uint32),
+        lag=np.zeros(rows, np.int32),
     )
 
 
@@ -59,6 +61,8 @@ class Prompts(NamedTuple):
     mask: np.ndarray  # [prompts, length], 0 on padding
     limit: np.ndarray  # [prompts], as in `Rows`
     sources: np.ndarray  # [rows]: which prompt each row of the cache takes, or -1
+    image: ImageTokens | None = None
+    patches: Patches | None = None
 
     @classmethod
     def empty(cls, prompts: int, length: int, rows: int) -> "Prompts":
@@ -125,8 +129,10 @@ class Programs:
         )
 
     def _prefill(self, params: Tree, cache: Cache, prompts: Prompts) -> Cache | None:
-        ids, mask, limit, sources = map(jnp.asarray, prompts)
+        ids, mask, limit, sources = map(jnp.asarray, prompts[:4])
         tokens = Tokens.of(ids, mask)._replace(example_length=_rope_length(limit) * mask)
+        image, patches = jax.tree.map(jnp.asarray, (prompts.image, prompts.patches))
+        tokens = tokens._replace(image=image, patches=patches)
         filling = dataclasses.replace(cache, sources=sources)
         return run_module(self.module, params, tokens, filling).cache
 
@@ -159,6 +165,10 @@ class Programs:
             position=position,
             example_length=_rope_length(rows.limit) * rows.alive[:, None],
         )
+        if self.module.arch.tower:
+            zeros = jnp.zeros_like(position)
+            image = ImageTokens(zeros - 1, zeros, rows.lag[:, None], zeros, zeros)
+            tokens = tokens._replace(image=image)
         output = run_module(self.module, params, tokens, state.cache)
         keys = jax.random.wrap_key_data(rows.keys, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, rows.length)

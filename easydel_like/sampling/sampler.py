@@ -14,7 +14,9 @@ from jax.sharding import Mesh
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_core.mesh import round_up
+from easydel_like.batching.images import ImageRoom, Placed, image_arrays, lag_after
 from easydel_like.console import progress
+from easydel_like.data.example import Example, PromptIds, images_of
 from easydel_like.models.cache import Cache
 from easydel_like.models.model import LanguageModel, without_root
 from easydel_like.runtime.interruption import heed_signals
@@ -49,6 +51,7 @@ class SamplerSize:
     longest_prompt: int
     samples: int = 1  # of each prompt
     rows: int | None = None  # to decode at once; by default it follows the cache's size
+    image_tokens: int = 0  # the most placeholders in a prompt
 
 
 class CompiledSampler(NamedTuple):
@@ -115,7 +118,7 @@ class Sampler:
         """Compiles from the weights' shapes alone. Calls then reuse the result."""
         programs = self.programs
         rows = empty_rows(programs.rows, programs.capacity)
-        prompts = self.empty_prompts(self.size.longest_prompt)
+        prompts = self.with_images(self.empty_prompts(self.size.longest_prompt), [])
         with jax.set_mesh(programs.mesh):
             cache = programs.abstract_cache
             prefill = programs.prefill.lower(params, cache, prompts)
@@ -130,6 +133,24 @@ class Sampler:
         rows = self.programs.rows
         count = min(rows // self.size.samples, max(PREFILL_TOKENS // length, 1))
         return Prompts.empty(round_up(count, _data_shards(self.programs.mesh)), length, rows)
+
+    def with_images(self, batch: Prompts, prompts: Sequence[Ids]) -> Prompts:
+        """Adds the images of the prompts that a prefill's first rows hold."""
+        if not self.size.image_tokens:
+            return batch
+        shards = _data_shards(self.programs.mesh)
+        count, width = batch.ids.shape
+        rows = count // shards
+        tokens = rows * min(self.size.image_tokens, width)
+        room = ImageRoom.of(self.programs.module.arch.tower, shards, tokens)
+        # A prefill lacks each prompt's last token.
+        examples = [Example.of_answer(PromptIds(x[:-1], images_of(x)), []) for x in prompts]
+        placed = [Placed(x, n % rows, width - len(x.input_ids)) for n, x in enumerate(examples)]
+        each = [
+            image_arrays(placed[n : n + rows], rows, width, room) for n in range(0, count, rows)
+        ]
+        image, patches = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
+        return batch._replace(image=image, patches=patches)
 
 
 class _Batch:
@@ -180,9 +201,11 @@ class _Batch:
         free = self._free_rows
         batch = sampler.empty_prompts(len(self._prompts[self._waiting[0]]))
         count, width = batch.ids.shape
+        admitted = []
         for place in range(min(count, len(free) // self._samples, len(self._waiting))):
             number = self._waiting.popleft()
             prompt = self._prompts[number]
+            admitted.append(prompt)
             start = width - (len(prompt) - 1)
             batch.ids[place, start:] = prompt[:-1]
             batch.mask[place, start:] = 1
@@ -196,6 +219,8 @@ class _Batch:
                 rows.limit[row] = batch.limit[place]
                 rows.alive[row] = True
                 rows.keys[row] = self._keys[sample]
+                rows.lag[row] = lag_after(images_of(prompt))
+        batch = sampler.with_images(batch, admitted)
         with jax.set_mesh(sampler.programs.mesh):
             self._cache = sampler.programs.prefill(self._params, self._cache, batch)
 

@@ -14,6 +14,7 @@ from easydel_like.assembly.spec import ModelSpec
 from easydel_like.batching.packing import power_of_two_above
 from easydel_like.config.section import MOST_ROWS
 from easydel_like.data import Tokenizer, encode_prompt
+from easydel_like.data.example import PromptIds, images_of
 from easydel_like.sampling.answers import Answer, AnswerDecoder
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.sampler import SHORTEST_BUCKET, Sampler, SamplerSize
@@ -62,7 +63,7 @@ def tokenizer_of(assets: ModelAssets) -> Tokenizer:
 def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = None) -> list[int]:
     """Returns the tokens that the model is to continue."""
     if _holds_ids(prompt):
-        return [int(token) for token in cast(Sequence[int], prompt)]
+        return PromptIds(map(int, cast(Sequence[int], prompt)), images_of(prompt))
     tokenizer = tokenizer_of(assets)
     form = form or PromptFormat()
     is_chat = form.is_chat(assets)
@@ -157,13 +158,18 @@ class Request:
         """
         prompts = len(self.prompts)
         longest = max(map(len, self.prompts))
+        image_tokens = max(sum(x.tokens for x in images_of(each)) for each in self.prompts)
         seed = [self.seed]
         if call is not None:
             prompts = power_of_two_above(prompts)
             longest = max(power_of_two_above(longest), SHORTEST_BUCKET)
+            image_tokens = image_tokens and power_of_two_above(image_tokens)
             seed.append(call)
         sampler = sampler_for(
-            spec, assets, self.sampling, SamplerSize(prompts, longest, self.samples, rows)
+            spec,
+            assets,
+            self.sampling,
+            SamplerSize(prompts, longest, self.samples, rows, image_tokens),
         )
         completions = sampler(params, self.prompts, seed)
         decode = AnswerDecoder(assets.tokenizer, assets.stop_ids)
