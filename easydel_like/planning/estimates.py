@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from easydel_like.models.architecture import Architecture, attentions_of, mixers_of, mixing_flops
 from easydel_like.planning.hlo import work_of
 from easydel_like.planning.network import network_bandwidth
+from easydel_like.planning.tower import forward_attention_flops
 from easydel_like.runtime.chips import chip_of
 from easydel_like.step.flops import FlopCounter
 from easydel_like.step.job import Job
@@ -52,7 +53,7 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
         min(job.rows_per_update, step.shape.micro_batches * step.shape.rows) * step.shape.length
     )
     mixing = tokens * float(mixing_flops(job.arch, _context(job)).mean())
-    useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing)
+    useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing, tokens)
     values = {
         "megacycles": cycles / 1e6,
         "network_megacycles": times["network"] * chip.peak_flops / chip.flops_per_cycle / 1e6,
@@ -107,7 +108,8 @@ def _attention_flops(step: TrainStep) -> float:
     if teacher := job.frozen_models.get("teacher_model"):
         per_token += forward(teacher.spec.arch)
     tokens = step.shape.micro_batches * step.shape.rows * step.shape.length
-    return tokens * per_token / job.mesh.size
+    in_tower = forward_attention_flops(step) * (passes if job.spec.trains_tower else 1)
+    return (tokens * per_token + in_tower) / job.mesh.size
 
 
 def _unknown_loops_in_words(job: Job, count: int) -> str:

@@ -10,11 +10,13 @@ from easydel_like.assembly.resolving import resolve
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
 from easydel_like.console import log
+from easydel_like.data.images.looking import shows_images
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.planning.search import search
 from easydel_like.step.job import Job, make_job
 
+ROWS_LOOKED_AT = 1000
 SEARCHED_KEYS = (
     "sharding_array",
     "micro_batch_size",
@@ -32,6 +34,10 @@ def job_maker(
     """Returns a function from settings to their job. It reads the model's config once."""
     # With its config in memory, a model's files are not needed.
     keys, _, base = open_base(config.replace(base_model="") if model else config, model)
+    has_images = (shows_images(spec, ROWS_LOOKED_AT) for spec in config.datasets)
+    if base.image_fields() and not base.loads_tower and any(has_images):
+        keys = keys | {"load_vision_tower": True}
+        base = base.replace(loads_tower=True)
     config = config.replace(**keys)
     grown_length = None
     if config.special_tokens or config.tokens or tokenizer is not None:

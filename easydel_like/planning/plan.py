@@ -7,6 +7,7 @@ import jax
 
 from easydel_core.errors import UserError
 from easydel_like.console import stage
+from easydel_like.planning import tower
 from easydel_like.planning.advice import advice_for
 from easydel_like.planning.estimates import estimate_step
 from easydel_like.planning.result import Plan
@@ -123,7 +124,8 @@ def compile_plan(job: Job) -> Plan:
         hlo=hlo,
         arguments_and_temporaries_bytes=needed.arguments_and_temporaries,
         limited_by=estimates.limited_by,
-        notes=estimates.notes,
+        notes=[*estimates.notes, *([tower.NOTE] if job.arch.tower else [])],
+        tower=tower.tower_figures(step),
         decode_hlo=(sampler and sampler.compiled.decode.as_text()) or "",
     )
 

@@ -84,6 +84,7 @@ class Predictor:
             parameter
             for parameter in job.spec.parameters.values()
             if parameter.is_projection and not (experts_stay and parameter.experts)
+            if not parameter.is_in_tower
         ]
         self._layers = []
         for block, number in Counter(job.arch.blocks).items():

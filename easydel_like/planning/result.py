@@ -40,6 +40,8 @@ class Plan:
       decode_hlo: For a job that samples, the module whose loop decodes a token for every row.
       host: What each of the slice's `hosts` needs: `download_bytes`, `memory_bytes` and
         `disk_bytes`.
+      tower: A vision tower's part of the figures above: `weights_bytes`, and the `patches` and
+        `matmul_flops` of a step.
 
     Example:
       >>> plan = easydel_like.plan("job.yaml", tpu="v5e-8")
@@ -61,6 +63,7 @@ class Plan:
     notes: list[str] = dataclasses.field(default_factory=list)
     decode_hlo: str = dataclasses.field(repr=False, default="")
     host: dict[str, int] = dataclasses.field(default_factory=dict)
+    tower: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Gives the plan as `easydel-like plan --json` prints it.
@@ -75,6 +78,11 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [*self._memory_lines(), f"Kernels: {self.kernels}", *self._time_lines()]
+        if tower := self.tower:
+            lines.append(
+                f"Vision tower: {tower['weights_bytes'] / GIB:.2f} GiB of a chip's weights, and "
+                f"{tower['matmul_flops'] / 1e12:,.1f} TFLOP for {tower['patches']:,} patches a step"
+            )
         if self.host:
             lines.append(str(HostNeeds(**self.host)))
         lines += [f"Note: {note}" for note in self.notes]

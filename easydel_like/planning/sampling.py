@@ -25,7 +25,9 @@ class PlannedSampler(NamedTuple):
     @classmethod
     def of(cls, job: Job) -> "PlannedSampler":
         prompts, samples = job.round_size.prompts, job.round_size.samples
-        size = SamplerSize(prompts, _longest_prompt(job), samples, job.config.decode_batch_size)
+        longest = _longest_prompt(job)
+        image_tokens = longest if job.arch.tower else 0
+        size = SamplerSize(prompts, longest, samples, job.config.decode_batch_size, image_tokens)
         sampler = Sampler.of(job.model, job.mesh, sampling_of(job.config), size)
         return cls(sampler, sampler.compile(merge(*job.spec.abstract)))
 
