@@ -49,7 +49,7 @@ REMEDIES = {
     ),
     **hooks_with("The trainer shows its own progress, so leave it out.", "RichProgressCallback"),
     **hooks_with("Set the level of the logger named 'easydel_like'.", "init_zero_verbose"),
-    **hooks_with("Training is on text only, so pass text rows.", "prepare_multimodal_messages"),
+    **hooks_with("Pass the rows as they are, with their images.", "prepare_multimodal_messages"),
 }
 
 

@@ -1,13 +1,16 @@
 """A TRL script's model, adapter and quantisation as keys of the run configuration."""
 
+import copy
+import json
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easydel_core.errors import UserError
 from easydel_like.compat.arguments import Keys, changed, one_of, refuse_unknown
 from easydel_like.compat.trl.arguments import BaseConfig, LoraConfig
 from easydel_like.config.refusals import Refusals
+from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.hub import peft
 from easydel_like.hub.files import ModelFiles
 from easydel_like.models.config import PretrainedConfig
@@ -102,6 +105,15 @@ def require_name(argument: str, model: object) -> None:
         f"{argument} is a {type(model).__name__}: expected a hub id or a folder{example}. If you "
         "changed the model in memory, write it with save_pretrained and pass that folder."
     )
+
+
+def parts_of_processor(processor: Any) -> tuple[Tokenizer, Keys]:
+    """Returns its tokenizer, with its chat template, and the settings of its image processor."""
+    tokenizer = copy.deepcopy(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    settings = json.loads(processor.image_processor.to_json_string())
+    names_of_classes = ("image_processor_type", "processor_class")
+    return tokenizer, {name: x for name, x in settings.items() if name not in names_of_classes}
 
 
 def teacher_keys(options: Keys, no_effect: list[str], refusals: Refusals) -> Keys:

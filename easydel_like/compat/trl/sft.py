@@ -24,7 +24,7 @@ class SFTTrainer(BaseTrainer):
       data_collator: A `DataCollatorForCompletionOnlyLM`, to train on responses only.
       train_dataset: A `datasets` object, a list of rows, or a file's path.
       eval_dataset: The evaluation data, in the same forms.
-      processing_class: A transformers tokenizer, in place of the model's own.
+      processing_class: A transformers tokenizer or processor, in place of the model's own.
       tokenizer: The older name of `processing_class`.
       peft_config: A `LoraConfig`, ours or PEFT's. Without one, every weight is trained.
       formatting_func: Turns a row into text, or a batch into a list of texts.

@@ -23,7 +23,7 @@ from easydel_like.compat.trl.callbacks import TrainerCallback, TrainerState
 from easydel_like.compat.trl.events import Events, events_never_fired
 from easydel_like.compat.trl.hooks import EVALUATE_REMEDY, HOOKS, MISSING
 from easydel_like.compat.trl.missing import ExplainsMissing
-from easydel_like.compat.trl.model_keys import ModelArguments
+from easydel_like.compat.trl.model_keys import ModelArguments, parts_of_processor
 from easydel_like.compat.trl.translation import translate
 from easydel_like.compat.trl.uploading import Upload
 from easydel_like.config.loading import check_each_key
@@ -180,6 +180,8 @@ class BaseTrainer(ExplainsMissing, abc.ABC):
         with refusals.collecting():
             keys |= self._own_keys(no_effect, refusals)
         keys |= self._data_keys(no_effect, refusals)
+        if hasattr(processing_class, "image_processor"):
+            processing_class, keys["processor_kwargs"] = parts_of_processor(processing_class)
         if refusals:
             check_each_key(keys, refusals)
             refusals.raise_all()
