@@ -37,13 +37,13 @@ def write_case(folder, name):
 
 def _write(folder, keywords, layout):
     folder.mkdir(parents=True)
-    tensors = {name: _drawn(name, **entry) for name, entry in layout.items()}
+    tensors = {name: drawn(name, **entry) for name, entry in layout.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(keywords))
     return folder
 
 
-def _drawn(name, shape, mean):
+def drawn(name, shape, mean):
     """Returns random values that follow from the name, so that leaving any tensor out shows."""
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     if name.endswith(".A_log"):  # a recurrence that remembers more than one token
@@ -80,7 +80,7 @@ def transformers_logits(model):
         return model(torch.tensor(IDS), use_cache=False).logits.numpy()[KEPT_COLUMNS]
 
 
-def _layout(keywords, scratch):
+def layout_of(keywords, scratch):
     """Returns the shape of each tensor that transformers saves, and whether it starts at one."""
     import transformers
 
@@ -96,7 +96,7 @@ def _layout(keywords, scratch):
 def store(name):
     keywords = keywords_of(name)
     with tempfile.TemporaryDirectory() as scratch:
-        layout = _layout(keywords, Path(scratch, "initial"))
+        layout = layout_of(keywords, Path(scratch, "initial"))
         model = transformers_model(_write(Path(scratch, "drawn"), keywords, layout))
         logits = transformers_logits(model)
     np.savez_compressed(FOLDER / f"{name}.npz", layout=json.dumps(layout).encode(), logits=logits)

@@ -166,10 +166,10 @@ def test_an_adapters_config_uses_the_multimodal_classs_names():
 
 
 @pytest.mark.parametrize("column", ["image", "images"])
-def test_rows_with_images_are_refused(tmp_path, column):
+def test_images_are_refused_without_a_processor(tmp_path, column):
     rows = write_rows(tmp_path / "seen.jsonl", [{"text": "a"}, {"text": "b", column: ["cat.png"]}])
     keys = job_keys(tmp_path, write_base(tmp_path / "base"), datasets=[{"path": rows}])
-    with pytest.raises(UserError, match=rf"seen.jsonl.*'{column}'.*text alone"):
+    with pytest.raises(UserError, match=rf"seen.jsonl.*'{column}'.*only images can, in chats"):
         easydel_like.train(keys)
 
 
@@ -216,4 +216,4 @@ def test_an_adapter_of_either_class_loads(tmp_path, messages, of_text_class):
     easydel_like.export(tmp_path / "adapter", tmp_path / "merged", merge=True, **keys)
     logits = open_on_one_device(tmp_path / "merged").logits(IDS)[KEPT_COLUMNS]
     np.testing.assert_allclose(logits, transformers_logits(model), atol=2e-4)
-    assert ("text never reaches" in messages.text) != of_text_class
+    assert ("never reaches" in messages.text) != of_text_class
