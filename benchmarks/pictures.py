@@ -1,0 +1,105 @@
+"""Races examples/pictures.py against the same job in TRL. It needs the `reference` extra.
+
+Usage: python benchmarks/pictures.py [ROUNDS]
+
+Each time is that of a whole process with a cold compilation cache. Both adapters are then tested in
+transformers, and ours here too.
+"""
+
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/pictures.py")))
+
+
+def processor() -> Any:
+    import transformers
+
+    return transformers.AutoProcessor.from_pretrained(EXAMPLE.MODEL, **EXAMPLE.ONE_TILE)
+
+
+def run_trl(output_dir: str) -> None:
+    """Trains a row at a time and with no recomputation, so that TRL does no work that we do not."""
+    import datasets
+    import peft
+    import trl
+
+    settings = trl.SFTConfig(
+        output_dir,
+        learning_rate=1e-3,
+        lr_scheduler_type="linear",
+        save_strategy="no",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=4,
+        num_train_epochs=1,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},
+    )
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
+    # With images, TRL can leave a prompt out of the loss, but not each of a user's turns.
+    rows = [
+        {"images": row["images"], "prompt": row["messages"][:1], "completion": row["messages"][1:]}
+        for row in EXAMPLE.TRAINING
+    ]
+    data = datasets.Dataset.from_list(rows)
+    trainer = trl.SFTTrainer(
+        EXAMPLE.MODEL, settings, train_dataset=data, processing_class=processor(), peft_config=lora
+    )
+    trainer.train()
+    trainer.save_model()
+
+
+def answers_in_transformers(adapter: str) -> list[str]:
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForImageTextToText.from_pretrained(EXAMPLE.MODEL, dtype="float32")
+    model = peft.PeftModel.from_pretrained(base, adapter)
+    reader = processor()
+    answers = []
+    for row in EXAMPLE.HELD_OUT:
+        text = reader.apply_chat_template(EXAMPLE.first_question(row), add_generation_prompt=True)
+        inputs = reader(text=[text], images=[row["images"]], return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+        answers.append(reader.decode(ids, skip_special_tokens=True).strip())
+    return answers
+
+
+def seconds_of(side: str, output_dir: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, side, output_dir]
+        started = time.perf_counter()
+        subprocess.run(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}, check=True)
+        return time.perf_counter() - started
+
+
+def race(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(rounds):
+            for side in SIDES:
+                print(f"{side}: {seconds_of(side, f'{folder}/{side}{number}'):.0f} s", flush=True)
+        answers = {side: answers_in_transformers(f"{folder}/{side}0") for side in SIDES}
+        here = [answer.strip() for answer in EXAMPLE.answers_of(f"{folder}/ours0")]
+    for side in SIDES:
+        print(f"{side}: {EXAMPLE.accuracy(answers[side]):.0%} right")
+    same = sum(ours == theirs for ours, theirs in zip(here, answers["ours"], strict=True))
+    print(f"{same} of {len(here)} answers are the same here and in transformers")
+
+
+SIDES = {"trl": run_trl, "ours": EXAMPLE.train}
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [side, output_dir]:
+            SIDES[side](output_dir)
+        case arguments:
+            race(int(arguments[0]) if arguments else 1)
