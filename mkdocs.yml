@@ -47,6 +47,7 @@ nav:
       - start/troubleshooting.md
   - Guides:
       - guides/data.md
+      - guides/images.md
       - guides/training.md
       - guides/adapters.md
       - guides/preferences.md
