@@ -89,6 +89,14 @@ class Example(NamedTuple):
         images = tuple(x for x in self.images if is_whole or (start == 0 and x.stop < len(ids)))
         return Example(ids, supervised, prompt_length, per_token, images)
 
+    def with_unscored_images(self) -> "Example":
+        """Returns it with no placeholder of its images as a target."""
+        if not self.images:
+            return self
+        is_placeholder = self.input_ids == self.images[0].imager.token_id
+        is_placeholder[self.images[-1].stop :] = False  # a model may have sampled one
+        return self._replace(supervised=self.supervised & ~is_placeholder)
+
     @property
     def image_digests(self) -> list[str]:
         return [picture.digest for picture in self.images]

@@ -61,11 +61,7 @@ def from_printed(row: Row) -> ExampleGroup:
 
 def _example(row: Row) -> Example:
     example = pretokenized_example(row, train_on_inputs=False).cut(0)
-    if pictures := images_of(row.fields["input_ids"]):
-        is_image = np.zeros_like(example.supervised)
-        is_image[: pictures[-1].stop] = True
-        is_image &= example.input_ids == pictures[0].imager.token_id
-        example = example._replace(supervised=example.supervised & ~is_image, images=pictures)
+    example = example._replace(images=images_of(row.fields["input_ids"])).with_unscored_images()
     if not len(example.input_ids):
         raise row.error("input_ids is empty. Give at least one token.")
     given: Any = row.use("weights")

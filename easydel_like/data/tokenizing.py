@@ -253,7 +253,12 @@ class Tokenizing:
         if any(len(example.images) < images for each in kept for example in each.examples):
             self.counts.truncated = truncated
             return fitter.drop(reasons.CUT_IMAGE, remedy="Raise sequence_len, or set image_size.")
-        return kept
+        if not images:
+            return kept
+        # A method's `fit` may have supervised the whole prompt.
+        return [
+            x._replace(examples=list(map(Example.with_unscored_images, x.examples))) for x in kept
+        ]
 
     def _with_usual_mask(self, example: Example) -> Example:
         if self._entry.config.ignore_token_zero:

@@ -74,8 +74,9 @@ def _header(setup: Setup) -> dict[str, str]:
 def _images_line(step: TrainStep) -> str:
     state = "trained" if step.job.spec.trains_tower else "frozen"
     room = step.shape.images
-    patches = f"up to {room.patches:,} patches" if room else "no patches"
-    return f"the vision tower is {state}, and reads {patches} at a time on each data shard"
+    if room is None:
+        return "the training data has none, so the vision tower does not change"
+    return f"the vision tower is {state}, and reads up to {room.patches:,} patches on a data shard"
 
 
 def _has_pairs(job: Job) -> bool:

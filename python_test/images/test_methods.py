@@ -10,6 +10,7 @@ from easydel_like import Learner, Sampling, UserError
 from families.store import transformers_model
 from images.seeing import (
     ANSWERS,
+    PLACEHOLDER,
     PROMPTS,
     WIDE,
     assistant,
@@ -148,3 +149,21 @@ def test_a_task_is_answered_with_each_rows_image(tmp_path):
     path = write_rows(tmp_path / "task.jsonl", rows)
     task = {"path": path, "function": is_same, "max_new_tokens": 8}
     assert easydel_like.evaluate(base_model=str(base), eval_tasks=[task])["eval_task_is_same"] == 1
+
+
+def test_orpo_learns_the_prompt_but_not_its_placeholders(tmp_path, base):
+    pair = {"prompt": PROMPTS[0], "chosen": [assistant("a")], "rejected": [assistant("b")]}
+    keys = job_keys(tmp_path, base, rl="orpo", datasets=[{"data": [pair]}], sequence_len=128)
+    chosen, _ = easydel_like.Trainer(keys).data.train.group(0).examples
+    np.testing.assert_array_equal(chosen.supervised[1:], chosen.input_ids[1:] != PLACEHOLDER)
+
+
+@pytest.mark.slow
+def test_kto_learns_with_images_in_its_mismatched_rows_too(tmp_path, base):
+    rows = [
+        {"prompt": prompt, "completion": [assistant("Y" * number)], "label": number % 2 == 0}
+        for number, prompt in enumerate(ALIKE, start=1)
+    ]
+    keys = job_keys(tmp_path, base, **LORA, rl="kto", datasets=[{"data": rows}], sequence_len=128)
+    first, second = figures(easydel_like.train(keys, global_batch_size=4, max_steps=2).history)
+    assert second < first == pytest.approx(0.5)

@@ -48,8 +48,7 @@ def _with_texts(piece: Piece, mark: str, texts: Sequence[str]) -> Piece:
 def with_pictures(example: Example, pictures: Sequence[Picture], where: str) -> Example:
     """Returns the example with its images in place. A placeholder is never a target."""
     imager = pictures[0].imager
-    is_placeholder = example.input_ids == imager.token_id
-    places = np.flatnonzero(is_placeholder).tolist()
+    places = np.flatnonzero(example.input_ids == imager.token_id).tolist()
     if len(places) != sum(picture.tokens for picture in pictures):
         raise UserError(
             f"{where}: its images fill {sum(x.tokens for x in pictures)} placeholders, but it has "
@@ -60,7 +59,7 @@ def with_pictures(example: Example, pictures: Sequence[Picture], where: str) -> 
     for picture in pictures:
         own, places = places[: picture.tokens], places[picture.tokens :]
         placed.append(picture._replace(start=own[0], stop=own[-1] + 1))
-    return example._replace(supervised=example.supervised & ~is_placeholder, images=tuple(placed))
+    return example._replace(images=tuple(placed)).with_unscored_images()
 
 
 def refuse_marks(ids: np.ndarray, imager: Imager | None, where: str) -> None:
