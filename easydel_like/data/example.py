@@ -99,6 +99,7 @@ class Example(NamedTuple):
 
     @property
     def image_digests(self) -> list[str]:
+        """What tells its images from others, whose tokens may be the same."""
         return [picture.digest for picture in self.images]
 
 

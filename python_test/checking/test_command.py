@@ -66,7 +66,9 @@ def test_inputs_that_cannot_be_read_fail_by_name(tmp_path):
 
 def test_a_host_needs_its_share_of_the_download_and_of_each_checkpoint(tmp_path):
     keys = job_keys(tmp_path, save_strategy="epoch", save_total_limit=2)
-    job = Trainer(keys, overrides_of_model_config={"dtype": "float32"}).job
+    fields = json.loads((tmp_path / "base/config.json").read_text())
+    (tmp_path / "base/config.json").write_text(json.dumps(fields | {"dtype": "float32"}))
+    job = Trainer(keys).job
     size = sum(tensor.nbytes for tensor in tensors_in(tmp_path / "base").values())
     assert host_needs(job, 4).download_bytes == 0
     # Three checkpoints, each with the weights and Adam's two moments, and the export.

@@ -98,7 +98,7 @@ def batches_of(trainer):
     if setup.rollouts:
         source = SampledSource(setup.rollouts, setup.batches, STEPS, show=lambda *_: None)
     else:
-        source = setup.stored
+        source = setup.offline
     updates = (source.update(step, SimpleNamespace(params=None)) for step in range(STEPS))
     return [device_batch(update, source.shape, setup.job.mesh) for update in updates]
 
