@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from easydel_core.token_ring import TokenRing
 from easydel_like.models.block import Block
@@ -28,11 +28,13 @@ class Cache:
       capacity: The most tokens in a row.
       sources: Set while prompts are read. For each row, which prompt it is to start from, or -1 if
         it stays as it is.
+      paused: Set while decoding, if rows may wait for a tool. Their state stays as it is.
     """
 
     layers: dict[str, PyTree]
     capacity: int = struct.field(pytree_node=False)
     sources: Int[Array, " rows"] | None = None
+    paused: Bool[Array, " rows"] | None = None
 
 
 class CacheGroup(NamedTuple):
@@ -101,11 +103,19 @@ def opened_at(group: PyTree, place: Place) -> PyTree:
     return jax.tree.map(open_leaf, group, is_leaf=_is_ring)
 
 
-def closed_at(group: PyTree, layer: PyTree, place: Place) -> PyTree:
+def closed_at(
+    group: PyTree, layer: PyTree, place: Place, paused: Bool[Array, " rows"] | None
+) -> PyTree:
     """Returns the group's caches with what a layer made of the result of `opened_at`."""
 
     def close_leaf(old: PyTree, new: PyTree) -> PyTree:
-        return TokenRing(new.array) if _is_ring(new) else with_layer(old, new, place)
+        if _is_ring(new):  # a paused row only writes the slot that it writes again when it goes on
+            return TokenRing(new.array)
+        if paused is not None:
+            new = jnp.where(
+                lax.broadcast_in_dim(paused, new.shape, (0,)), at_place(old, place), new
+            )
+        return with_layer(old, new, place)
 
     return jax.tree.map(close_leaf, group, layer, is_leaf=_is_ring)
 

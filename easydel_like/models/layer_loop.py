@@ -202,7 +202,7 @@ class _CachingRunner(_StackRunner):
         caches = state.caches[name]
         if self._cache.sources is None:
             output, written = self.run_layer(layer, state.x, opened_at(caches, place), state.shared)
-            caches = closed_at(caches, output.cache, place)
+            caches = closed_at(caches, output.cache, place, self._cache.paused)
         else:
             prompts, _, width = state.x.shape
             empty = self._group.empty_layer(prompts, self._cache.capacity, width, state.x.dtype)

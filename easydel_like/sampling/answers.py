@@ -1,13 +1,13 @@
 """Decodes what a model wrote, and parts its reasoning from its content."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easydel_like.data.chat.reasoning import Marks, Split
 from easydel_like.data.chat.template import Template
 from easydel_like.data.matching import any_of
 from easydel_like.data.tokenizer import Tokenizer
-from easydel_like.sampling.sampler import Completion
+from easydel_like.sampling.scheduler import Completion
 
 PROMPT_END_TOKENS = 32  # enough to hold a mark that opens the reasoning
 
@@ -23,6 +23,9 @@ class Answer(NamedTuple):
       has_stopped: Whether it ended at a stop token or text, and not at the length limit.
       content: The text after the reasoning. It is empty if the reasoning never ended.
       reasoning: The text between the chat template's marks of reasoning, or else empty.
+      messages: With tools that ran, all the model's turns and their results. `text`, `content`
+        and `reasoning` are then the last turn's, and `ids` has the results' tokens too.
+      sampled: With those, whether the model wrote each of `ids`. It is empty if it wrote all.
 
     Example:
       >>> answer = easydel_like.sample("model-out", ["Hello!"])[0]
@@ -35,6 +38,8 @@ class Answer(NamedTuple):
     has_stopped: bool
     content: str = ""
     reasoning: str = ""
+    messages: Sequence[dict[str, Any]] = ()
+    sampled: Sequence[bool] = ()
 
 
 class AnswerDecoder:

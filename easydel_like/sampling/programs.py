@@ -40,9 +40,11 @@ class Rows(NamedTuple, Generic[AnyArray]):
     alive: AnyArray  # [rows]: whether it goes on
     keys: AnyArray  # [rows, 2]: the data of the sample's random key
     lag: AnyArray  # [rows]: how far its prompt's images have set three-axis positions back
+    # [rows], with tools: the length up to which `ids` is given, and is read a token a step
+    given: AnyArray | None = None
 
 
-def empty_rows(rows: int, capacity: int) -> Rows[np.ndarray]:
+def empty_rows(rows: int, capacity: int, has_turns: bool = False) -> Rows[np.ndarray]:
     return Rows(
         ids=np.zeros((rows, capacity), np.int32),
         log_probs=np.zeros((rows, capacity), np.float32),
@@ -51,6 +53,7 @@ def empty_rows(rows: int, capacity: int) -> Rows[np.ndarray]:
         alive=np.zeros(rows, bool),
         keys=np.zeros((rows, 2), np.uint32),
         lag=np.zeros(rows, np.int32),
+        given=np.zeros(rows, np.int32) if has_turns else None,
     )
 
 
@@ -169,7 +172,9 @@ class Programs:
             zeros = jnp.zeros_like(position)
             image = ImageTokens(zeros - 1, zeros, rows.lag[:, None], zeros, zeros)
             tokens = tokens._replace(image=image)
-        output = run_module(self.module, params, tokens, state.cache)
+        paused = None if rows.given is None else ~rows.alive
+        cache = dataclasses.replace(state.cache, paused=paused)
+        output = run_module(self.module, params, tokens, cache)
         keys = jax.random.wrap_key_data(rows.keys, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, rows.length)
         choice = choose(self.sampling, self._logits(output), state.seen, keys)
@@ -178,6 +183,12 @@ class Programs:
         is_next = (jnp.arange(self.capacity) == rows.length[:, None]) & rows.alive[:, None]
         length = rows.length + rows.alive
         has_stopped = jnp.isin(chosen, jnp.array(self.stop_ids, jnp.int32))
+        if rows.given is not None:
+            is_given = rows.length < rows.given
+            following = jnp.take_along_axis(rows.ids, position + 1, axis=1, mode="clip")[:, 0]
+            chosen = jnp.where(is_given, following, chosen)
+            log_probs = jnp.where(is_given, 0, log_probs)
+            has_stopped &= ~is_given
         rows = rows._replace(
             ids=jnp.where(is_next, chosen[:, None], rows.ids),
             log_probs=jnp.where(is_next, log_probs[:, None], rows.log_probs),
