@@ -16,6 +16,7 @@ from easydel_like.config.trl_block import flattened, with_transforms
 from easydel_like.console import log, note_no_effect
 
 SPELLINGS = [*known.RENAMED, *known.NO_EFFECT, *known.DERIVED]
+EMPTY_PROMPTS = 4096  # more than any round has
 SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 # The keys that an adapter's own configuration would set.
 LORA_KEYS = [key for key in AdapterKeys.model_fields if re.match("lora_(?!model_dir)|peft_", key)]
@@ -47,6 +48,7 @@ def translate(keys: Mapping[str, Any], overrides: Mapping[str, Any], refusals: R
         no_effect.append("hub_strategy (only the final export is uploaded)")
     _translate_precision(result, overrides, no_effect)
     _translate_pretraining(result, no_effect, refusals)
+    _translate_environment(result, refusals)
     translate_plugins(result, no_effect, refusals)
     translate_parallelism(result, no_effect, refusals)
     _drop_foreign_keys(result, no_effect, refusals)
@@ -297,6 +299,15 @@ def _translate_pretraining(keys: Keys, no_effect: list[str], refusals: Refusals)
         keys["datasets"].append({"streaming": True} | entry)
 
 
+def _translate_environment(keys: Keys, refusals: Refusals) -> None:
+    """Gives empty prompts to an environment that needs no data, since its `reset` writes them."""
+    if not keys.get("environment_factory") or keys.get("datasets") or keys.get("test_datasets"):
+        return
+    if "max_steps" not in keys or isinstance(keys["environment_factory"], Mapping):
+        refusals.add("Without datasets, set max_steps, and give a single environment_factory.")
+    keys["datasets"] = [{"data": [{"prompt": [{"role": "user", "content": ""}]}] * EMPTY_PROMPTS}]
+
+
 def _hand_keys_to_entries(keys: Keys, refusals: Refusals) -> None:
     """Gives the run's `streaming` and `chat_template_kwargs` to entries that lack their own."""
     is_streamed = keys.pop("streaming", False)
@@ -468,6 +479,7 @@ CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "unfrozen_parameters": _convert_list,
     "fix_untrained_tokens": _convert_ids,
     "reward_funcs": _convert_list,
+    "tools": _convert_list,
     "stop_strings": _convert_list,
     "dpo_loss_type": _convert_list,
     "dpo_loss_weights": _convert_list,

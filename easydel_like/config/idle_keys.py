@@ -25,6 +25,11 @@ def idle_keys(config: RunConfig, own: object = None) -> list[str]:
 
     keys = dict.fromkeys(key for keys in KEYS_READ.values() for key in keys)
     idle = [f"{key} ({reason})" for key in keys if is_set(key) and key not in read]
+    if config.datasets and not config.has_tools:  # `generate` and a `Learner` are given theirs
+        of_calls = ("max_tool_calling_iterations", "tool_timeout", "max_concurrent_tool_calls")
+        idle += [f"{key} (the job has no tools)" for key in of_calls if is_set(key)]
+    if is_set("max_observation_length") and not config.has_own_prompts:
+        idle.append("max_observation_length (the job has no environment)")
     is_unsmoothed = method == "dpo" and set(config.dpo_loss_type).isdisjoint(SMOOTHED_LOSSES)
     if own is None and is_unsmoothed and config.dpo_label_smoothing:
         idle.append(f"dpo_label_smoothing (only {' and '.join(SMOOTHED_LOSSES)} use it)")

@@ -126,7 +126,7 @@ def online_faults(config: "RunConfig") -> Iterator[str]:
         yield "A data set's transform makes prompts for rl: grpo or rloo. Set rl, or remove it."
     if not config.is_online:
         return
-    if config.rl and not config.reward_funcs:
+    if config.rl and not config.reward_funcs and not config.environment_factory:
         yield f"rl: {config.rl} needs reward_funcs. Name a function, as in [rewards.is_correct]."
     weights = config.reward_weights
     if config.rl and weights is not None and len(weights) != len(config.reward_funcs):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from easydel_like.config.objectives import objective_faults
 from easydel_like.config.online import online_faults
 from easydel_like.config.section import MOST_ROWS, MOST_TOKENS_IN_AN_UPDATE
+from easydel_like.config.tools import tool_faults
 
 if TYPE_CHECKING:
     from easydel_like.config.schema import RunConfig
@@ -56,6 +57,7 @@ def broken_rules(config: "RunConfig") -> Iterator[str]:
     yield from _adapter_faults(config)
     yield from objective_faults(config)
     yield from online_faults(config)
+    yield from tool_faults(config)
     for key in NEED_GENERATION:
         if config.reward_model and getattr(config, key):
             yield (

@@ -35,6 +35,7 @@ from easydel_like.config.section import (
     Tokens,
 )
 from easydel_like.config.task import TaskSpec
+from easydel_like.config.tools import ToolKeys
 
 Auto = Literal["auto"]
 Recomputation = Literal["save_attention", "save_projections", "save_gate"]
@@ -435,6 +436,7 @@ SECTIONS = (
     LossKeys,
     ObjectiveKeys,
     OnlineKeys,
+    ToolKeys,
     ExecutionKeys,
     EvaluationKeys,
     OutputKeys,
@@ -447,6 +449,7 @@ class RunConfig(
     EvaluationKeys,
     ExecutionKeys,
     OnlineKeys,
+    ToolKeys,
     ObjectiveKeys,
     LossKeys,
     OptimizerKeys,

@@ -7,7 +7,9 @@ from easydel_core.errors import did_you_mean
 from easydel_like.config.objectives import ONLINE_METHODS
 from easydel_like.config.online import OnlineKeys
 from easydel_like.config.refusals import Refusals
+from easydel_like.config.tools import ToolKeys
 
+KEYS = (*OnlineKeys.model_fields, *ToolKeys.model_fields)
 RENAMED = {
     "epsilon": "clip_epsilon",
     "epsilon_high": "clip_epsilon_high",
@@ -17,9 +19,7 @@ RENAMED = {
 SCALES = {True: "group", False: "none"}
 # They are for vLLM, or for logs that are always written.
 NO_EFFECT = ("log_completions", "num_completions_to_print", "wandb_log_unique_prompts")
-SINGLE_TURN = "Completions are single answers, with no tool calls. A reward function may run them."
 UNSUPPORTED = {
-    **dict.fromkeys(("tools", "rollout_func", "environment_factory"), SINGLE_TURN),
     **dict.fromkeys(
         ("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
         "To renew the reference, start a new run from the export.",
@@ -48,8 +48,8 @@ def flattened(keys: Mapping[str, Any], no_effect: list[str], refusals: Refusals)
                 refusals.add(f"trl.{name} is not supported. {UNSUPPORTED[name]}")
         elif "vllm" in str(name) or name in NO_EFFECT:
             no_effect.append(f"trl.{name}")
-        elif key not in OnlineKeys.model_fields:
-            hint = did_you_mean(str(name), ["beta", *RENAMED, *OnlineKeys.model_fields])
+        elif key not in KEYS:
+            hint = did_you_mean(str(name), ["beta", *RENAMED, *KEYS])
             refusals.add(
                 f"trl.{name} is not supported.{hint or ' docs/guides/grpo.md lists the keys.'}"
             )

@@ -30,12 +30,14 @@ def read_prompt(columns: Columns) -> Group:
         raise row.error(f"it has {media}, but this model reads text alone. Leave it out.")
     entry.keys_used.add("field")
     column = spec.field or spec.field_messages or row.first_of(PROMPT_COLUMNS)
+    if column is None and entry.config.environment_factory:  # its `reset` writes the prompt
+        return Group([], prompt=[{"role": "user", "content": ""}])
     if column is None:
         raise row.error(
             f"it has no prompt, only the columns {some_of(list(map(str, columns)), 8)}. "
             f"Call one {' or '.join(PROMPT_COLUMNS[:2])}, or name it with `field`."
         )
-    is_chat = spec.type in CHAT_TYPES
+    is_chat = spec.type in CHAT_TYPES or entry.config.has_tools
     if column in CHAT_COLUMNS or column == spec.field_messages:
         prompt = as_content(row, column, row.parsed(column, row.required(column)))
     elif entry.config.data_version == 1:

@@ -54,7 +54,10 @@ class Workers:
     def __init__(self, recipe: Recipe, first: Row, count: int) -> None:
         # The user's data and reward functions play no part, and may not be picklable.
         unused: dict[str, Any] = {"datasets": [], "test_datasets": [], "eval_tasks": []}
-        unused["reward_funcs"] = list(map(str, recipe.config.reward_funcs))
+        for key in ("reward_funcs", "tools"):
+            unused[key] = list(map(str, getattr(recipe.config, key)))
+        for key in ("environment_factory", "rollout_func"):
+            unused[key] = getattr(recipe.config, key) and key
         spec = recipe.spec.model_copy(update={"data": None})
         config = recipe.config.model_copy(update=unused)
         self._opening = recipe._replace(spec=spec, config=config), first

@@ -10,6 +10,7 @@ from easydel_like.config.loading import ConfigSource, read_config
 from easydel_like.config.objectives import ObjectiveKeys
 from easydel_like.config.online import OnlineKeys
 from easydel_like.config.schema import KEYS_FIXED_ON_RESUME, DataKeys, LossKeys, given_keys
+from easydel_like.config.tools import CODE_KEYS, ToolKeys
 from easydel_like.config.yaml_file import read_yaml
 from easydel_like.console import log
 from easydel_like.hub.export_files import holds_export
@@ -24,6 +25,7 @@ RULE_KEYS = ("data_version", "chat_template_date")  # the same rows give other t
 # The keys that are fixed on a resume shape the maths, and none of them names a place or code.
 METHOD_KEYS = {
     *KEYS_FIXED_ON_RESUME & {*ObjectiveKeys.model_fields, *OnlineKeys.model_fields},
+    *KEYS_FIXED_ON_RESUME & ToolKeys.model_fields.keys(),
     "teacher_model",
     "precompute_ref_log_probs",
     "num_generations_eval",
@@ -99,6 +101,11 @@ def _of_folder(result: StoredResult, overrides: Mapping[str, Any]) -> Measuremen
     has_rows = chosen.get("test_datasets") or chosen.get("val_set_size")
     if chosen.get("eval_tasks") and not has_rows:  # so no reward is needed
         keys = _without(keys, [*METHOD_KEYS, "datasets"])
+    for key in CODE_KEYS:
+        is_used = key == "tools" or has_rows or not chosen.get("eval_tasks")
+        is_given = any(given.partition(".")[0] in (key, "trl") for given in overrides)
+        if is_used and not is_given and (stored := result.run.get(key)):
+            raise _refusal(result, key, stored[0] if isinstance(stored, list) else str(stored))
     if functions := [name for name in keys.get("reward_funcs", ()) if not names_a_model(name)]:
         if not any(key.partition(".")[0] == "trl" for key in overrides):
             raise _refusal(result, "reward_funcs", functions[0])
