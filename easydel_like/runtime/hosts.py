@@ -175,6 +175,12 @@ def from_all_hosts(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def own_share(count: int, group_size: int = 1) -> range:
+    """Returns this host's share of so many items, in whole groups."""
+    bounds = np.linspace(0, count // group_size, jax.process_count() + 1).astype(int) * group_size
+    return range(*bounds[jax.process_index() :][:2])
+
+
 def gather_bytes(own: np.ndarray, kept_hosts: Sequence[int] | None = None) -> np.ndarray:
     """Sends this host's bytes through the devices. Every host must call this together.
 

@@ -14,12 +14,21 @@ from easydel_like.data.groups import Columns
 from easydel_like.data.prompt_rows import read_prompt
 from easydel_like.data.terminal import printable
 from easydel_like.data.tokenizing import Tokenizing
-from easydel_like.sampling.text import PromptFormat, tokenizer_of
+from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.text import PromptFormat, Request, tokenizer_of
 
 
 class FilePrompts(NamedTuple):
     ids: Sequence[list[int]]
     rows: list[PromptRow]
+
+    def request(
+        self, assets: ModelAssets, form: PromptFormat, sampling: Sampling, seed: int, samples: int
+    ) -> Request:
+        """With tools to run, the prompts are written again, with their schemas."""
+        if form.toolbox is None:
+            return Request(self.ids, sampling, seed, samples)
+        return Request.of(assets, [row.prompt for row in self.rows], form, sampling, seed, samples)
 
 
 class _EveryPrompt:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -12,16 +13,21 @@ from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.batching.packing import power_of_two_above
+from easydel_like.config import RunConfig
+from easydel_like.config.online import Function
 from easydel_like.config.section import MOST_ROWS
 from easydel_like.data import Tokenizer, encode_prompt
 from easydel_like.data.example import PromptIds, images_of
 from easydel_like.sampling.answers import Answer, AnswerDecoder
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.sampler import SHORTEST_BUCKET, Sampler, SamplerSize
+from easydel_like.sampling.tools.conversations import Conversation, converse
+from easydel_like.sampling.tools.dialect import Dialect
+from easydel_like.sampling.tools.toolbox import Toolbox
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # a text, messages, or token ids
 Prompts = Prompt | Sequence[Prompt]
-Tools = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any] | Function]  # schemas to show, or functions to run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +40,18 @@ class PromptFormat:
 
     def is_chat(self, assets: ModelAssets) -> bool:
         """Whether a text is a user's turn."""
+        if self.chat is None and self.toolbox:
+            return True
         known = assets.is_chat if self.chat is None else self.chat
         return bool(tokenizer_of(assets).chat_template) if known is None else known
+
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        """The tools, if they are functions and not bare schemas."""
+        tools: Any = self.tools
+        if not tools or isinstance(tools, str) or all(isinstance(x, Mapping) for x in tools):
+            return None
+        return Toolbox.of(tools)
 
     def variables(self, assets: ModelAssets) -> dict[str, Any]:
         return {**assets.chat_template_kwargs, **(self.chat_template_kwargs or {})}
@@ -74,7 +90,7 @@ def prompt_ids(assets: ModelAssets, prompt: Prompt, form: PromptFormat | None = 
         tokenizer,
         cast(str | Sequence[Mapping[str, Any]], prompt),
         chat=is_chat,
-        tools=form.tools,
+        tools=form.toolbox.schemas if form.toolbox else form.tools,
         chat_template_kwargs=variables,
         today=assets.today,
     )
@@ -101,6 +117,8 @@ class Request:
     seed: int = 0
     samples: int = 1  # of each prompt
     is_single: bool = False  # whether one prompt was given, and not a list of them
+    toolbox: Toolbox | None = dataclasses.field(default=None, repr=False)
+    dialect: Dialect | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not self.prompts:
@@ -129,8 +147,9 @@ class Request:
             or (len(prompts) > 0 and isinstance(prompts[0], Mapping))
         )
         listed = cast(Sequence[Prompt], [prompts] if is_single else prompts)
+        dialect = Dialect.of(assets, form.variables(assets)) if form.toolbox else None
         ids = [prompt_ids(assets, each, form) for each in listed]
-        return cls(ids, sampling, seed, samples, is_single)
+        return cls(ids, sampling, seed, samples, is_single, form.toolbox, dialect)
 
     @classmethod
     def of_options(cls, assets: ModelAssets, prompts: Prompts, **options: Any) -> "Request":
@@ -148,10 +167,10 @@ class Request:
         spec: ModelSpec,
         params: Tree,
         assets: ModelAssets,
-        rows: int | None = None,
+        config: RunConfig,
         call: int | None = None,
     ) -> list[Answer]:
-        """Returns each prompt's samples in turn. `rows` is `decode_batch_size`.
+        """Returns each prompt's samples in turn.
 
         `call` numbers a request among many. It then joins the seed, and sizes are rounded up to
         powers of two, so that the requests share a few programs.
@@ -165,13 +184,16 @@ class Request:
             longest = max(power_of_two_above(longest), SHORTEST_BUCKET)
             image_tokens = image_tokens and power_of_two_above(image_tokens)
             seed.append(call)
-        sampler = sampler_for(
-            spec,
-            assets,
-            self.sampling,
-            SamplerSize(prompts, longest, self.samples, rows, image_tokens),
-        )
-        completions = sampler(params, self.prompts, seed)
+        rows = config.decode_batch_size
+        size = SamplerSize(prompts, longest, self.samples, rows, image_tokens, bool(self.toolbox))
+        if self.toolbox and self.dialect:
+            assets = assets.with_stop_ids(self.dialect.stop_ids)
+            sampler = sampler_for(spec, assets, self.sampling, size)
+            each = [
+                Conversation(x, self.toolbox) for x in self.prompts for _ in range(self.samples)
+            ]
+            return converse(sampler, params, seed, self.dialect, each, config).answers
+        completions = sampler_for(spec, assets, self.sampling, size)(params, self.prompts, seed)
         decode = AnswerDecoder(assets.tokenizer, assets.stop_ids)
         return [
             decode(self.prompts[place // self.samples], completion, self.sampling.stop)

@@ -1,0 +1,1 @@
+"""Answers of several turns, between which the user's tools run."""
