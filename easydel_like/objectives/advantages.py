@@ -45,7 +45,9 @@ def standardised(values: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 def total_rewards(rewards: Rewards, config: RunConfig) -> PerSample:
     """Returns each sample's weighted sum, or NaN if no function scored it."""
-    weighted = rewards * np.array(config.reward_weights or 1.0)
+    weights = np.ones(rewards.shape[-1])  # an environment's own rewards come last
+    weights[: len(config.reward_weights or ())] = config.reward_weights or ()
+    weighted = rewards * weights
     return np.where(np.isnan(rewards).all(-1), np.nan, np.nansum(weighted, -1))
 
 

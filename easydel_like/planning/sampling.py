@@ -27,7 +27,14 @@ class PlannedSampler(NamedTuple):
         prompts, samples = job.round_size.prompts, job.round_size.samples
         longest = _longest_prompt(job)
         image_tokens = longest if job.arch.tower else 0
-        size = SamplerSize(prompts, longest, samples, job.config.decode_batch_size, image_tokens)
+        size = SamplerSize(
+            prompts,
+            longest,
+            samples,
+            job.config.decode_batch_size,
+            image_tokens,
+            job.config.has_tools,
+        )
         sampler = Sampler.of(job.model, job.mesh, sampling_of(job.config), size)
         return cls(sampler, sampler.compile(merge(*job.spec.abstract)))
 

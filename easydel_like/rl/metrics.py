@@ -9,6 +9,7 @@ import numpy as np
 from easydel_like.objectives.advantages import deviation, mean
 from easydel_like.reporting.callback import Record
 from easydel_like.rl.reward_functions import Sample, Scores
+from easydel_like.sampling.answers import Answer
 
 LONGEST_SHOWN_TEXT = 2000  # characters
 
@@ -56,10 +57,23 @@ def shown_completions(
     text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
     completions = [
         {
-            "text": samples[number].answer.text[:LONGEST_SHOWN_TEXT],
+            "text": _transcript(samples[number].answer),
             "reward": None if math.isnan(totals[number]) else float(totals[number]),
             "extras": {name: column[number] for name, column in extras.items()},
         }
         for number in dict.fromkeys([ranked[0], ranked[-1]])
     ]
     return {"prompt": text[-LONGEST_SHOWN_TEXT:], "completions": completions}
+
+
+def _transcript(answer: Answer) -> str:
+    """Returns an answer's text, or with tools each of its turns, calls and results."""
+    lines = []
+    for message in answer.messages:
+        speaker = message.get("name", message["role"])
+        reasoning = message.get("reasoning_content") or message.get("thinking")
+        lines += [f"[reasoning] {reasoning}"] if reasoning else []
+        lines += [f"[{speaker}] {message['content']}"] if message["content"] else []
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        lines += [f"[call] {call['name']} {call['arguments']}" for call in calls]
+    return "\n".join(line[:LONGEST_SHOWN_TEXT] for line in lines or [answer.text])

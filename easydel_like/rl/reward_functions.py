@@ -6,15 +6,12 @@ import dataclasses
 import inspect
 import math
 import statistics
-import threading
 import traceback
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from easydel_core.errors import UserError
@@ -24,7 +21,7 @@ from easydel_like.data.reading.row import folded
 from easydel_like.data.terminal import printable
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS, is_per_tensor
-from easydel_like.runtime import hosts
+from easydel_like.runtime import event_loop, hosts
 from easydel_like.runtime.importing import import_function
 from easydel_like.runtime.interruption import abandonable
 from easydel_like.sampling.answers import Answer
@@ -41,10 +38,14 @@ class Sample(NamedTuple):
 
     row: PromptRow
     answer: Answer
+    prompt_ids: Sequence[int] = ()
+    environment: Any = None  # on the host that scores it
 
     @property
-    def completion(self) -> str | list[dict[str, str]]:
+    def completion(self) -> str | list[dict[str, Any]]:
         answer = self.answer
+        if answer.messages:
+            return list(answer.messages)
         reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
         message = {"role": "assistant", "content": answer.content} | reasoning
         return [message] if self.row.is_chat else answer.text
@@ -83,7 +84,10 @@ def unique_names(functions: Sequence[Function]) -> list[str]:
 class RewardFunctions:
     """A user's functions, by their names. `key` is the setting that lists them."""
 
-    def __init__(self, functions: dict[str, Function], key: str) -> None:
+    def __init__(
+        self, functions: dict[str, Function], key: str, has_environments: bool = False
+    ) -> None:
+        self._has_environments = has_environments
         self._functions = {
             name: import_function(function, key) if isinstance(function, str) else function
             for name, function in functions.items()
@@ -94,6 +98,7 @@ class RewardFunctions:
         for name, function in self._functions.items():
             columns = _spelt_for(function, {x: None for x in names if x not in OWN_KEYWORDS})
             given = [*columns, *_Call([], TrainerState()).keywords(function)]
+            given += ["environments"] * self._has_environments
             try:
                 inspect.signature(function).bind(**dict.fromkeys(given))
             except ValueError:  # it has no signature
@@ -108,24 +113,22 @@ class RewardFunctions:
         self, samples: Sequence[Sample], state: TrainerState, group_size: int = 1
     ) -> Scores:
         """Scores the samples. Each host takes its share of the groups, and gets all the scores."""
-        groups = len(samples) // group_size
-        bounds = np.linspace(0, groups, jax.process_count() + 1).astype(int) * group_size
-        host = jax.process_index()
-        own = _Call(samples[bounds[host] : bounds[host + 1]], state, samples)
+        share = hosts.own_share(len(samples), group_size)
+        own = _Call(samples[share.start : share.stop], state, samples)
         try:
             values = hosts.together(abandonable, partial(self._score, own))
         except UserError as error:
             raise RewardFailed(str(error)) from error.__cause__
-        shares = hosts.from_all_hosts([values, own.metrics, own.extras])
+        shares = hosts.from_all_hosts([share.start, values, own.metrics, own.extras])
 
         logged: dict[str, list[float]] = defaultdict(list)
         extras: dict[str, list[Any]] = defaultdict(lambda: [None] * len(samples))
-        for start, (_, metrics, columns) in zip(bounds, shares, strict=False):
+        for start, _, metrics, columns in shares:
             for name, values_logged in metrics.items():
                 logged[name] += values_logged
             for name, column in columns.items():
                 extras[name][start : start + len(column)] = column
-        table = np.array([row for values, _, _ in shares for row in values], float)
+        table = np.array([row for _, values, _, _ in shares for row in values], float)
         means = {name: statistics.fmean(each) for name, each in logged.items()}
         return Scores(table.reshape(len(samples), len(self._functions)), means, dict(extras))
 
@@ -144,18 +147,7 @@ class RewardFunctions:
         async def gathered() -> list[object]:
             return await asyncio.gather(*awaitables, return_exceptions=True)
 
-        return asyncio.run_coroutine_threadsafe(gathered(), self._event_loop).result()
-
-    @cached_property
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        """There is one for all calls, since a function's clients may be bound to it.
-
-        It has a thread of its own, since a notebook's is running a loop already.
-        """
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-        return loop
+        return event_loop.started(gathered()).result()
 
     def _checked(self, name: str, result: Any, call: "_Call") -> list[float]:
         if isinstance(result, Exception):
@@ -248,6 +240,8 @@ class _Call:
         hooks = {"log_metric": self._log_metric, "log_extra": self._log_extra}
         # They are copies, since a function may change what it is given.
         copies = {name: [copy.deepcopy(value) for value in data[name]] for name in data}
+        if any(sample.environment is not None for sample in self.samples):
+            copies["environments"] = [sample.environment for sample in self.samples]
         return copies | hooks | {"trainer_state": self.state}
 
     def _log_metric(self, name: str, value: float) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from easydel_core.errors import UserError
+from easydel_like.rl.environments import Environments
 from easydel_like.rl.reward_functions import (
     RewardFunctions,
     Sample,
@@ -18,8 +20,12 @@ from easydel_like.step.job import Job
 class Rewards:
     """Imports the functions, and reads the models' configs and tokenizers."""
 
-    def __init__(self, job: Job) -> None:
-        given = job.config.reward_funcs if job.config.has_rewards else []
+    def __init__(self, job: Job, environments: Environments | None = None) -> None:
+        given = [*job.config.reward_funcs, *(environments.rewards if environments else ())]
+        if not job.config.has_rewards:
+            given = []
+        elif not given:
+            raise UserError("Nothing scores the rollouts. Set reward_funcs, or add get_reward.")
         self.names = unique_names(given)
         entries = dict(zip(self.names, given, strict=True))
         self._models = {
@@ -30,7 +36,7 @@ class Rewards:
         for model in self._models.values():
             _ = model.tokenizer
         functions = {name: entry for name, entry in entries.items() if name not in self._models}
-        self.functions = RewardFunctions(functions, "reward_funcs")
+        self.functions = RewardFunctions(functions, "reward_funcs", environments is not None)
 
     def __call__(self, samples: Sequence[Sample], state: TrainerState, group_size: int) -> Scores:
         """Returns a column of scores for each name. Every host must call this together."""

@@ -3,28 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from easydel_core.errors import UserError
-from easydel_like.assembly.assets import ModelAssets
 from easydel_like.batching.rows import Update, packed
 from easydel_like.batching.streamed import StreamFailed
 from easydel_like.config import RunConfig
 from easydel_like.console import log
-from easydel_like.data import Example, ExampleGroup, Examples
+from easydel_like.data import Example, ExampleGroup, Examples, PromptRow
 from easydel_like.objectives.advantages import RewardMethod, total_rewards
 from easydel_like.objectives.ratios import ADVANTAGE, MEAN_LENGTH, OLD_LOG_PROB
 from easydel_like.rl import metrics
+from easydel_like.rl.players import Player, Prompt
 from easydel_like.rl.reward_functions import Sample, TrainerState
 from easydel_like.rl.rewards import Rewards
 from easydel_like.rl.round import Round
 from easydel_like.rl.shape import shape_for
-from easydel_like.sampling.answers import AnswerDecoder
+from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
-from easydel_like.sampling.sampler import Completion, SamplerSize
-from easydel_like.sampling.text import sampler_for, tokenizer_of
+from easydel_like.sampling.sampler import SamplerSize
+from easydel_like.sampling.text import sampler_for
 from easydel_like.step.job import Job
 from easydel_like.step.rounds import RoundSize
 from easydel_like.step.scoring import Model, Scorer
@@ -59,7 +58,7 @@ class Rollouts:
     def __init__(
         self,
         job: Job,
-        assets: ModelAssets,
+        player: Player,
         rewards: Rewards,
         prompts: Examples,
         column_names: Sequence[str],
@@ -79,7 +78,7 @@ class Rollouts:
             self._prompts_in_a_round = min(len(prompts), most or len(prompts))
         self.size = size
         self._job = job
-        self._assets = assets
+        self._player = player
         self._rewards = rewards
         self._no_columns = dict.fromkeys(column_names)
         self._examples = prompts
@@ -90,24 +89,35 @@ class Rollouts:
             longest_prompt = config.sequence_len - room_for_answer
         elif not config.reads_prompts:
             longest_prompt = max(len(_as_episode(example).prompt) for example in prompts)
+        if not is_streamed:
+            longest_prompt = _with_room_to_grow(longest_prompt, player.added_tokens, config)
         longest = max(longest_prompt + config.max_completion_length, int(prompts.lengths.max()))
         self.shape = shape_for(job, size, longest_prompt, longest)
         rows = config.decode_batch_size
+        has_turns = config.has_tools and config.reads_prompts
         image_tokens = int(prompts.image_tokens.max())
         if is_streamed and job.arch.tower:
             image_tokens = longest_prompt
         sampler_size = SamplerSize(
-            self._prompts_in_a_round, longest_prompt, size.samples, rows, image_tokens
+            self._prompts_in_a_round,
+            longest_prompt,
+            size.samples,
+            rows,
+            image_tokens,
+            has_turns,
         )
-        self.sampler = sampler_for(job.spec, assets, sampling_of(config), sampler_size)
-        rewards.functions.check_columns(column_names)
+        self.sampler = sampler_for(job.spec, player.assets, sampling_of(config), sampler_size)
+        if not config.rollout_func:  # it may add columns
+            rewards.functions.check_columns(column_names)
+        for index in range(len(prompts) if has_turns else 0):
+            player.check(self._prompt_of(prompts.group(index)))
         models: tuple[Model, ...] = ("policy", "reference")
         self._scorers = {model: Scorer(job, model, config.temperature) for model in models}
 
     @property
     def metric_names(self) -> list[str]:
         """Those of a round, but for any that the reward functions log."""
-        return metrics.metric_names(self._rewards.names)
+        return [*metrics.metric_names(self._rewards.names), *self._player.metric_names]
 
     def draw_all(self, policy: Policy, state: TrainerState) -> Round:
         """Returns the one round of held-out prompts."""
@@ -127,23 +137,17 @@ class Rollouts:
         if takes_given and not config.reads_prompts:
             return Round([ExampleGroup([example]) for example in given], {})
 
-        prompts = [example.start(example.prompt_length) for example in given]
-        completions = self.sampler(policy.params, prompts, [config.seed, number])
-        pad_id = self._assets.tokenizer.pad_token_id if self._assets.tokenizer else None
-        is_truncated = np.array([not x.has_stopped and x.ids[-1] != pad_id for x in completions])
+        prompts = [x for x in map(self._prompt_of, groups) for _ in range(self.size.samples)]
+        samples, of_turns = self._player(
+            self.sampler, policy.params, prompts, [config.seed, number]
+        )
+        is_truncated = np.array([self._is_truncated(sample.answer) for sample in samples])
         is_masked = is_truncated & config.mask_truncated_completions & config.has_rewards
-        episodes = [
-            _episode(prompts[place // self.size.samples], completion.ids, is_masked[place])
-            for place, completion in enumerate(completions)
-        ]
-        lengths = np.array([len(completion.ids) for completion in completions])
-        drawn = Round(episodes, metrics.length_metrics(lengths, is_truncated))
+        episodes = list(map(_episode, samples, is_masked))
+        lengths = np.array([sum(x.answer.sampled) or len(x.answer.ids) for x in samples])
+        drawn = Round(episodes, metrics.length_metrics(lengths, is_truncated) | of_turns)
         if not config.has_rewards:
             return drawn
-        samples = [
-            self._sample(groups[place // self.size.samples], completion)
-            for place, completion in enumerate(completions)
-        ]
         return self._rewarded(drawn, samples, policy, state)
 
     def updates_in(self, drawn: Round) -> int:
@@ -193,23 +197,18 @@ class Rollouts:
         shown = metrics.shown_completions(samples, totals[0], scores.extras)
         return Round(episodes, of_rewards | of_round, shown)
 
-    def _sample(self, prompt: ExampleGroup, completion: Completion) -> Sample:
-        """Its row has all the data's columns, and as in TRL its text keeps any stop string."""
-        assert prompt.row is not None
-        row = prompt.row._replace(columns=self._no_columns | dict(prompt.row.columns))
-        answer = self._decoder(prompt.examples[0].input_ids.tolist(), completion)
-        config = self._job.config
-        if config.data_version == 1:  # its rewards were given the reasoning too, with no marks
-            ids = [token for token in answer.ids if token not in self._assets.stop_ids]
-            text = tokenizer_of(self._assets).decode(ids, skip_special_tokens=True)
-            answer = answer._replace(text=text, content=text, reasoning="")
-        elif config.keep_reasoning_in_content and self._decoder.has_plain_marks:
-            answer = answer._replace(content=answer.text, reasoning="")
-        return Sample(row, answer)
+    def _prompt_of(self, group: ExampleGroup) -> Prompt:
+        """Its row has all the data's columns."""
+        example = _as_episode(group.examples[0])
+        row = group.row or PromptRow("", {}, "an example")
+        row = row._replace(columns=self._no_columns | dict(row.columns))
+        return Prompt(row, example.start(example.prompt_length))
 
-    @cached_property
-    def _decoder(self) -> AnswerDecoder:
-        return AnswerDecoder(self._assets.tokenizer, self._assets.stop_ids)
+    def _is_truncated(self, answer: Answer) -> bool:
+        """As in TRL, a single turn that ends with padding has ended."""
+        tokenizer = self._player.assets.tokenizer
+        ends_in_padding = tokenizer is not None and answer.ids[-1] == tokenizer.pad_token_id
+        return not answer.has_stopped and not (ends_in_padding and not answer.messages)
 
     def _warn_of_unscored(self, samples: Sequence[Sample], totals: np.ndarray) -> None:
         unscored = np.flatnonzero(np.isnan(totals))
@@ -241,7 +240,23 @@ def _as_episode(example: Example) -> Example:
     )
 
 
-def _episode(prompt: list[int], ids: list[int], is_masked: bool) -> ExampleGroup:
+def _with_room_to_grow(longest: int, added: int, config: RunConfig) -> int:
+    """Returns the longest prompt with the tools' schemas, and what an environment may add."""
+    most = config.sequence_len - config.max_completion_length
+    if added and longest + added > most:
+        raise UserError(
+            f"With the tools' schemas, a prompt may have {longest + added:,} tokens, and with its "
+            f"completion would pass sequence_len. Raise that by {longest + added - most:,}."
+        )
+    if not config.has_own_prompts:
+        return longest + added
+    return min(longest + added + config.max_observation_length, most)
+
+
+def _episode(sample: Sample, is_masked: bool) -> ExampleGroup:
     """A masked completion still counts as one, and its first token is enough for that."""
-    example = Example.of_answer(prompt, ids[:1] if is_masked else ids)
-    return ExampleGroup([example._replace(supervised=example.supervised & (not is_masked))])
+    answer = sample.answer
+    example = Example.of_answer(sample.prompt_ids, answer.ids[:1] if is_masked else answer.ids)
+    if is_masked or answer.sampled:
+        example.supervised[len(example.prompt) :] = False if is_masked else answer.sampled
+    return ExampleGroup([example])

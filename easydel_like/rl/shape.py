@@ -19,7 +19,7 @@ TOKENS_ON_A_DEVICE = 4096
 def shape_for(job: Job, size: RoundSize, longest_prompt: int, longest: int) -> BatchShape:
     """Returns the shape that holds any update, for sequences of at most `longest` tokens."""
     per_device = math.ceil(job.rows_per_micro_batch / job.data_shards)
-    shared = longest_prompt - 1 if job.shares_prompts else 0
+    shared = longest_prompt - 1 if job.shares_prompts and not job.config.has_own_prompts else 0
     fitting = max((TOKENS_ON_A_DEVICE - shared) // (longest - shared), 1)
     rows_of_a_prompt = math.ceil(size.samples / min(fitting, per_device))
     in_a_row = math.ceil(size.samples / rows_of_a_prompt)
@@ -30,6 +30,9 @@ def shape_for(job: Job, size: RoundSize, longest_prompt: int, longest: int) -> B
         return int(np.ceil(np.bincount(prompts) / in_a_row).sum())
 
     rows = max(rows_needed(update * size.per_update) for update in range(size.samples))
+    if job.config.has_own_prompts:
+        # Equal prompts are packed together all the same, and any two rows hold more than one could.
+        rows = min(2 * size.per_update // (in_a_row + 1) + 1, size.per_update)
     rows_on_a_device = max(min(per_device // in_a_row, TOKENS_ON_A_DEVICE // length), 1)
     names = [ADVANTAGE, MEAN_LENGTH] if job.config.has_rewards else []
     if size.steps > 1:

@@ -26,6 +26,9 @@ from easydel_like.models.config import PretrainedConfig
 from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.outputs.exporting import export_bytes
 from easydel_like.outputs.run_folder import RoomNeeded
+from easydel_like.rl.environments import Environments
+from easydel_like.rl.own_rollouts import OwnRollouts
+from easydel_like.rl.players import Player, SingleTurn, WithTools
 from easydel_like.rl.rewards import Rewards
 from easydel_like.rl.rollouts import Rollouts
 from easydel_like.runtime.hosts import together
@@ -69,11 +72,10 @@ class Setup:
         if not prompts or not self.job.config.is_online:
             return None
         _ = self.batches  # they refuse too few prompts
-        assets = self.assembly.assets
         is_streamed = self.data.stream is not None and not is_held_out
         return Rollouts(
             self.job,
-            assets,
+            self._player,
             self._rewards,
             prompts,
             column_names,
@@ -83,7 +85,21 @@ class Setup:
 
     @cached_property
     def _rewards(self) -> Rewards:
-        return Rewards(self.job)
+        return Rewards(self.job, self._environments)
+
+    @cached_property
+    def _environments(self) -> Environments | None:
+        config = self.job.config
+        return Environments(config) if config.environment_factory else None
+
+    @cached_property
+    def _player(self) -> Player:
+        config, assets = self.job.config, self.assembly.assets
+        if config.rollout_func:
+            return OwnRollouts(config, assets)
+        if config.has_tools and config.reads_prompts:
+            return WithTools(config, assets, self._environments)
+        return SingleTurn(config, assets)
 
     @cached_property
     def batches(self) -> Batches | StreamedBatches:
@@ -197,7 +213,7 @@ def _with_data(assembly: Assembly, job: Job, data: PreparedData | None) -> Setup
     tasks = [
         load_task(spec, tokenizer, config.sequence_len)
         if spec.is_multiple_choice
-        else load_answer_task(spec, assets, job.arch.learned_positions)
+        else load_answer_task(spec, assets, job.arch.learned_positions, config.tools)
         for spec in config.eval_tasks
     ]
     setup = Setup(dataclasses.replace(assembly, assets=assets), job, data, tasks)

@@ -120,8 +120,8 @@ def test_axolotls_block_is_honoured_noted_or_refused(messages):
     assert (config.clip_epsilon, config.num_generations, config.beta) == (0.1, 6, 0.3)
     assert config.datasets[0].transform == "a.transform"
     assert "trl.use_vllm, vllm" in messages.text
-    with pytest.raises(UserError, match=r"trl\.rollout_func is not supported.*no tool calls"):
-        load_config(keys | {"trl": block | {"rollout_func": "a.c"}})
+    with pytest.raises(UserError, match=r"trl\.sync_ref_model is not supported.*new run"):
+        load_config(keys | {"trl": block | {"sync_ref_model": True}})
 
 
 @pytest.mark.parametrize(

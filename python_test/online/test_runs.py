@@ -11,7 +11,7 @@ import pytest
 
 import easydel_like
 from easydel_like import Trainer, UserError
-from easydel_like.trl import DistillationConfig, DistillationTrainer, GRPOTrainer
+from easydel_like.trl import DistillationConfig, DistillationTrainer
 from support import EOS, LORA, figures, job_keys, tensors_in, write_model, write_rows
 
 ROWS = [{"prompt": "Say " + "a" * n, "bonus": n / 10} for n in range(1, 9)]
@@ -315,11 +315,6 @@ def test_what_the_template_leaves_out_of_a_prompt_is_reported(tmp_path, base, me
     Trainer(keys_for(tmp_path, base, Judge(), rows, chat_template_jinja=only_last))
     assert "text of the role system, which the chat template leaves out, in 2 rows" in messages.text
     assert "tool schemas" in messages.text
-
-
-def test_tools_and_environments_are_refused_by_name(base):
-    with pytest.raises(UserError, match="environment_factory is not supported"):
-        GRPOTrainer(base, Judge(), train_dataset=ROWS, environment_factory=dict)
 
 
 def test_a_run_says_that_it_learns_nothing_and_fails_if_nothing_is_scored(tmp_path, base, messages):

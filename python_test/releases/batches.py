@@ -88,7 +88,7 @@ JOBS = {
 def recited(sampler, params, prompts, seed):
     """Stands in for the sampler, whose draws would depend on rounding."""
     rng = np.random.RandomState(seed)
-    lengths = rng.randint(1, 10, len(prompts) * sampler.size.samples)
+    lengths = rng.randint(1, 10, len(prompts))
     ids = [[*rng.randint(256, size=n - 1).tolist(), EOS if n < 9 else 5] for n in lengths]
     return [Completion(each, [0.0] * len(each), each[-1] == EOS) for each in ids]
 
@@ -108,7 +108,7 @@ def described(name, base):
     keys = LORA | {"sequence_len": 128, "global_batch_size": 8, "max_steps": STEPS} | keys
     keys |= {"teacher_model": str(base)} if "teacher_model" in keys else {}
     trainer = easydel_like.Trainer(base_model=str(base), datasets=[{"data": rows}], **keys)
-    with mock.patch.object(Sampler, "__call__", recited):
+    with mock.patch.object(Sampler, "complete", recited):
         arrays = list(map(np.asarray, jax.tree.leaves(batches_of(trainer))))
     digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
     return {"data": trainer.data.fingerprint, "shape": list(arrays[0].shape), "batches": digest}
