@@ -65,7 +65,8 @@ def generate(
       stop: Texts that end an answer, and are left out of it.
       seed: For sampling.
       chat: Whether a text is a user's turn. By default it is, unless training used plain text.
-      tools: Tool schemas for the chat template.
+      tools: Functions that the model may call, or their `module.function` names. The answer is
+        then its last turn. Bare schemas are only written into the prompt.
       chat_template_kwargs: Variables for the chat template, on top of those of training.
       **keys: Keys of the run configuration, such as `sharding_array`.
 
@@ -149,7 +150,7 @@ def answer_file(
     def request_for(assets: ModelAssets) -> Request:
         prompts = read_prompts(entry, assets, form)
         rows.extend(prompts.rows)
-        return Request(prompts.ids, sampling, seed, samples)
+        return prompts.request(assets, form, sampling, seed, samples)
 
     _, answers = _answer(source, keys, request_for)
     return [(rows[number // samples], answer) for number, answer in enumerate(answers)]
@@ -174,5 +175,5 @@ def _answer(
             opened = open_model(source, for_inference=True, **{**keys, "load_vision_tower": True})
     assembly = opened.assembly
     with advising(make_job(assembly.config, assembly.spec)):
-        rows = assembly.config.decode_batch_size
-        return request, request.answers(assembly.spec, opened.load().params, assembly.assets, rows)
+        params = opened.load().params
+        return request, request.answers(assembly.spec, params, assembly.assets, assembly.config)

@@ -270,6 +270,10 @@ def generate(
         list[str] | None,
         typer.Option(metavar="TEXT", help="A text that ends an answer. It may be repeated."),
     ] = None,
+    tool: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE.FUNCTION", help="A tool to call. It may be repeated."),
+    ] = None,
     samples: Annotated[int, typer.Option(help="The answers to each prompt.")] = 1,
     seed: Annotated[int, typer.Option(help="The seed of the sampling.")] = 0,
     chat: Annotated[
@@ -295,20 +299,28 @@ def generate(
     if not prompt:
         require_new_file(output)
         entry = {"path": prompts, "field": field}
-        form = PromptFormat(chat)
+        form = PromptFormat(chat, tool)
         answered = answer_file(model, entry, form, sampling, seed=seed, samples=samples, keys=keys)
         write_answers(answered, output)
         return
     parts = [{"type": "image", "path": path} for path in image or ()]
     chats = [[{"role": "user", "content": [*parts, {"type": "text", "text": x}]}] for x in prompt]
     answers = easydel_like.sample(
-        model, chats if image else prompt, sampling, samples=samples, seed=seed, chat=chat, **keys
+        model,
+        chats if image else prompt,
+        sampling,
+        samples=samples,
+        seed=seed,
+        chat=chat,
+        tools=tool,
+        **keys,
     )
     if not as_json:
         _print("\n\n".join(answer.text for answer in answers))
         return
     for number, answer in enumerate(answers):
-        _print(json.dumps({"prompt": prompt[number // samples], "text": answer.text}))
+        turns = {"messages": answer.messages} if answer.messages else {}
+        _print(json.dumps({"prompt": prompt[number // samples], "text": answer.text} | turns))
 
 
 @command_with_overrides

@@ -2,11 +2,13 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.config import TaskSpec
+from easydel_like.config.online import Function
 from easydel_like.data import PromptRow
 from easydel_like.evaluation.matching import is_right
 from easydel_like.evaluation.tasks import label_of
@@ -27,6 +29,7 @@ class AnswerTask:
     spec: TaskSpec
     assets: ModelAssets
     prompts: FilePrompts
+    request: Request
     scoring: RewardFunctions | list[str]
 
     @property
@@ -38,10 +41,7 @@ class AnswerTask:
 
     def score(self, job: Job, params: Tree, state: TrainerState) -> Record:
         """Returns the mean score of the answers, and any metrics that the function logs."""
-        sampling = Sampling(self.spec.max_new_tokens, stop=self.spec.stop)
-        request = Request(self.prompts.ids, sampling)
-        rows = job.config.decode_batch_size
-        answers = request.answers(job.spec, params, self.assets, rows)
+        answers = self.request.answers(job.spec, params, self.assets, job.config)
         if isinstance(self.scoring, RewardFunctions):
             scores = self.scoring(list(map(Sample, self.prompts.rows, answers)), state)
             logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}
@@ -51,10 +51,15 @@ class AnswerTask:
         return {self.metric_name: correct / len(answers)}
 
 
-def load_answer_task(spec: TaskSpec, assets: ModelAssets, positions: int | None) -> AnswerTask:
+def load_answer_task(
+    spec: TaskSpec, assets: ModelAssets, positions: int | None, tools: Sequence[Function] = ()
+) -> AnswerTask:
     """Reads a task. `positions` is the most tokens that the model can hold, if it has a limit."""
     source = spec.model_dump(include={"path", "name", "split"}) | {"field": spec.field_context}
-    prompts = read_prompts(source, assets, PromptFormat(spec.chat))
+    form = PromptFormat(spec.chat, tools or None)
+    prompts = read_prompts(source, assets, form)
+    sampling = Sampling(spec.max_new_tokens, stop=spec.stop)
+    request = prompts.request(assets, form, sampling, seed=0, samples=1)
     rows = prompts.rows
     length, where = max((len(ids), row.where) for ids, row in zip(*prompts, strict=True))
     if positions and length + spec.max_new_tokens > positions:
@@ -70,7 +75,7 @@ def load_answer_task(spec: TaskSpec, assets: ModelAssets, positions: int | None)
         (name,) = unique_names([spec.function])
         scoring = RewardFunctions({name: spec.function}, "eval_tasks")
         scoring.check_columns(list({name: None for row in rows for name in row.columns}))
-    return AnswerTask(f"eval_{label_of(spec)}_{name}", spec, assets, prompts, scoring)
+    return AnswerTask(f"eval_{label_of(spec)}_{name}", spec, assets, prompts, request, scoring)
 
 
 def _right_answer(row: PromptRow, spec: TaskSpec) -> str:

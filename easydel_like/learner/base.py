@@ -86,8 +86,8 @@ class BaseLearner:
         return metrics
 
     def answers(self, request: Request, call: int | None = None) -> list[Answer]:
-        rows = self.job.config.decode_batch_size
-        return request.answers(self.job.spec, self.params, self.assembly.assets, rows, call)
+        job = self.job
+        return request.answers(job.spec, self.params, self.assembly.assets, job.config, call)
 
     def as_loaded(self) -> LoadedModel:
         return LoadedModel(self.job.model, self.params, self.assembly.assets)

@@ -7,6 +7,7 @@ from easydel_core.lora import Tree
 from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.config import RunConfig
 from easydel_like.config.schema import OutputKeys
+from easydel_like.config.tools import CODE_KEYS
 from easydel_like.console import note_no_effect
 from easydel_like.data import Examples, Tokenizer, prepare
 from easydel_like.learner.token_choice import with_untrained_tokens
@@ -29,6 +30,7 @@ LOOP_KEYS = {
     *OutputKeys.model_fields.keys() - {"overwrite_output_dir", "export_dtype"},
     *("datasets", "test_datasets", "val_set_size", "eval_tasks", "eval_steps", "shuffle"),
     *("max_steps", "num_epochs", "lr_scheduler", "warmup_steps", "warmup_ratio", "reward_funcs"),
+    *CODE_KEYS,
 }
 A_CHAT = {"messages": [{"role": role, "content": "."} for role in ("user", "assistant")]}
 

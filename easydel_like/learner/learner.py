@@ -224,7 +224,9 @@ class Learner:
         with advising(self._base.job):
             return self._base.answers(request, call=self._sample_calls)
 
-    def encode(self, prompt: Prompt, *, chat: bool | None = None) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, chat: bool | None = None, tools: Tools | None = None
+    ) -> list[int]:
         """Returns the ids that `sample` continues, to put before an answer's own.
 
         The list holds the prompt's images, and `ids + answer.ids` keeps them.
@@ -232,8 +234,9 @@ class Learner:
         Args:
           prompt: A text or a list of messages.
           chat: Whether a text is a user's turn. By default it is, if there is a chat template.
+          tools: Those that `sample` is given.
         """
-        return prompt_ids(self._base.assembly.assets, prompt, PromptFormat(chat))
+        return prompt_ids(self._base.assembly.assets, prompt, PromptFormat(chat, tools))
 
     def save(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
         """Exports the current weights: the adapter, or the whole model if there is none.
