@@ -1,9 +1,10 @@
 """TRL's trainers that learn from the model's own samples."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from easydel_like.compat.arguments import Keys, refuse_unsupported
+from easydel_like.compat.arguments import Keys
 from easydel_like.compat.data import Dataset
 from easydel_like.compat.trl.methods import MethodTrainer, TrainerWithTeacher
 from easydel_like.compat.trl.model_keys import require_name
@@ -16,10 +17,9 @@ from easydel_like.compat.trl.online_configs import (
 from easydel_like.compat.trl.trainer import Path
 from easydel_like.config.online import Function
 from easydel_like.config.refusals import Refusals
-from easydel_like.config.trl_block import SINGLE_TURN
+from easydel_like.config.tools import CODE_KEYS
 from easydel_like.data.tokenizer import Tokenizer
-
-AGENT_ARGUMENTS = ("tools", "rollout_func", "environment_factory")
+from easydel_like.rl.own_rollouts import RolloutSampler
 
 
 class _SamplingTrainer(MethodTrainer):
@@ -29,17 +29,35 @@ class _SamplingTrainer(MethodTrainer):
         variables = self._settings.chat_template_kwargs or {}
         return super()._entry(dataset, no_effect) | {"chat_template_kwargs": variables}
 
+    def _take_agent_arguments(self, keywords: dict[str, Any]) -> None:
+        self._agent_keys = {key: x for key in CODE_KEYS if (x := keywords.pop(key, None))}
 
-def _refuse_agents(keywords: dict[str, Any]) -> None:
-    given = {name: keywords.pop(name, None) for name in AGENT_ARGUMENTS}
-    refuse_unsupported(given, dict.fromkeys(given, SINGLE_TURN))
+    def _own_keys(self, no_effect: list[str], refusals: Refusals) -> Keys:
+        keys = super()._own_keys(no_effect, refusals) | self._agent_keys
+        if draw := keys.get("rollout_func"):
+            keys["rollout_func"] = functools.wraps(draw)(
+                lambda prompts, sampler: draw(prompts, _WhileDrawing(sampler, self))
+            )
+        return keys
+
+
+class _WhileDrawing:
+    """The trainer as `rollout_func` gets it, with `sample` and `encode` too."""
+
+    def __init__(self, sampler: RolloutSampler, trainer: _SamplingTrainer) -> None:
+        self.sample = sampler.sample
+        self.encode = sampler.encode
+        self._trainer = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
 
 
 class _RewardedTrainer(_SamplingTrainer):
     def __init__(
         self,
         model: Path,
-        reward_funcs: Function | Path | Sequence[Function | Path] = (),
+        reward_funcs: Function | Path | Sequence[Function | Path] | None = (),
         args: SamplingConfig | None = None,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | None = None,
@@ -47,7 +65,8 @@ class _RewardedTrainer(_SamplingTrainer):
         reward_processing_classes: object = None,
         **keywords: Any,
     ) -> None:
-        _refuse_agents(keywords)
+        self._take_agent_arguments(keywords)
+        reward_funcs = () if reward_funcs is None else reward_funcs
         self.reward_funcs = (
             list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
         )
@@ -79,6 +98,7 @@ class GRPOTrainer(_RewardedTrainer):
       args: A `GRPOConfig`.
       train_dataset: Rows with a `prompt`, as text or as messages. The functions get the other
         columns.
+      **keywords: Those of `SFTTrainer`, and `tools`, `environment_factory` and `rollout_func`.
 
     Example:
       >>> def short(completions, **kwargs):
@@ -132,6 +152,6 @@ class DistillationTrainer(TrainerWithTeacher, _SamplingTrainer):
         processing_class: Tokenizer | None = None,
         **keywords: Any,
     ) -> None:
-        _refuse_agents(keywords)
+        self._take_agent_arguments(keywords)
         data = (train_dataset, eval_dataset, processing_class)
         super().__init__(model, teacher_model, args, None, *data, **keywords)

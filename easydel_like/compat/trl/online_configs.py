@@ -14,7 +14,8 @@ from easydel_like.compat.arguments import (
 )
 from easydel_like.compat.flags import flag
 from easydel_like.compat.trl.method_configs import MethodConfig
-from easydel_like.config.trl_block import SCALES, SINGLE_TURN
+from easydel_like.config.tools import CODE_KEYS, ToolKeys
+from easydel_like.config.trl_block import SCALES
 
 # They choose what TRL samples with, or print what the report shows.
 IDLE = dict.fromkeys(
@@ -54,7 +55,6 @@ NO_ENTROPY_BONUS = "There is no entropy bonus. A higher temperature or epsilon_h
 # The remedy for each field that is refused if it is changed.
 REFUSED = {
     "vllm_structured_outputs_regex": "Sampling follows no grammar. Reward the format instead.",
-    "max_tool_calling_iterations": SINGLE_TURN,
     "max_prompt_length": "Prompts are never cut. To drop the long ones, set max_length.",
     "top_entropy_quantile": "Every token is trained. Leave it at 1.",
     "entropy_coef": NO_ENTROPY_BONUS,
@@ -89,6 +89,10 @@ class SamplingConfig(MethodConfig, _UnusedFields):
     chat_template_kwargs: dict[str, Any] | None = flag()
     shuffle_dataset: bool = True
     decode_batch_size: int | None = None
+    max_tool_calling_iterations: int | None = None
+    max_observation_length: int = 512
+    tool_timeout: float = 60
+    max_concurrent_tool_calls: int = 32
 
     def _keys(self, no_effect: list[str]) -> Keys:
         refuse_unsupported(dict.fromkeys(changed(self, *REFUSED), True), REFUSED)
@@ -103,6 +107,8 @@ class SamplingConfig(MethodConfig, _UnusedFields):
         same = ("max_completion_length", "temperature", "top_k", "top_p", "min_p")
         keys |= {name: getattr(self, name) for name in (*same, "repetition_penalty")}
         keys |= {GENERATION_KEYS[name]: value for name, value in options.items()}
+        of_tools = changed(self, *ToolKeys.model_fields.keys() - CODE_KEYS)
+        keys |= {name: getattr(self, name) for name in of_tools}
         if not self.shuffle_dataset:
             keys["shuffle"] = False
         return keys | {"decode_batch_size": self.decode_batch_size}
