@@ -6,15 +6,12 @@ Each time is that of a whole process with a cold compilation cache. Both adapter
 transformers, and ours here too.
 """
 
-import os
 import runpy
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+from racing import race
 
 EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/pictures.py")))
 
@@ -74,32 +71,14 @@ def answers_in_transformers(adapter: str) -> list[str]:
     return answers
 
 
-def seconds_of(side: str, output_dir: str) -> float:
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, __file__, side, output_dir]
-        started = time.perf_counter()
-        subprocess.run(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}, check=True)
-        return time.perf_counter() - started
-
-
-def race(rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for number in range(rounds):
-            for side in SIDES:
-                print(f"{side}: {seconds_of(side, f'{folder}/{side}{number}'):.0f} s", flush=True)
-        answers = {side: answers_in_transformers(f"{folder}/{side}0") for side in SIDES}
-        here = [answer.strip() for answer in EXAMPLE.answers_of(f"{folder}/ours0")]
-    for side in SIDES:
-        print(f"{side}: {EXAMPLE.accuracy(answers[side]):.0%} right")
+def judge(folders: dict[str, str]) -> None:
+    answers = {side: answers_in_transformers(folder) for side, folder in folders.items()}
+    for side, own in answers.items():
+        print(f"{side}: {EXAMPLE.accuracy(own):.0%} right")
+    here = [answer.strip() for answer in EXAMPLE.answers_of(folders["ours"])]
     same = sum(ours == theirs for ours, theirs in zip(here, answers["ours"], strict=True))
     print(f"{same} of {len(here)} answers are the same here and in transformers")
 
 
-SIDES = {"trl": run_trl, "ours": EXAMPLE.train}
-
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case [side, output_dir]:
-            SIDES[side](output_dir)
-        case arguments:
-            race(int(arguments[0]) if arguments else 1)
+    race({"trl": run_trl, "ours": EXAMPLE.train}, judge)
