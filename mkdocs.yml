@@ -52,6 +52,7 @@ nav:
       - guides/adapters.md
       - guides/preferences.md
       - guides/grpo.md
+      - guides/tools.md
       - guides/generation.md
       - guides/checkpoints.md
       - guides/reporting.md
