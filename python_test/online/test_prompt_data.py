@@ -64,8 +64,10 @@ def test_a_sample_has_every_entrys_columns_and_keeps_its_stop_string(tmp_path):
     entries = [{"data": [{"prompt": "Hi"}]}, {"data": ROWS}]
     trainer = trainer_for(tmp_path, *entries, stop_strings=["</a>"])
     ids = trainer.tokenizer.encode("<a>4</a>")
-    prompt = trainer.data.train.group(0)
-    sample = trainer._run.setup.rollouts._sample(prompt, Completion(ids, [0.0] * len(ids), True))
+    rollouts = trainer._run.setup.rollouts
+    prompt = rollouts._prompt_of(trainer.data.train.group(0))
+    sampler = types.SimpleNamespace(complete=lambda *_: [Completion(ids, [0.0] * len(ids), True)])
+    (sample,) = rollouts._player(sampler, {}, [prompt], [0]).samples
     assert sample.completion == "<a>4</a>"
     assert sample.row.columns == {"prompt": "Hi", "question": None, "answer": None, "level": None}
 
