@@ -20,6 +20,7 @@ from easydel_like.data.example import WEIGHT
 from easydel_like.objectives.batch import Numbers
 from easydel_like.reporting.callback import Record
 from easydel_like.runtime.chips import compiler_options
+from easydel_like.step.dials import seed_of
 from easydel_like.step.forward import (
     Normalizers,
     Totals,
@@ -30,7 +31,7 @@ from easydel_like.step.forward import (
     require_normalizers,
     token_batch,
 )
-from easydel_like.step.inputs import PassWeights, dropout_seed
+from easydel_like.step.inputs import PassWeights
 from easydel_like.step.job import Job
 from easydel_like.step.other_models import OtherModels
 from easydel_like.step.other_weights import OtherWeights, bind
@@ -114,7 +115,7 @@ def _add_gradients(
     batch: Batch,
     number: Int[Array, ""],
 ) -> tuple[Sums, Measured, Float[Array, "rows length"]]:
-    seed = noise.fold(dropout_seed(job, state.step), number)
+    seed = noise.fold(noise.fold(jnp.asarray(seed_of(job.config)), state.step), number)
     micro_batches = token_batch(job, batch, group_size, seed)
     # Weights may have either sign, so the divisors count tokens as if there were none.
     unweighted = Numbers({name: x for name, x in micro_batches.numbers.items() if name != WEIGHT})

@@ -52,6 +52,7 @@ def assembly_for_own_loop(
     note_no_effect(f"{key} (your loop decides that)" for key in idle)
     config = config.replace(precompute_ref_log_probs=False)
     assembly = together(assemble, agreed(config), model, params, tokenizer)
+    assembly = assembly.to_be_trained("own loop")
     assets = dataclasses.replace(assembly.assets, today=assembly.config.chat_template_date)
     examples = Examples([])
     if config.chat_template or config.chat_template_jinja:

@@ -30,7 +30,7 @@ class Exporter:
     weights: Weights | None  # None if they have not been loaded
     origin: Origin
     objective: str
-    metrics: Mapping[str, float | None]  # for the model card
+    metrics: Mapping[str, float | str | None]  # for the model card
 
     def write(self, folder: epath.Path, *, merge: bool = False, owes_merge: bool = False) -> None:
         """Writes the adapter, or the whole model if there is none or with `merge`."""

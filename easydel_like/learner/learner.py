@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tensors, Tree
+from easydel_core.schedules import make_schedule
 from easydel_like.batching.rows import by_example, device_batch
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource, read_config
@@ -38,6 +39,7 @@ from easydel_like.runtime.chips import compiler_options
 from easydel_like.sampling.answers import Answer
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.text import Prompt, PromptFormat, Prompts, Request, Tools, prompt_ids
+from easydel_like.step.dials import Dials
 from easydel_like.step.job import Job, check_objective, make_job
 from easydel_like.step.other_models import OtherModels
 from easydel_like.step.other_weights import OtherWeights
@@ -91,7 +93,7 @@ class Learner:
         assembly = assembly_for_own_loop(config, model_config, params, tokenizer)
         job = hosts.together(make_job, assembly.config, assembly.spec)
         self._base = BaseLearner(assembly, job)
-        self._updater = Updater(job, optax.constant_schedule(job.config.learning_rate))
+        self._updater = Updater(job, _dials_at(job, job.config.learning_rate))
         self._apply = jax.jit(
             functools.partial(_apply, job),
             donate_argnums=0,
@@ -317,4 +319,8 @@ def _apply(
     rate: Float[Array, ""],
 ) -> tuple[TrainState, UpdateMetrics]:
     grads = functools.reduce(optax.tree.add, (optax.tree.scale(x, sums) for sums, x in terms))
-    return Updater(job, lambda _: rate)(state, grads)
+    return Updater(job, _dials_at(job, rate))(state, grads)
+
+
+def _dials_at(job: Job, rate: Float[Array, ""] | float) -> Dials:
+    return Dials.of(job, 1)._replace(schedule=make_schedule(1, 1, "constant").replace(peak=rate))  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from easydel_core.errors import UserError, some_of
 from easydel_like.assembly.assembly import Assembly
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.assembly.untrained_tokens import untrained_tokens
+from easydel_like.config.program_keys import fixed_settings
 from easydel_like.console import log, note_no_effect
 from easydel_like.data import Examples
 from easydel_like.data.images.imager import imager_of
 from easydel_like.models.parameters import EMBEDDINGS, HEAD
+from easydel_like.runtime.reuse import reused
 
 Tokens = dict[str, list[int]]  # ids, by the table's path
 
@@ -137,9 +140,10 @@ def _frozen_and_untrained(assembly: Assembly, examples: Examples, reset: Tokens)
     for path, ids in _needed_tokens(assembly, examples).items():
         if path in spec.frozen_paths and path not in adaptation.ranks:
             trained = set(adaptation.tokens.get(path, ()))
-            untrained = reset.get(path) or untrained_tokens(
-                base, path, sorted(ids - trained), spec.mesh
-            )
+            candidates = tuple(sorted(ids - trained))
+            key = ("untrained tokens", fixed_settings(assembly.config), path, candidates)
+            look = partial(untrained_tokens, base, path, candidates, spec.mesh)
+            untrained = reset.get(path) or reused(key, look)
             found[path] = sorted(set(untrained) - trained)
     return {path: ids for path, ids in found.items() if ids}
 

@@ -29,6 +29,7 @@ class ContrastivePreference(PairMethod):
     """
 
     adds_bos = True  # as in TRL
+    dials = ("beta",)
 
     beta: float
     nll_weight: float

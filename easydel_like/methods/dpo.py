@@ -36,6 +36,7 @@ class DirectPreference(PairMethod):
     """
 
     uses_reference = True
+    dials = ("beta",)
 
     beta: float
     losses: tuple[tuple[str, float], ...]  # each name, with its weight

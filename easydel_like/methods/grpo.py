@@ -38,6 +38,8 @@ class GroupRelativePolicy(RewardMethod):
     docs/guides/grpo.md has the formulas.
     """
 
+    dials = ("beta",)
+
     loss_type: str
     clipping: Clipping
     temperature: float
@@ -64,7 +66,7 @@ class GroupRelativePolicy(RewardMethod):
 
     @property
     def uses_reference(self) -> bool:  # type: ignore[override]
-        return self.beta > 0
+        return isinstance(self.beta, jax.Array) or self.beta > 0  # a dial is never 0
 
     def advantages(self, rewards: Rewards, kl: PerSample, config: RunConfig) -> Advantages:
         """Returns how far each reward lies from the mean of its group."""
@@ -103,7 +105,7 @@ class GroupRelativePolicy(RewardMethod):
             losses = self.clipping.loss(ratios, advantages)
             metrics = self.clipping.metrics(batch, counted, ratios)
 
-        if self.beta:
+        if self.uses_reference:
             gap = models.reference(batch).at_temperature(self.temperature).log_probs() - log_probs
             kl = jnp.expm1(gap) - gap
             if self.corrects_kl:

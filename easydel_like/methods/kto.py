@@ -37,6 +37,7 @@ class KahnemanTversky(Method):
 
     layout = GroupLayout(1, (LABEL,), has_prompt=True)
     uses_reference = True
+    dials = ("beta",)
 
     beta: float
     desirable_weight: float

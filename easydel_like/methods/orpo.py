@@ -33,6 +33,7 @@ class OddsRatioPreference(PairMethod):
 
     layout = GroupLayout(2, (PROMPT_LENGTH,), has_prompt=True)
     adds_bos = True  # as in TRL
+    dials = ("beta",)
 
     beta: float
 

@@ -244,7 +244,7 @@ class Scope:
 
     def dropout(self, use: str, x: Hidden, rate: float) -> Hidden:
         """Applies dropout while training. The mask follows from `use`, the layer and the token."""
-        return noise.dropout(x, self.seeds(use), rate)
+        return noise.dropout(x, self.seeds(use), rate or None)
 
 
 def _check_initializer(path: str, init: Initializer, shape: tuple[int, ...]) -> None:

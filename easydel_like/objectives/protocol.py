@@ -136,10 +136,12 @@ class Method(TrainingObjective):
     Attributes:
       layout: What its groups have in common, once they are fitted.
       has_dropout: Whether it trains with dropout, unless `disable_dropout` says.
+      dials: Its fields that the loss may get as traced arrays, so that a sweep compiles once.
     """
 
     layout: ClassVar[GroupLayout] = GroupLayout()
     has_dropout: ClassVar[bool] = False
+    dials: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def of(cls, config: RunConfig, vocab_size: int) -> "Method":

@@ -53,11 +53,10 @@ def shown_completions(
 ) -> dict[str, Any]:
     """Returns the first prompt with its best and its worst completion. `totals` are its rewards."""
     ranked = np.argsort(-totals)  # NaN comes last
-    prompt = samples[0].row.prompt
-    text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+    text = samples[0].row.last_words
     completions = [
         {
-            "text": _transcript(samples[number].answer),
+            "text": transcript(samples[number].answer),
             "reward": None if math.isnan(totals[number]) else float(totals[number]),
             "extras": {name: column[number] for name, column in extras.items()},
         }
@@ -66,7 +65,7 @@ def shown_completions(
     return {"prompt": text[-LONGEST_SHOWN_TEXT:], "completions": completions}
 
 
-def _transcript(answer: Answer) -> str:
+def transcript(answer: Answer) -> str:
     """Returns an answer's text, or with tools each of its turns, calls and results."""
     lines = []
     for message in answer.messages:

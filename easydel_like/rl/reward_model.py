@@ -25,6 +25,7 @@ from easydel_like.models.tokens import Tokens
 from easydel_like.rl.reward_functions import RewardFailed, Sample
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.interruption import heed_signals
+from easydel_like.runtime.reuse import reused
 from easydel_like.step.job import Job
 
 SHORTEST_ROW = 64  # rows have this length times a power of two, which bounds the compilations
@@ -47,10 +48,17 @@ class RewardModel:
                 f"reward_funcs has {name}, which predicts tokens. Name a model that gives a text "
                 "one score, as reward_model: true makes."
             )
-        self._score = jax.jit(
-            partial(_scores, self.model.spec.model.module),
-            out_shardings=NamedSharding(job.mesh, PartitionSpec()),
-            compiler_options=compiler_options(job.mesh),
+
+    @cached_property
+    def _score(self) -> jax.stages.Wrapped:
+        module, mesh = self.model.spec.model.module, self._job.mesh
+        return reused(
+            ("reward model", module, mesh),
+            lambda: jax.jit(
+                partial(_scores, module),
+                out_shardings=NamedSharding(mesh, PartitionSpec()),
+                compiler_options=compiler_options(mesh),
+            ),
         )
 
     @cached_property

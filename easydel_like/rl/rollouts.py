@@ -195,7 +195,7 @@ class Rollouts:
         names = self._rewards.names
         of_rewards = metrics.reward_metrics(names, scores, totals, advantages.deviations)
         shown = metrics.shown_completions(samples, totals[0], scores.extras)
-        return Round(episodes, of_rewards | of_round, shown)
+        return Round(episodes, of_rewards | of_round, shown, totals)
 
     def _prompt_of(self, group: ExampleGroup) -> Prompt:
         """Its row has all the data's columns."""

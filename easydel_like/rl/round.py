@@ -19,6 +19,7 @@ class Round(NamedTuple):
     episodes: list[ExampleGroup]  # each is a prompt with one completion
     metrics: Record
     shown: dict[str, Any] | None = None  # for the report
+    rewards: np.ndarray | None = None  # [prompts, samples], for an evaluation's interval
 
     def as_text(self) -> str:
         """Returns the round as a checkpoint's manifest holds it: JSON, compressed, in Base64."""

@@ -2,11 +2,6 @@
 
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int
-
-from easydel_core import noise
 from easydel_core.lora import Tensors, Tree, merge
 from easydel_core.master import MasterWeight
 from easydel_core.mesh import gather
@@ -34,10 +29,6 @@ class PassWeights(NamedTuple):
         """Returns the policy's whole tree, whose gradients go to `trained`."""
         masters: Tree = {name: MasterWeight(x, trained[name]) for name, x in self.masters.items()}
         return merge(trained | masters, self.frozen)
-
-
-def dropout_seed(job: Job, step: Int[Array, ""]) -> Int[Array, ""]:
-    return noise.fold(jnp.asarray(np.uint32(job.config.seed).view(np.int32)), step)
 
 
 def _cast_for_compute(job: Job, trained: Tensors) -> Tensors:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from functools import cached_property
 
 import jax
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from easydel_core.errors import UserError
 from easydel_like.assembly.frozen_model import FrozenModel
 from easydel_like.assembly.spec import ModelSpec
 from easydel_like.batching.batch import BatchShape
 from easydel_like.config.idle_keys import idle_keys
+from easydel_like.config.program_keys import fixed_settings
 from easydel_like.config.resolved import ResolvedConfig
 from easydel_like.console import note_no_effect
 from easydel_like.data import GroupLayout
@@ -74,6 +77,31 @@ class Job:
     @property
     def uses_reference(self) -> bool:
         return bool(self.objective.uses_reference)
+
+    @property
+    def objective_dials(self) -> dict[str, ArrayLike]:
+        """The method's numbers that a program takes as arguments. A 0 turns a term off instead."""
+        names = self.method.dials if self.objective is self.method else ()
+        return {name: float(x) for name in names if (x := getattr(self.method, name))}
+
+    def with_dials(self, values: Mapping[str, ArrayLike]) -> "Job":
+        """Returns the job with other values of `objective_dials`, which may be traced."""
+        if not values:
+            return self
+        method = dataclasses.replace(self.method, **values)  # type: ignore[type-var]
+        return dataclasses.replace(self, objective=method, method=method)
+
+    @cached_property
+    def program_key(self) -> Hashable:
+        """Jobs that are equal in this may run each other's compiled programs."""
+        own_objective = None if self.objective is self.method else id(self.objective)
+        return (
+            fixed_settings(self.config, "lora_model_dir", "tokenizer_config"),
+            bool(self.config.lora_model_dir),
+            (self.arch, self.mesh, self.layout),
+            (own_objective, self.uses_reference),
+            tuple(self.spec.stacked),
+        )
 
     @property
     def reader(self) -> TrainingObjective | None:

@@ -4,62 +4,28 @@ A checkpoint numbers repeated counters, such as `count.1`, in the order of the t
 that order is part of the stored format.
 """
 
-import math
-
 import numpy as np
 import optax
 
 from easydel_core import optimizers
 from easydel_core.errors import UserError
-from easydel_core.schedules import make_schedule
 from easydel_core.sparsity import keep_zeros
 from easydel_like.assembly.spec import ModelSpec
-from easydel_like.config import RunConfig
 from easydel_like.models.parameters import EMBEDDINGS, HEAD, owner
+from easydel_like.step.dials import Dials
 from easydel_like.step.frozen_rows import without_frozen_rows
 from easydel_like.step.job import Job
 
 LORAPLUS_EMBEDDING_RATE = 1e-6  # PEFT's default
-DEFAULT_WARMUP_SHARE = 0.03
-LONGEST_DEFAULT_WARMUP = 100
 
 
-def warmup_steps(config: RunConfig, steps: int) -> int:
-    if config.warmup_ratio:
-        return math.ceil(round(config.warmup_ratio * steps, 6))
-    is_unset = config.warmup_steps is None and config.warmup_ratio is None
-    if is_unset and config.lr_scheduler != "constant":
-        return min(LONGEST_DEFAULT_WARMUP, int(DEFAULT_WARMUP_SHARE * steps))
-    return config.warmup_steps or 0
-
-
-def schedule_for(config: RunConfig, steps: int) -> optax.Schedule:
-    """Returns the learning rate's schedule for a run of `steps` updates."""
-    decay = config.lr_scheduler.removesuffix("_with_warmup")
-    decay_steps = None
-    if config.lr_scheduler == "warmup_stable_decay":
-        decay = config.decay_type
-        decay_steps = config.decay_steps or math.ceil(steps / 10)
-    return make_schedule(
-        config.learning_rate,
-        steps,
-        decay,
-        warmup_steps=warmup_steps(config, steps),
-        decay_steps=decay_steps,
-        floor=config.min_lr_ratio,
-    )
-
-
-def optimizer_for(job: Job, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+def optimizer_for(job: Job, dials: Dials) -> optax.GradientTransformationExtraArgs:
     """Returns clipping, the optimiser and any masks, behind a guard against NaN."""
-    config = job.config
-    parts = []
-    if config.max_grad_norm:
-        parts.append(optimizers.clip_like_pytorch(config.max_grad_norm))
-    if config.optax_transform is None:
-        parts.append(_built_in(job, schedule))
+    parts = [optimizers.clip_like_pytorch(dials.max_grad_norm)]
+    if job.config.optax_transform is None:
+        parts.append(_built_in(job, dials))
     else:
-        parts.append(_users_own(job, schedule))
+        parts.append(_users_own(job, dials.schedule))
     if job.spec.row_masks:  # weight decay would move them, though their gradient is 0
         parts.append(optax.stateless(lambda updates, _: without_frozen_rows(job.spec, updates)))  # type: ignore[arg-type]
     if job.spec.sparse.keys() & job.spec.stacked.keys():
@@ -77,7 +43,7 @@ def _sparse_layers(spec: ModelSpec, name: str) -> np.ndarray | None:
     return np.expand_dims(layers, tuple(range(layers.ndim, len(spec.parameters[name].shape))))
 
 
-def _built_in(job: Job, schedule: optax.Schedule) -> optax.GradientTransformation:
+def _built_in(job: Job, dials: Dials) -> optax.GradientTransformation:
     config = job.config
     if config.selective_updates and config.optimizer == "adafactor":
         raise UserError(
@@ -87,9 +53,9 @@ def _built_in(job: Job, schedule: optax.Schedule) -> optax.GradientTransformatio
     of_embeddings = embedding_rates(job)
     return optimizers.decoupled_step(
         _direction(job),
-        schedule,
-        weight_decay=config.weight_decay,
-        rates=_rates(job),
+        dials.schedule,
+        weight_decay=dials.weight_decay,
+        rates=rate_factors(job),
         selective_updates=config.selective_updates,
         record=config.record_update_metrics,
         stacked=job.spec.stacked,
@@ -124,7 +90,7 @@ def _users_own(job: Job, schedule: optax.Schedule) -> optax.GradientTransformati
             f"optimizer is {given!r}: expected a name, an optax transform, or a function that "
             "returns one."
         )
-    if rates := _rates(job):
+    if rates := rate_factors(job):
         transform = optax.chain(transform, optimizers.scale_each(rates))
     if config.selective_updates:
         transform = optimizers.selective(transform)
@@ -133,7 +99,7 @@ def _users_own(job: Job, schedule: optax.Schedule) -> optax.GradientTransformati
     return transform
 
 
-def _rates(job: Job) -> dict[str, float] | None:
+def rate_factors(job: Job) -> dict[str, float] | None:
     """Returns each tensor's factor on the learning rate, or None if no key sets any."""
     rates = _loraplus_rates(job) | embedding_rates(job)
     return dict.fromkeys(job.spec.stacked, 1.0) | rates if rates else None

@@ -1,6 +1,6 @@
 """The log-probabilities of an update's tokens, under the policy or the reference."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 import jax
@@ -17,6 +17,7 @@ from easydel_like.objectives.batch import TokenBatch
 from easydel_like.objectives.models import Prediction
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.interruption import heed_signals
+from easydel_like.runtime.reuse import reused
 from easydel_like.step.forward import token_batch
 from easydel_like.step.job import Job
 from easydel_like.step.other_weights import OtherWeights, bind
@@ -29,10 +30,19 @@ class Scorer:
 
     def __init__(self, job: Job, model: Model = "policy", temperature: float = 1.0) -> None:
         self._mesh = job.mesh
-        self._score = jax.jit(
-            partial(_log_probs, job, model, temperature),
-            out_shardings=NamedSharding(job.mesh, PartitionSpec()),
-            compiler_options=compiler_options(job.mesh),
+        self._job = job
+        self._settings = (model, temperature)
+
+    @cached_property
+    def _score(self) -> jax.stages.Wrapped:
+        job = self._job
+        return reused(
+            ("scorer", job.program_key, self._settings),
+            lambda: jax.jit(
+                partial(_log_probs, job, *self._settings),
+                out_shardings=NamedSharding(job.mesh, PartitionSpec()),
+                compiler_options=compiler_options(job.mesh),
+            ),
         )
 
     def __call__(

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from easydel_core.lora import Tensors, Tree
@@ -20,6 +21,23 @@ class TrainState(NamedTuple):
 
 def shardings(abstract: Tree) -> Tree:
     return jax.tree.map(lambda x: x.sharding, abstract)
+
+
+def resized(state: TrainState, abstract: TrainState) -> TrainState:
+    """Returns the state with its adapters' unused ranks added or cut, to fit other shapes."""
+    shapes = tuple(x.shape for x in jax.tree.leaves(abstract))
+    if shapes == tuple(x.shape for x in jax.tree.leaves(state)):
+        return state
+    return jax.jit(_resized, static_argnums=1, out_shardings=shardings(abstract))(state, shapes)
+
+
+def _resized(state: TrainState, shapes: tuple[tuple[int, ...], ...]) -> TrainState:
+    def fitted(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        ends = [(0, wanted - size, 0) for size, wanted in zip(x.shape, shape, strict=True)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)  # a negative padding cuts
+
+    leaves, structure = jax.tree.flatten(state)
+    return jax.tree.unflatten(structure, map(fitted, leaves, shapes))
 
 
 def is_on_host(array: jax.Array | jax.ShapeDtypeStruct) -> bool:

@@ -1,6 +1,7 @@
 """The train step: one pure function, compiled once, for `train` and `plan` alike."""
 
 import dataclasses
+from collections.abc import Hashable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -11,11 +12,15 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float
 
+from easydel_core import noise
 from easydel_core.lora import Tensors, Tree
 from easydel_core.precision import precision_for
+from easydel_like.assembly.spec import AdapterRoom
 from easydel_like.batching.batch import Batch, BatchShape
 from easydel_like.objectives.batch import TokenBatch
 from easydel_like.runtime.chips import compiler_options
+from easydel_like.runtime.reuse import reused
+from easydel_like.step.dials import Dials
 from easydel_like.step.forward import (
     Normalizers,
     Totals,
@@ -26,9 +31,8 @@ from easydel_like.step.forward import (
     token_batch,
     with_mismatch_means,
 )
-from easydel_like.step.inputs import PassWeights, dropout_seed
+from easydel_like.step.inputs import PassWeights
 from easydel_like.step.job import Job
-from easydel_like.step.optimizer import schedule_for
 from easydel_like.step.other_weights import OtherWeights, abstract_others, bind
 from easydel_like.step.state import TrainState, shardings
 from easydel_like.step.updater import UpdateMetrics, Updater
@@ -63,23 +67,25 @@ class TrainStep:
         """Starts an update, and returns before the devices finish it. It donates `state`."""
         # Through `jit`, since a `Compiled` refuses int4 arguments on jax 0.10's CPU.
         with jax.set_mesh(self.job.mesh):
-            return self._jitted(state, frozen, others, batch)
+            return self._jitted(state, frozen, others, batch, self.dials)
 
     def compile(self) -> jax.stages.Compiled:
         """Compiles from shapes alone. Calls to the step then reuse the result."""
-        mesh = self.job.mesh
-        with jax.set_mesh(mesh):
-            frozen = self.job.spec.abstract.frozen
-            return self._jitted.lower(
-                self.abstract_state, frozen, abstract_others(self.job), self.shape.abstract(mesh)
-            ).compile()
+        with jax.set_mesh(self.job.mesh):
+            return self._jitted.lower(*self.abstract_inputs, self.dials).compile()
 
     def train_step(
-        self, state: TrainState, frozen: Tree, others: OtherWeights, batch: Batch
+        self,
+        state: TrainState,
+        frozen: Tree,
+        others: OtherWeights,
+        batch: Batch,
+        dials: Dials | None = None,
     ) -> tuple[TrainState, StepMetrics]:
         """The pure function: gradients over all micro-batches, then one optimiser update."""
-        job = self.job
-        seed = dropout_seed(job, state.step)
+        dials = dials or self.dials
+        job = self.job.with_dials(dials.objective)
+        seed = noise.fold(jnp.asarray(dials.seed), state.step)
         micro_batches = token_batch(job, batch, self.shape.group_size, seed)
         normalizers = normalizers_of(job, micro_batches)
         weights = PassWeights.of(job, state.trained, frozen, others)
@@ -91,8 +97,9 @@ class TrainStep:
                 micro_batches,
                 batch.mismatched,
             )
-            grads, totals = self._gradients(_Shared(weights, normalizers), micro_batches)
-        state, of_update = self.updater(state, grads)
+            step = dataclasses.replace(self, job=job)
+            grads, totals = step._gradients(_Shared(weights, normalizers), micro_batches)
+        state, of_update = Updater(job, dials)(state, grads)
         return state, StepMetrics(totals, normalizers, of_update)
 
     def _gradients(self, shared: _Shared, micro_batches: TokenBatch) -> tuple[Tensors, Totals]:
@@ -154,18 +161,46 @@ class TrainStep:
         return jax.grad(loss, has_aux=True)(shared.weights.trained)
 
     @cached_property
+    def dials(self) -> Dials:
+        return Dials.of(self.job, self.total_steps)
+
+    @cached_property
     def updater(self) -> Updater:
-        return Updater(self.job, schedule_for(self.job.config, self.total_steps))
+        return Updater(self.job, self.dials)
 
     @property
     def abstract_state(self) -> TrainState:
         return self.updater.abstract_state
 
     @cached_property
+    def stored_state(self) -> TrainState:
+        """The state's shapes in a checkpoint, where the adapter has no padding."""
+        if not self.job.spec.room.ranks:
+            return self.abstract_state
+        spec = dataclasses.replace(self.job.spec, room=AdapterRoom())
+        return Updater(dataclasses.replace(self.job, spec=spec), self.dials).abstract_state
+
+    @property
+    def abstract_inputs(self) -> tuple[TrainState, Tree, OtherWeights, Batch]:
+        job = self.job
+        frozen = job.spec.abstract.frozen
+        return self.abstract_state, frozen, abstract_others(job), self.shape.abstract(job.mesh)
+
+    @property
+    def program_key(self) -> Hashable:
+        """Steps that are equal in this are one compiled program."""
+        shapes = tuple(x.shape for x in self.job.spec.abstract.trained.values())
+        has_dropout = self.job.spec.adapter_values.dropout is not None
+        return self.updater.program_key, self.shape, shapes, has_dropout
+
+    @cached_property
     def _jitted(self) -> jax.stages.Wrapped:
-        return jax.jit(
-            partial(TrainStep.train_step, self),
-            donate_argnums=0,
-            out_shardings=(shardings(self.abstract_state), self.updater.replicated),
-            compiler_options=compiler_options(self.job.mesh),
-        )
+        def program() -> jax.stages.Wrapped:
+            return jax.jit(
+                partial(TrainStep.train_step, self),
+                donate_argnums=0,
+                out_shardings=(shardings(self.abstract_state), self.updater.replicated),
+                compiler_options=compiler_options(self.job.mesh),
+            )
+
+        return reused(("step", self.program_key), program)

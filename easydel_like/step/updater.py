@@ -1,6 +1,7 @@
 """The optimiser's half of a step: its state, and how a gradient changes the trained tensors."""
 
 import dataclasses
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from easydel_core.lora import Tensors
 from easydel_core.optimizers import GuardState, global_norm, recorded_metrics, tensor_norms
+from easydel_like.runtime.reuse import reused
+from easydel_like.step.dials import Dials
 from easydel_like.step.frozen_rows import without_frozen_rows
 from easydel_like.step.job import Job
 from easydel_like.step.offload import streamed_update, tensor_in
-from easydel_like.step.optimizer import optimizer_for
+from easydel_like.step.optimizer import optimizer_for, rate_factors
 from easydel_like.step.state import TrainState, shardings
 
 
@@ -32,10 +35,10 @@ class UpdateMetrics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Updater:
-    """A job's optimiser. The schedule may return a traced value, so a rate needs no compilation."""
+    """A job's optimiser. Its dials may be traced."""
 
     job: Job
-    schedule: optax.Schedule
+    dials: Dials
 
     def __call__(self, state: TrainState, grads: Tensors) -> tuple[TrainState, UpdateMetrics]:
         """Clips a gradient and applies it. It is a pure function."""
@@ -47,7 +50,7 @@ class Updater:
         metrics = UpdateMetrics(
             grad_norm=grad_norm,
             tensor_norms=norms,
-            learning_rate=jnp.asarray(self.schedule(state.step - state.opt_state.skipped)),
+            learning_rate=jnp.asarray(self.dials.schedule(state.step - state.opt_state.skipped)),
             skipped=opt_state.skipped,
             skipped_in_a_row=opt_state.skipped_in_a_row,
             optimizer_metrics=recorded_metrics(opt_state),
@@ -70,7 +73,7 @@ class Updater:
 
     @cached_property
     def optimizer(self) -> optax.GradientTransformationExtraArgs:
-        return optimizer_for(self.job, self.schedule)
+        return optimizer_for(self.job, self.dials)
 
     @property
     def offloads(self) -> bool:
@@ -105,9 +108,18 @@ class Updater:
     def initial_state(self, trained: Tensors) -> TrainState:
         """Returns the state before the first update."""
         wanted = shardings(self.abstract_state)
-        start = jax.jit(
-            lambda tensors: (jnp.zeros((), jnp.int32), self.optimizer.init(tensors)),
-            out_shardings=(wanted.step, wanted.opt_state),
+
+        def start(tensors: Tensors, dials: Dials) -> tuple[Array, GuardState]:
+            return jnp.zeros((), jnp.int32), optimizer_for(self.job, dials).init(tensors)  # type: ignore[return-value]
+
+        program = reused(
+            ("optimiser", self.program_key),
+            lambda: jax.jit(start, out_shardings=(wanted.step, wanted.opt_state)),
         )
-        step, opt_state = start(trained)
+        step, opt_state = program(trained, self.dials)
         return TrainState(step, trained, opt_state)
+
+    @property
+    def program_key(self) -> Hashable:
+        """The job's, with the factors of the tensors' rates, which follow from `learning_rate`."""
+        return self.job.program_key, repr(rate_factors(self.job))

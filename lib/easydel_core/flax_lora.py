@@ -67,7 +67,7 @@ class _Box(linen.meta.AxisMetadata):
 
     @classmethod
     def of(cls, name: str, weight: Weight, dropout_key: jax.Array | None) -> Self:
-        if dropout_key is None or not isinstance(weight, LoraWeight) or not weight.dropout:
+        if dropout_key is None or not isinstance(weight, LoraWeight) or weight.dropout is None:
             return cls(weight, None, name)
         key = jax.random.fold_in(dropout_key, zlib.crc32(name.encode()))
         return cls(weight, jax.random.split(key, weight.scale.shape), name)
@@ -130,9 +130,9 @@ class _Box(linen.meta.AxisMetadata):
         b = (weight.scale * weight.b).astype(kernel.dtype).reshape(-1, *outputs)
 
         dropped = x
-        if self.keys is not None:
+        if self.keys is not None and weight.dropout is not None:
             kept = jax.random.bernoulli(self.keys, 1 - weight.dropout, x.shape)
-            dropped = jnp.where(kept, x / (1 - weight.dropout), 0)
+            dropped = jnp.where(kept, x / (1 - weight.dropout), 0).astype(x.dtype)
         plain = jax.lax.dot_general(x, base, dimensions, **options)
         low_rank = jax.lax.dot_general(dropped, a, dimensions, precision=precision)
         update = jnp.tensordot(low_rank, b, 1, precision=precision)

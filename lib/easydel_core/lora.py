@@ -35,7 +35,7 @@ class LoraWeight:
         scale: The factor on the update. A layer whose scale is 0 has no adapter.
         magnitude: DoRA's length for each output.
         keep_zeros: Whether the update spares the zeros of `w`.
-        dropout: The rate of dropout on the adapter's input.
+        dropout: The rate of dropout on the adapter's input, if it has any.
 
     Example:
         >>> weight = LoraWeight(jnp.eye(4), jnp.ones((4, 1)), jnp.ones((1, 4)), jnp.array(0.5))
@@ -49,7 +49,7 @@ class LoraWeight:
     scale: Float[Array, "*stack"]
     magnitude: Float[Array, "*stack outputs"] | None = None
     keep_zeros: Bool[Array, "*stack"] | None = None
-    dropout: float = struct.field(pytree_node=False, default=0.0)
+    dropout: Float[Array, "*stack"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -163,7 +163,7 @@ def adapt(
     embedding: bool = False,
     gaussian: bool = False,
     dora: bool = False,
-    dropout: float = 0.0,
+    dropout: ArrayLike | None = None,
     dtype: DTypeLike = jnp.float32,
 ) -> LoraWeight:
     """Starts an adapter as PEFT does. `rank` and `scale` may differ along the leading axes.
@@ -186,14 +186,21 @@ def adapt(
         jnp.linalg.norm(as_array(weight, jnp.float32), axis=-2).astype(dtype) if dora else None
     )
     scales = jnp.broadcast_to(jnp.asarray(scale, jnp.float32), stack)
-    return LoraWeight(
-        weight,
-        a.astype(dtype),
-        b.astype(dtype),
-        scales,
-        magnitude,
-        dropout=0 if embedding else dropout,
-    )
+    rates = None
+    if dropout is not None and not embedding:
+        rates = jnp.broadcast_to(jnp.asarray(dropout, jnp.float32), stack)
+    return LoraWeight(weight, a.astype(dtype), b.astype(dtype), scales, magnitude, dropout=rates)
+
+
+def widened(weight: LoraWeight, rank: int) -> LoraWeight:
+    """Pads the factors with unused ranks, so that adapters of several ranks have one shape."""
+
+    def padded(factor: jax.Array, axis: int) -> jax.Array:
+        widths = [(0, 0)] * factor.ndim
+        widths[axis] = (0, max(rank - factor.shape[axis], 0))
+        return jnp.pad(factor, widths)
+
+    return dataclasses.replace(weight, a=padded(weight.a, -1), b=padded(weight.b, -2))
 
 
 def path_name(path: tuple[Any, ...]) -> str:

@@ -79,6 +79,7 @@ def rapture(
         name = names[path]
         own_key = jax.random.fold_in(key, kernels.index(path))
         settings: dict[str, Any] = options | {"embedding": name.endswith("embedding")}
+        settings["dropout"] = settings.get("dropout") or None
         layout = _layout(name, shapes, axes or {}, rank)
         if layout is None:
             return adapt(weight, own_key, rank, alpha / rank, **settings)

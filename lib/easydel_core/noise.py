@@ -6,7 +6,7 @@ pass can make it again with a few integer operations.
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 # The multipliers are written as signed 32-bit integers.
 GOLDEN_RATIO = 0x9E3779B9 - 2**32
@@ -34,17 +34,17 @@ def uniform(seeds: Int[Array, "..."], value: Int[Array, "..."]) -> Float[Array, 
 
 
 def dropout_factor(
-    seeds: Int[Array, "..."], value: Int[Array, "..."], rate: float
+    seeds: Int[Array, "..."], value: Int[Array, "..."], rate: ArrayLike
 ) -> Float[Array, "..."]:
     """Draws 0 with probability `rate`, and otherwise `1 / (1 - rate)`."""
     return jnp.where(uniform(seeds, value) < rate, 0.0, 1 / (1 - rate))
 
 
 def dropout(
-    x: Float[Array, "*tokens features"], seeds: Int[Array, "*tokens"] | None, rate: float
+    x: Float[Array, "*tokens features"], seeds: Int[Array, "*tokens"] | None, rate: ArrayLike | None
 ) -> Float[Array, "*tokens features"]:
-    """Applies dropout to each token's features. Without seeds it does nothing."""
-    if seeds is None or not rate:
+    """Applies dropout to each token's features. Without seeds or a rate it does nothing."""
+    if seeds is None or rate is None:
         return x
     return (x * dropout_factor(seeds[..., None], jnp.arange(x.shape[-1]), rate)).astype(x.dtype)
 

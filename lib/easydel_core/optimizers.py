@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 Transform: TypeAlias = optax.GradientTransformation
 Metrics: TypeAlias = dict[str, PyTree]
@@ -51,7 +51,7 @@ def global_norm(tree: PyTree) -> Float[Array, ""]:
     return jnp.sqrt(sum(jnp.square(x.astype(jnp.float32)).sum() for x in jax.tree.leaves(tree)))
 
 
-def clip_like_pytorch(limit: float) -> Transform:
+def clip_like_pytorch(limit: ArrayLike) -> Transform:
     """Clips gradients by their global norm, as PyTorch does: `g * min(1, limit / (‖g‖ + 1e-6))`.
 
     Args:
@@ -315,7 +315,7 @@ def decoupled_step(
     direction: Transform,
     schedule: optax.Schedule,
     *,
-    weight_decay: float = 0.0,
+    weight_decay: ArrayLike = 0.0,
     rates: PyTree | None = None,
     selective_updates: bool = False,
     record: bool = False,
@@ -371,9 +371,7 @@ def decoupled_step(
         step_state, decay_state = state
         updates, step_state = step.update(grads, step_state, params)
         decays, decay_state = decay.update(grads, decay_state, params)
-        if weight_decay:
-            updates = optax.tree.add(updates, decays)
-        return updates, (step_state, decay_state)
+        return optax.tree.add(updates, decays), (step_state, decay_state)
 
     return Transform(init, update)
 

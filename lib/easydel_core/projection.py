@@ -46,6 +46,7 @@ def field_axes(field: str, axes: Axes) -> Axes:
         "magnitude": (None,),
         "scale": (),
         "keep_zeros": (),
+        "dropout": (),
         "rows": (None, None),
     }
     return (*stack, *of_field.get(field, matrix))

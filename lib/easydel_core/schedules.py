@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import optax
+from flax import struct
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from easydel_core.errors import UserError
@@ -17,6 +18,26 @@ DECAYS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@struct.dataclass
+class Schedule:
+    """A schedule as numbers, so that a compiled program can take it as an argument."""
+
+    decay: ArrayLike  # its place in `DECAYS`
+    peak: ArrayLike
+    floor: ArrayLike
+    warmup_steps: ArrayLike
+    decay_start: ArrayLike
+    decay_steps: ArrayLike
+
+    def __call__(self, step: ArrayLike) -> Float[Array, ""]:
+        step = jnp.asarray(step, jnp.float32)
+        progress = jnp.clip((step - self.decay_start) / self.decay_steps, 0, 1)
+        share = lax.select_n(self.decay, *(decay(progress) for decay in DECAYS.values()))
+        decayed = self.floor + (1 - self.floor) * share
+        warming = step / jnp.maximum(self.warmup_steps, 1)
+        return jnp.where(step < self.warmup_steps, warming, decayed) * self.peak
+
+
 def make_schedule(
     peak: float,
     steps: int,
@@ -25,7 +46,7 @@ def make_schedule(
     warmup_steps: int = 0,
     decay_steps: int | None = None,
     floor: float = 0.0,
-) -> optax.Schedule:
+) -> Schedule:
     """Makes a schedule that warms up linearly from 0, holds its peak, and then decays.
 
     As the decay's progress p goes from 0 to 1, the rate is `peak * (floor + (1 - floor) * f(p))`.
@@ -54,10 +75,5 @@ def make_schedule(
         raise UserError(f"Unknown decay {decay!r}. Choose from {', '.join(DECAYS)}.")
     decay_start = warmup_steps if decay_steps is None else max(steps - decay_steps, warmup_steps)
 
-    def schedule(step: ArrayLike) -> Float[Array, ""]:
-        step = jnp.asarray(step, jnp.float32)
-        progress = jnp.clip((step - decay_start) / max(steps - decay_start, 1), 0, 1)
-        decayed = floor + (1 - floor) * DECAYS[decay](progress)
-        return peak * jnp.where(step < warmup_steps, step / max(warmup_steps, 1), decayed)
-
-    return schedule
+    numbers = (peak, floor, warmup_steps, decay_start, max(steps - decay_start, 1))
+    return Schedule(list(DECAYS).index(decay), *map(float, numbers))

@@ -24,7 +24,7 @@ from easydel_like import (
     conversations_formatting_function,
 )
 from easydel_like.data import load_tokenizer, prepare
-from easydel_like.step.optimizer import schedule_for
+from easydel_like.step.dials import schedule_for
 from support import SMALL, VOCABULARY, figures, tensors_in, token_rows, write_model
 
 CHATS = [

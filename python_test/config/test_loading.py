@@ -6,7 +6,7 @@ import yaml
 from easydel_like import RunConfig, UserError, load_config
 from easydel_like.assembly.resolving import resolve
 from easydel_like.config import axolotl_keys
-from easydel_like.step.optimizer import warmup_steps
+from easydel_like.step.dials import warmup_steps
 from support import LORA, model_config
 
 QLORA = """
