@@ -3,13 +3,14 @@
 import contextlib
 import importlib
 import io
+import itertools
 import logging
 import os
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
@@ -161,6 +162,33 @@ def silenced() -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def labelled(label: str, said: set[str] | None = None) -> Iterator[None]:
+    """Starts each message with the name of one of several runs, and hides those already `said`."""
+
+    def with_label(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if said is not None:
+            if message in said:
+                return False
+            said.add(message)
+        separator = "\n" if "\n" in message else " "
+        record.msg, record.args = f"[{label}]{separator}{message}", ()
+        return True
+
+    log.addFilter(with_label)
+    try:
+        yield
+    finally:
+        log.removeFilter(with_label)
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """Returns rows of cells as lines, with the columns aligned. A row may be short."""
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def progress(description: str, total: int | None = None, unit: str = "it", initial: int = 0) -> Bar:

@@ -121,7 +121,7 @@ class ModelSource:
         stored = StoredAdapter(self.adapter)
         return StartingAdapter(*stored.read(spec.model.config, spec.parameters, spec.adaptation))
 
-    def base_weights(self, spec: ModelSpec) -> WeightSource:
+    def base_weights(self, spec: ModelSpec) -> AdjustedWeights:
         """Opens the base, and checks its tensors' names and shapes. It reads none of them yet."""
         base: WeightSource
         if self.given_params is not None:

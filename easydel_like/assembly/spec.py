@@ -11,7 +11,17 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
-from easydel_core.lora import ABSENT, Adapter, FusedLoraWeight, Tensors, Tree, Weight, adapt, split
+from easydel_core.lora import (
+    ABSENT,
+    Adapter,
+    FusedLoraWeight,
+    Tensors,
+    Tree,
+    Weight,
+    adapt,
+    split,
+    widened,
+)
 from easydel_core.token_rows import train_tokens
 from easydel_like.config.schema import AdapterKeys
 from easydel_like.hub.loading import Form, abstract_weight
@@ -35,6 +45,21 @@ class ParameterCounts(NamedTuple):
     frozen: int
 
 
+class AdapterRoom(NamedTuple):
+    """What an adapter is padded to, so that its arrays have the shapes of other runs' adapters."""
+
+    ranks: Mapping[str, int] = {}  # by the weight's path
+    has_dropout: bool = False
+
+
+class AdapterValues(NamedTuple):
+    """The settings of a new adapter that change no array's shape."""
+
+    seed: np.uint32
+    scales: Mapping[str, np.ndarray]
+    dropout: float | None
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
     """Describes a model on a mesh. It holds no weights, and knows nothing of data or a run."""
@@ -51,6 +76,7 @@ class ModelSpec:
     # With no adapter, the trained weights by path, with masks of their trained rows. None is all.
     unfrozen: Mapping[str, np.ndarray] | None = None
     freezes_tower: bool = False
+    room: AdapterRoom = dataclasses.field(default_factory=AdapterRoom)
 
     @cached_property
     def arch(self) -> Architecture:
@@ -97,7 +123,8 @@ class ModelSpec:
             path: abstract_weight(self.parameters[path], held)
             for path, held in self.formats.items()
         }
-        trained, frozen = self.partition(base, jax.eval_shape(self.fresh_adapters, base))
+        adapters = jax.eval_shape(self.fresh_adapters, base, self.adapter_values)
+        trained, frozen = self.partition(base, adapters)
         return Partition(self._with_shardings(trained), self._with_shardings(frozen))
 
     def _with_shardings(self, shapes: Tree) -> Tree:
@@ -123,7 +150,18 @@ class ModelSpec:
         whole = [path for path, held in self.formats.items() if held.trained]
         return Partition(*split(unflatten_dict(leaves, sep="/"), whole))
 
-    def fresh_adapters(self, weights: Mapping[str, Weight]) -> dict[str, Adapter]:
+    @property
+    def adapter_values(self) -> AdapterValues:
+        rate = float(self.adapter_keys.lora_dropout)
+        return AdapterValues(
+            np.uint32(self.adapter_seed),
+            self.adaptation.scales if self.adaptation else {},
+            rate if rate or self.room.has_dropout else None,
+        )
+
+    def fresh_adapters(
+        self, weights: Mapping[str, Weight], values: AdapterValues
+    ) -> dict[str, Adapter]:
         """Returns new adapters by path, without their `w`, which a jitted function would copy.
 
         Only DoRA and trainable tokens read `weights`. Zeros stand in for any that is not given.
@@ -141,15 +179,16 @@ class ModelSpec:
             every_expert = np.s_[..., None] if parameter.experts else np.s_[...]
             lora = adapt(
                 base_of(path),
-                jax.random.fold_in(jax.random.key(self.adapter_seed), number),
+                jax.random.fold_in(jax.random.key(values.seed), number),
                 self.adaptation.ranks[path][every_expert],
-                self.adaptation.scales[path][every_expert],
+                values.scales[path][every_expert],
                 embedding=parameter.kind == "embedding",
                 gaussian=self.adapter_keys.peft_init_lora_weights == "gaussian",
                 dora=self.adapter_keys.peft_use_dora,
-                dropout=self.adapter_keys.lora_dropout,
+                dropout=None if parameter.experts else values.dropout,
                 dtype=self.model.param_dtype,
             )
+            lora = widened(lora, self.room.ranks.get(path, 0))
             if (holder := self._holder_of_a(path)) != path:
                 lora = FusedLoraWeight(
                     ABSENT, ABSENT, lora.b, lora.scale, first=matrix_name(holder)

@@ -4,16 +4,24 @@ import contextlib
 from typing import Any, NamedTuple
 
 from easydel_like.config import RunConfig
+from easydel_like.config.schema import TokenizerKeys
 from easydel_like.data import MissingTokenizer, load_tokenizer
-from easydel_like.data.images.imager import Imager, set_imager
+from easydel_like.data.images.imager import IMAGE_KEYS, Imager, set_imager
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.hub.files import ModelFiles, tokenizer_copy
 from easydel_like.hub.multimodal import image_settings
 from easydel_like.io.paths import is_remote
 from easydel_like.models.config import PretrainedConfig
+from easydel_like.runtime.reuse import reused
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TEMPLATE_FILE = "chat_template.jinja"
+KEYS_READ = {
+    *TokenizerKeys.model_fields,
+    *IMAGE_KEYS,
+    *("base_model", "revision_of_model", "overrides_of_model_config", "lora_model_dir"),
+    *("processor_kwargs", "data_version"),
+}
 
 
 class RunTokenizer(NamedTuple):
@@ -28,6 +36,11 @@ def tokenizer_for(
 
     A run that goes on from an adapter takes the tokenizer and template that were saved with it.
     """
+    key = ("tokenizer", config.model_dump_json(include=KEYS_READ), model.vocab_size, id(given))
+    return reused(key, lambda: _loaded(config, model, given))
+
+
+def _loaded(config: RunConfig, model: PretrainedConfig, given: Tokenizer | None) -> RunTokenizer:
     starting = _starting_keys(config)
     if given is None:
         config = config.replace(**_unless_set(config, starting))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +13,13 @@ from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, Tensors, Tree, Weight, merge
 from easydel_like.assembly.source import ModelSource
 from easydel_like.assembly.spec import ModelSpec
+from easydel_like.config.program_keys import VALUE_KEYS
 from easydel_like.console import log
-from easydel_like.hub.loading import load_weights, piece_checksum
+from easydel_like.hub.loading import Form, load_weights, piece_checksum
 from easydel_like.hub.weights import WeightSource
+from easydel_like.models.declaration import Parameter
 from easydel_like.models.parameters import shardings_of
+from easydel_like.runtime.reuse import reused
 
 Checksums = Mapping[str, int]  # of each frozen weight as its source has it, by path
 
@@ -33,6 +36,15 @@ class Weights:
     def params(self) -> Tree:
         """The whole tree, as the model takes it."""
         return merge(self.trained, self.frozen)
+
+
+class _Kept(NamedTuple):
+    """A frozen weight on the devices."""
+
+    parameter: Parameter
+    form: Form
+    weight: Weight
+    checksum: int
 
 
 class TrainedOn(NamedTuple):
@@ -80,12 +92,38 @@ def load(
     weights: Mapping[str, Weight] = {}
     checksums: dict[str, int] = {}
     if wanted:
-        weights, checksums = load_weights(source.base_weights(spec), wanted, spec.mesh)
+        weights, checksums = _read_or_reuse(spec, source, wanted)
     fresh = spec.partition(weights, _fresh_adapters(spec, weights))
     if trained is None:
         trained = _with_starting_factors(fresh.trained, source, spec)
     of_frozen = {path: checksums[path] for path in spec.frozen_paths if path in checksums}
     return Weights(trained, fresh.frozen, of_frozen)
+
+
+def _read_or_reuse(
+    spec: ModelSpec, source: ModelSource, wanted: Mapping[str, Form]
+) -> tuple[dict[str, Weight], dict[str, int]]:
+    """Reads weights, but for the frozen ones that an earlier run in this scope has left."""
+    base = source.base_weights(spec)
+    origin = (source.location, source.files and source.files.revision, id(source.given_params))
+    kept: dict[str, _Kept] = reused(("base", origin, spec.mesh, spec.quantization_bits), dict)
+
+    def is_kept_as_wanted(path: str) -> bool:
+        held = (kept[path].parameter, kept[path].form)
+        return base.is_as_stored(path) and held == (spec.parameters[path], wanted[path])
+
+    for path in [path for path in kept if path in wanted and not is_kept_as_wanted(path)]:
+        del kept[path]  # it makes room for its other form
+    weights: dict[str, Any] = {}
+    checksums: dict[str, int] = {}
+    if missing := {path: form for path, form in wanted.items() if path not in kept}:
+        weights, checksums = load_weights(base, missing, spec.mesh)
+    for path, form in wanted.items():
+        if path in kept:
+            weights[path], checksums[path] = kept[path].weight, kept[path].checksum
+        elif not form.trained and base.is_as_stored(path):
+            kept[path] = _Kept(spec.parameters[path], form, weights[path], checksums[path])
+    return weights, checksums
 
 
 class WatchedWeights:
@@ -115,9 +153,16 @@ class WatchedWeights:
 def _fresh_adapters(spec: ModelSpec, weights: Mapping[str, Weight]) -> dict[str, Adapter]:
     if spec.adaptation is None:
         return {}
-    shapes = jax.eval_shape(spec.fresh_adapters, weights)
-    shardings = shardings_of(shapes, spec.parameters, spec.mesh)
-    return jax.jit(spec.fresh_adapters, out_shardings=shardings)(weights)
+    values = spec.adapter_values
+
+    def program() -> jax.stages.Wrapped:
+        shapes = jax.eval_shape(spec.fresh_adapters, weights, values)
+        shardings = shardings_of(shapes, spec.parameters, spec.mesh)
+        return jax.jit(spec.fresh_adapters, out_shardings=shardings)
+
+    settings = spec.adapter_keys.model_dump_json(exclude=VALUE_KEYS - {"lora_r"})
+    held = (spec.model.param_dtype, repr(spec.room), jax.tree.structure(values))
+    return reused(("adapters", spec.arch, spec.mesh, settings, held), program)(weights, values)
 
 
 def _with_starting_factors(fresh: Tensors, source: ModelSource, spec: ModelSpec) -> Tensors:

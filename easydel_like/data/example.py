@@ -115,6 +115,14 @@ class PromptRow(NamedTuple):
     def is_chat(self) -> bool:
         return not isinstance(self.prompt, str)
 
+    @property
+    def last_words(self) -> str:
+        """The text, or the last message's, as a report shows it."""
+        content = self.prompt if isinstance(self.prompt, str) else self.prompt[-1].get("content")
+        if not isinstance(content, list):
+            return str(content)
+        return " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+
 
 class GroupLayout(NamedTuple):
     """What all groups of a run have in common."""

@@ -30,6 +30,7 @@ from easydel_like.data.terminal import printable
 from easydel_like.data.tokenizer import Tokenizer, tokenizer_digest
 from easydel_like.data.tokenizing import LayoutCheck, Tokenizing
 from easydel_like.data.workers import Recipe
+from easydel_like.runtime.reuse import reused
 
 # The keys of a run that change its tokens, and so belong in the cache's key.
 TOKENISING_KEYS = {
@@ -94,7 +95,7 @@ class Preparer:
             entries, has_more = stream.first_rows()
             stream = stream if has_more else None
         else:
-            entries = map(self._entry, specs, sources, rows_needed_of(specs, rows_needed))
+            entries = map(self._entry_once, specs, sources, rows_needed_of(specs, rows_needed))
         parts = []
         reports = []
         entry_of_part = []
@@ -120,6 +121,18 @@ class Preparer:
     def _tokenizing(self, spec: DatasetSpec, tokenizer: Tokenizer | None) -> Tokenizing:
         entry = Entry(spec, self._config, tokenizer)
         return Tokenizing(entry, self._reader, self._vocab_size, self._check_layout)
+
+    def _entry_once(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
+        """Tokenises an entry, unless an earlier run in this scope has."""
+        config = self._config
+        key = (
+            "tokens",
+            repr(self._settings(spec, source)),
+            (id(self._tokenizer), id(spec.data), id(spec.formatting_func)),
+            source.is_stream and rows_needed,
+            spec.transform and config.model_dump_json(),  # a transform may read any key
+        )
+        return reused(key, lambda: self._entry(spec, source, rows_needed))
 
     def _entry(self, spec: DatasetSpec, source: Source, rows_needed: int | None) -> Stored:
         if spec.streaming and not source.is_stream:
@@ -211,17 +224,20 @@ class Preparer:
 
     def _key(self, spec: DatasetSpec, source: Source) -> str:
         """Returns a digest of all that the entry's tokens follow from."""
-        settings = [
+        settings = [*self._settings(spec, source), self._tokenizer_digest]
+        return store.cache_key(settings, source.files)
+
+    def _settings(self, spec: DatasetSpec, source: Source) -> list[object]:
+        return [
             spec.model_dump(exclude={"weight"}),
             self._config.model_dump(include=TOKENISING_KEYS),
             type(self._reader).__qualname__,
             self._vocab_size,
-            self._tokenizer_digest,
+            (self._config.has_tools, bool(self._config.environment_factory)),
             imager_of(self._tokenizer),
             writes_date(self._tokenizer) and self._config.chat_template_date,
             source.fingerprint,
         ]
-        return store.cache_key(settings, source.files)
 
     def _announce(self, name: str, report: Report) -> None:
         """Logs an entry's warnings, or raises if nothing is left of it."""

@@ -221,6 +221,12 @@ class AdjustedWeights:
         parameters = self.source.parameters.values()
         return {x.name(layer): x.path for x in parameters for layer in x.layers}
 
+    def is_as_stored(self, path: str) -> bool:
+        """Whether a weight is made of the base's tensors alone."""
+        parameter = self.parameters[path]
+        names = map(parameter.name, parameter.layers)
+        return all(name in self._source_paths and name not in self.replaced for name in names)
+
     def dtype(self, path: str) -> np.dtype:
         parameter = self.parameters[path]
         name = parameter.name(parameter.layers[0])

@@ -28,15 +28,16 @@ class Stop(enum.IntEnum):
     NONE = 0
     CALLBACK = 1
     EARLY_STOPPING = 2
-    TIME_LIMIT = 3
-    SIGINT = 4
-    SIGHUP = 5
-    SIGTERM = 6
+    PAUSED = 3  # by a sweep, to compare its trials
+    TIME_LIMIT = 4
+    SIGINT = 5
+    SIGHUP = 6
+    SIGTERM = 7
 
     @property
     def leaves_unfinished(self) -> bool:
         """Whether the run is to be resumed later, and so leaves a checkpoint but no export."""
-        return self >= Stop.TIME_LIMIT
+        return self >= Stop.PAUSED
 
     @property
     def is_signal(self) -> bool:
@@ -51,7 +52,10 @@ class Abandoned(BaseException):
 
 
 class Interruption:
-    """While entered, holds signals back. A second Ctrl-C interrupts at once."""
+    """While entered, holds signals back. A second Ctrl-C interrupts at once.
+
+    Runs that go side by side enter the same one, and may leave it in any order.
+    """
 
     def __init__(self, time_limit: float | None, mesh: Mesh) -> None:
         self._deadline = time.monotonic() + (time_limit or float("inf"))
@@ -59,6 +63,7 @@ class Interruption:
         self._signalled = Stop.NONE
         self._agreed = Stop.NONE  # the signal that all hosts know of
         self._is_in_users_code = False
+        self._entries = 0
         self._earlier_handlers: dict[signal.Signals, Handler] = {}
 
     @property
@@ -69,7 +74,9 @@ class Interruption:
         return Stop.TIME_LIMIT if time.monotonic() > self._deadline else Stop.NONE
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        self._entries += 1
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if self._entries == 1 and is_main_thread:  # no other may handle signals
             numbers = [signal.SIGINT, signal.SIGTERM]
             if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
                 numbers.append(signal.SIGHUP)
@@ -78,6 +85,9 @@ class Interruption:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._entries -= 1
+        if self._entries:
+            return
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self in _entered:
