@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from easydel_like.assembly import weights
 from easydel_like.assembly.adapter_limits import obstacle_to_peft, obstacle_to_serving
 from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets, as_id_list
 from easydel_like.assembly.base import open_base
+from easydel_like.assembly.lineage import Stage, lineage_of, stage_of
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.resolving import resolve, with_tokens
 from easydel_like.assembly.source import ModelSource
@@ -39,6 +40,7 @@ from easydel_like.hub.tokenizer_files import tokenizer_files
 from easydel_like.io.durable import as_json
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.multimodal import MultimodalConfig
+from easydel_like.runtime.reuse import reused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Assembly:
     # The ids that start at the mean of the other tokens' vectors, by the table's path.
     reset_tokens: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
     reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its keys, to export
+    lineage: Sequence[Stage] = ()
 
     def load(self, *, trained: Tensors | None = None, with_frozen: bool = True) -> Weights:
         """Reads the weights, as `weights.load` does, and checks that the base is the right one."""
@@ -72,6 +75,11 @@ class Assembly:
         config = ResolvedConfig.of(self.config, peft_trainable_token_indices=indices)
         spec = with_tokens(self.spec, config)
         return dataclasses.replace(self, config=config, spec=spec).servable()
+
+    def to_be_trained(self, method: str, data_fingerprint: str | None = None) -> Self:
+        """Returns the same model, with this run at the end of its lineage."""
+        stage = stage_of(self.config.model_dump(mode="json"), method, data_fingerprint)
+        return dataclasses.replace(self, lineage=[*self.lineage, stage])
 
     def servable(self) -> Self:
         """Returns the same model, with `merge_lora` set if it is unset and a server needs it."""
@@ -124,6 +132,7 @@ class Assembly:
             token_ids=assets.token_ids,
             config=self.config.model_dump(include={"adapter", *BASE_KEYS}),
             reference=self.reference,
+            lineage=self.lineage,
         )
         files = {
             GENERATION_CONFIG: as_json(assets.generation_config),
@@ -132,7 +141,8 @@ class Assembly:
         if self.config.recipe:
             files[RECIPE] = self.config.recipe.encode()
         if assets.tokenizer is not None:
-            files |= self._tokenizer_files()
+            key = ("tokenizer's files", id(assets.tokenizer))
+            files |= reused(key, self._tokenizer_files)
         return files | self._processor_files()
 
     def _processor_files(self) -> dict[str, bytes]:
@@ -196,7 +206,10 @@ def assemble(
     assets = _assets(config, source, loaded.tokenizer, metadata)
     reference = _reference_keys(resolved, source) if config.rl or config.ref_model else {}
     is_given = tokenizer is not None
-    return Assembly(resolved, spec, source, assets, trained_on, is_given, reference=reference)
+    lineage = lineage_of(adapter) or lineage_of(files)
+    return Assembly(
+        resolved, spec, source, assets, trained_on, is_given, reference=reference, lineage=lineage
+    )
 
 
 def _describes(files: ModelFiles, model: PretrainedConfig) -> bool:

@@ -1,7 +1,7 @@
 """`easydel_like.json`: what an export says of its model beyond the standard files."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from easydel_core.errors import UserError
@@ -22,6 +22,7 @@ class ExportMetadata:
     reference: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     step: int | None = None
     base_checksums: Mapping[str, int] | None = None
+    lineage: Sequence[Mapping[str, Any]] = ()
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any], origin: object) -> Self:

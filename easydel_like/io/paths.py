@@ -37,3 +37,11 @@ def _real_path(name: str | os.PathLike[str]) -> str:
 def entries(folder: epath.Path) -> list[epath.Path]:
     """Lists a folder. An absent one has no entries: in a bucket, every empty folder is absent."""
     return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def require_new_file(path: epath.Path, key: str) -> None:
+    """Refuses a file that exists, or whose folder does not. `key` is what the user named it by."""
+    if not is_remote(path) and not path.parent.is_dir():
+        raise UserError(f"{key}: there is no folder {path.parent}. Create it.")
+    if path.exists() or os.path.islink(path):
+        raise UserError(f"{key}: {path} exists. Remove it, or name a new file.")

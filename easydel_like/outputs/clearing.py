@@ -23,7 +23,7 @@ from easydel_like.outputs import run_files
 from easydel_like.outputs.inputs import Inputs
 from easydel_like.outputs.storage import MERGED, PROBE
 from easydel_like.reporting.metrics_file import METRICS
-from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
+from easydel_like.reporting.runs import ANSWERS, COMPLETIONS, RUN_FILE, SAMPLES
 
 LEFTOVER = re.compile(rf"({re.escape(folders.DISCARDED)}|{re.escape(PROBE)})[0-9a-f]+")
 ORBAX_LEFTOVER = re.compile(r"checkpoint-\d+\.orbax-checkpoint-tmp(-\d+)?")
@@ -87,9 +87,11 @@ def plan_clearing(
         written.append(SAMPLES)
     if config.has_rewards:
         written.append(COMPLETIONS)
+    if config.eval_tasks:
+        written.append(ANSWERS)
     in_the_way = [name for name in written if run_files.is_in_the_way(folder, name)]
     replaced = [folder / name for name in written if is_taken(folder / name)]
-    for name in (SAMPLES, COMPLETIONS):
+    for name in (SAMPLES, COMPLETIONS, ANSWERS):
         if is_fresh and run_files.is_ours(folder, name):
             clearing.files.append(folder / name)
 

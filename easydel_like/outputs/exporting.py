@@ -13,6 +13,7 @@ from etils import epath
 from easydel_core import lora
 from easydel_like.assembly.adapter_limits import changes_config
 from easydel_like.assembly.assembly import Assembly
+from easydel_like.assembly.lineage import as_exported
 from easydel_like.assembly.metadata import ExportMetadata
 from easydel_like.assembly.source import StoredBase
 from easydel_like.assembly.tokenizer import TEMPLATE_FILE
@@ -56,7 +57,7 @@ def export(
     merge: bool = False,
     step: int | None = None,
     objective: str | None = None,
-    results: Mapping[str, float | None] | None = None,
+    results: Mapping[str, float | str | None] | None = None,
     trained_on: TrainedOn | None = None,
 ) -> None:
     """Writes the adapter, or the whole model with `merge` or where there is no PEFT adapter.
@@ -80,8 +81,10 @@ def export(
 
     # Arrays that a user gave may have been cast, so their checksums say nothing of any files.
     names_its_base = is_adapter and assembly.source.given_params is None
+    metadata = ExportMetadata.parse(json.loads(files[METADATA_FILE]), folder)
     metadata = dataclasses.replace(
-        ExportMetadata.parse(json.loads(files[METADATA_FILE]), folder),
+        metadata,
+        lineage=as_exported(metadata.lineage, step),
         step=step,
         base_checksums=(weights.base_checksums or None) if names_its_base else None,
     )
@@ -98,6 +101,7 @@ def export(
         is_chat=bool(assembly.assets.is_chat),
         is_multimodal=contents.is_multimodal,
         notes=contents.notes,
+        lineage=metadata.lineage,
         objective_tag=objective if objective in NAMES.values() else None,
         is_reward_model=assembly.spec.arch.gives_score,
         pad_id=assembly.assets.token_ids.get("pad_token_id"),

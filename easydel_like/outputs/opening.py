@@ -53,6 +53,7 @@ from easydel_like.outputs.checkpoints import read_assets, read_manifest, restore
 from easydel_like.outputs.manifest import Manifest
 from easydel_like.reporting.metrics_file import stream_metrics
 from easydel_like.reporting.runs import RUN_FILE
+from easydel_like.reporting.sweep_file import SWEEP_FILE, SweepRecord
 from easydel_like.runtime.filesystems import stop_caching_listings
 from easydel_like.runtime.hosts import require_agreement
 
@@ -84,6 +85,9 @@ class StoredResult:
         """Returns what a folder or a hub id holds. In a run's folder, that is the newest result."""
         path = as_path(source)
         stop_caching_listings(path)
+        if (path / SWEEP_FILE).exists() and not (path / RUN_FILE).exists():
+            source = path = _best_trial(path)
+            log.info("Using %s, which is the sweep's best trial.", path)
         steps = checkpoint_steps(path)
         if steps and steps[-1] > _exported_step(path):
             source = path = checkpoint_path(path, steps[-1])
@@ -165,6 +169,13 @@ def open_model(
         keys |= {key: result.run[key] for key in CARD_KEYS}
         keys["datasets"] = [{"path": x["path"]} for x in result.run["datasets"] if x.get("path")]
     return result.open(read_config(keys, given, needs_base=False), for_inference=for_inference)
+
+
+def _best_trial(folder: epath.Path) -> epath.Path:
+    best = SweepRecord.parse((folder / SWEEP_FILE).read_bytes(), folder / SWEEP_FILE).best
+    if best is None:
+        raise UserError(f"No trial of the sweep in {folder} has finished. Name one's folder.")
+    return folder / best.folder
 
 
 def _base_in_checkpoints(folder: epath.Path) -> TrainedOn | None:

@@ -1,7 +1,7 @@
 """A run's own small files, and telling them from a user's files of the same names.
 
-They are `run.json`, `samples.json`, `completions.json` and `metrics.jsonl`, and the TRL front end's
-`trainer_state.json` and `*_results.json`.
+They are `run.json`, `samples.json`, `completions.json`, `answers.jsonl` and `metrics.jsonl`, a
+sweep's `sweep.json`, and the TRL front end's `trainer_state.json` and `*_results.json`.
 """
 
 import json

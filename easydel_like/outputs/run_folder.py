@@ -30,7 +30,7 @@ from easydel_like.outputs.manifest import Manifest
 from easydel_like.outputs.part_store import part_bytes, total_bytes
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metrics_file import MetricsFile, stream_metrics
-from easydel_like.reporting.runs import COMPLETIONS, RUN_FILE, SAMPLES
+from easydel_like.reporting.runs import ANSWERS, COMPLETIONS, RUN_FILE, SAMPLES
 from easydel_like.runtime.hosts import from_all_hosts, gather_bytes, together
 from easydel_like.step.state import TrainState
 
@@ -209,6 +209,10 @@ class RunFolder:
             if thumbnails[sample["prompt"]]:
                 sample["thumbnails"] = thumbnails[sample["prompt"]]
         run_files.write(self.path, SAMPLES, as_json({"samples": samples}))
+
+    def write_answers(self, lines: bytes) -> None:
+        """Stores the tasks' answers, in place of the last evaluation's."""
+        together(lambda: run_files.write(self.path, ANSWERS, lines) if self._is_keeper else None)
 
     def write_completions(self, step: int, shown: Mapping[str, Any]) -> None:
         """Stores a few completions of the round that starts at a step, at ever wider intervals."""

@@ -9,7 +9,7 @@ import yaml
 
 from easydel_like import __version__
 from easydel_like.config import RunConfig
-from easydel_like.reporting.metric_names import is_evaluation_result
+from easydel_like.reporting.metric_names import LOW, is_evaluation_result, with_interval
 
 TRAINING_METRICS = ("step", "epoch", "loss")
 # PEFT loads the base's generation config, whose stop tokens may lack the one that ends a turn.
@@ -66,22 +66,28 @@ OWN_FAMILY = (
 )
 
 
-def card_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+def card_metrics(metrics: Mapping[str, Any]) -> dict[str, float | str | None]:
     """Picks what a card shows from a run's latest metrics."""
     names = [*TRAINING_METRICS, *filter(is_evaluation_result, metrics)]
-    return {name: metrics.get(name) for name in names}
+    return {
+        name: with_interval(metrics, name, ".4g")
+        if metrics.get(name + LOW) is not None
+        else metrics.get(name)
+        for name in names
+    }
 
 
 def model_card(
     config: RunConfig,
     base: str | None,
-    results: Mapping[str, float | None],
+    results: Mapping[str, float | str | None],
     *,
     is_adapter: bool,
     shows_merged: bool = False,
     is_chat: bool = False,
     is_multimodal: bool = False,
     notes: Sequence[str] = (),
+    lineage: Sequence[Mapping[str, Any]] = (),
     objective_tag: str | None = "sft",
     own_family: str | None = None,
     is_reward_model: bool = False,
@@ -98,6 +104,7 @@ def model_card(
       is_chat: Whether the model expects its chat template.
       is_multimodal: Whether it loads with its vision tower.
       notes: Further paragraphs.
+      lineage: The runs that led to it, oldest first.
       objective_tag: The hub's tag for the training method, or None if it has none.
       own_family: The `model_type`, if the user's own code defines the family.
       is_reward_model: Whether it scores texts, and does not write them.
@@ -114,7 +121,9 @@ def model_card(
     if base:
         metadata["base_model"] = base
     kind = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
-    origin = _plain(_public(config.base_model)) if config.base_model else "a model given in memory"
+    origin = (
+        _plain(public_name(config.base_model)) if config.base_model else "a model given in memory"
+    )
     uses_peft = is_adapter and not shows_merged
     snippet = _snippet(is_adapter=uses_peft, is_chat=is_chat, is_multimodal=is_multimodal)
     if is_reward_model:
@@ -140,7 +149,22 @@ def model_card(
             f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None
         ]
         parts.append("\n".join(["| Training | |", "|---|---|", *rows]))
+    if lineage:
+        heading = ["| Stage | Method | Started from | Data | Steps |", "|---|---|---|---|---|"]
+        parts.append("\n".join([*heading, *map(_stage_row, lineage, range(1, len(lineage) + 1))]))
     return "\n\n".join(parts) + "\n"
+
+
+def _stage_row(stage: Mapping[str, Any], number: int) -> str:
+    method = ", ".join(filter(None, (stage.get("method"), stage.get("adapter"))))
+    if teacher := stage.get("teacher_model"):
+        method += f", from {teacher}"
+    start = " with the adapter ".join(
+        filter(None, map(stage.get, ("base_model", "lora_model_dir")))
+    )
+    data = ", ".join(entry["path"] or "in-memory data" for entry in stage.get("data", ()))
+    cells = (number, method, start, data, stage["steps"])
+    return f"| {' | '.join(_cell(cell or 'not recorded') for cell in cells)} |"
 
 
 def _snippet(*, is_adapter: bool, is_chat: bool, is_multimodal: bool) -> str:
@@ -162,11 +186,13 @@ def _settings(config: RunConfig) -> dict[str, object]:
     if config.adapter and not config.lora_model_dir:
         keys += ["lora_r", "lora_alpha"]
     values = config.model_dump(include=set(keys))
-    sources = (_public(spec.path) if spec.path else "in-memory data" for spec in config.datasets)
+    sources = (
+        public_name(spec.path) if spec.path else "in-memory data" for spec in config.datasets
+    )
     return {"data": ", ".join(sources)} | {key: values[key] for key in keys}
 
 
-def _public(path: str) -> str:
+def public_name(path: str) -> str:
     """Hides the folders of the machine that wrote the card, since a card gets published."""
     return os.path.basename(os.path.normpath(path)) if path.startswith(("/", "~")) else path
 
