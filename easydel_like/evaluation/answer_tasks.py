@@ -11,9 +11,9 @@ from easydel_like.config import TaskSpec
 from easydel_like.config.online import Function
 from easydel_like.data import PromptRow
 from easydel_like.evaluation.matching import is_right
+from easydel_like.evaluation.outcome import Evaluation, ScoredAnswer
 from easydel_like.evaluation.tasks import label_of
-from easydel_like.objectives.advantages import mean
-from easydel_like.reporting.callback import Record
+from easydel_like.rl.metrics import transcript
 from easydel_like.rl.reward_functions import RewardFunctions, Sample, TrainerState, unique_names
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.files import FilePrompts, read_prompts
@@ -39,16 +39,24 @@ class AnswerTask:
         content = [(ids, row.columns) for ids, row in zip(*self.prompts, strict=True)]
         return hashlib.sha256(repr([settings, content]).encode()).hexdigest()
 
-    def score(self, job: Job, params: Tree, state: TrainerState) -> Record:
-        """Returns the mean score of the answers, and any metrics that the function logs."""
+    def score(self, job: Job, params: Tree, state: TrainerState) -> Evaluation:
+        """Answers and scores every prompt. The record also has what the function logs."""
         answers = self.request.answers(job.spec, params, self.assets, job.config)
+        rows = self.prompts.rows
+        logged = {}
+        expected: Sequence[str | None]
         if isinstance(self.scoring, RewardFunctions):
-            scores = self.scoring(list(map(Sample, self.prompts.rows, answers)), state)
+            scores = self.scoring(list(map(Sample, rows, answers)), state)
             logged = {f"{self.metric_name}/{name}": x for name, x in scores.metrics.items()}
-            return {self.metric_name: mean(scores.values).item()} | logged
-        pairs = zip(answers, self.scoring, strict=True)
-        correct = sum(is_right(self.spec, answer.content, right) for answer, right in pairs)
-        return {self.metric_name: correct / len(answers)}
+            values, expected = scores.values[:, 0].tolist(), [None] * len(rows)
+        else:
+            pairs = zip(answers, self.scoring, strict=True)
+            values = [float(is_right(self.spec, answer.content, right)) for answer, right in pairs]
+            expected = self.scoring
+        prompts = [row.last_words for row in rows]
+        scored = list(map(ScoredAnswer, prompts, map(transcript, answers), expected, values))
+        evaluation = Evaluation.of_task(self.metric_name, scored)
+        return evaluation._replace(record=logged | evaluation.record)
 
 
 def load_answer_task(

@@ -17,6 +17,12 @@ def followed_metric(config: RunConfig) -> str:
     return "eval_" + name.removeprefix("eval_")
 
 
+def greater_is_better(config: RunConfig) -> bool:
+    if config.greater_is_better is None:
+        return not followed_metric(config).endswith(LOWER_IS_BETTER)
+    return config.greater_is_better
+
+
 def follows_best(config: RunConfig) -> bool:
     return bool(config.load_best_model_at_end or config.early_stopping_patience)
 
@@ -34,12 +40,9 @@ class Best:
         name = followed_metric(config)
         if name not in record:
             return self
-        greater_is_better = config.greater_is_better
-        if greater_is_better is None:
-            greater_is_better = not name.endswith(LOWER_IS_BETTER)
         value = record[name]
         is_better = self.value is None or (
-            value > self.value if greater_is_better else value < self.value
+            value > self.value if greater_is_better(config) else value < self.value
         )
         if math.isfinite(value) and is_better:
             return type(self)(value, record["step"])

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from easydel_core.errors import UserError
 from easydel_core.lora import Tree, merge
@@ -18,16 +20,22 @@ from easydel_like.batching.rows import Update, device_batch
 from easydel_like.console import progress
 from easydel_like.data import Examples
 from easydel_like.evaluation.answer_tasks import AnswerTask
+from easydel_like.evaluation.intervals import Estimate
+from easydel_like.evaluation.outcome import Evaluation
 from easydel_like.evaluation.tasks import Task
 from easydel_like.objectives.batch import TokenBatch
-from easydel_like.reporting.callback import Record
+from easydel_like.objectives.metrics import Greatest, Least
+from easydel_like.objectives.protocol import Mean
+from easydel_like.reporting.metric_names import EVALUATION
 from easydel_like.rl.reward_functions import TrainerState
 from easydel_like.rl.rollouts import Rollouts
 from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.interruption import heed_signals
+from easydel_like.runtime.reuse import reused
 from easydel_like.step.forward import (
     Totals,
     forward,
+    loss_terms,
     only_micro_batch,
     token_batch,
     with_mismatch_means,
@@ -39,7 +47,16 @@ from easydel_like.step.scoring import Scorer
 from easydel_like.step.source import Policy, StoredSource
 
 
-def _totals(job: Job, group_size: int, params: Tree, others: OtherWeights, batch: Batch) -> Totals:
+def _totals(
+    job: Job,
+    group_size: int,
+    params: Tree,
+    others: OtherWeights,
+    batch: Batch,
+    dials: Mapping[str, ArrayLike],
+) -> Totals:
+    job = job.with_dials(dials)
+
     def measure(rows: TokenBatch) -> Totals:
         return forward(job, bind(job, params, others), rows)
 
@@ -48,6 +65,21 @@ def _totals(job: Job, group_size: int, params: Tree, others: OtherWeights, batch
     if len(rows.mask) == 1:
         return measure(only_micro_batch(rows))
     return jax.lax.map(measure, rows).joined()
+
+
+def _named(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {EVALUATION + name: value for name, value in metrics.items()}
+
+
+def _estimates(by_batch: Mapping[str, Mean]) -> dict[str, Estimate]:
+    """Returns the objective's means, with the batches as their units."""
+    means = {
+        name: Estimate.of_ratio(mean.total, mean.weight)
+        for name, mean in by_batch.items()
+        if not isinstance(mean, Greatest | Least)
+    }
+    terms = [(x, means[name]) for name, x in loss_terms(by_batch).items() if name in means]
+    return means | {"loss": Estimate.of_sum(terms)}
 
 
 class Evaluator:
@@ -76,12 +108,20 @@ class Evaluator:
         self._rows = round_up(rows, job.data_shards)
         # Mismatches are measured over a batch, so it must be an update's size whatever the mesh.
         self._rows_per_batch = job.rows_per_update if job.uses_mismatches else self._rows
-        self._totals = jax.jit(
-            partial(_totals, job, examples.layout.size if examples else 1),
-            out_shardings=NamedSharding(job.mesh, PartitionSpec()),
-            compiler_options=compiler_options(job.mesh),
-        )
         self._scorer = Scorer(job)
+
+    @cached_property
+    def _totals(self) -> jax.stages.Wrapped:
+        job = self._job
+        group_size = self._examples.layout.size if self._examples else 1
+        return reused(
+            ("evaluation", job.program_key, group_size),
+            lambda: jax.jit(
+                partial(_totals, job, group_size),
+                out_shardings=NamedSharding(job.mesh, PartitionSpec()),
+                compiler_options=compiler_options(job.mesh),
+            ),
+        )
 
     @property
     def has_data(self) -> bool:
@@ -107,8 +147,9 @@ class Evaluator:
             return list(self._tasks)
         job = self._job
         batch = source.shape.abstract(job.mesh)
+        weights = (merge(*job.spec.abstract), abstract_others(job))
         with jax.set_mesh(job.mesh):
-            shapes = self._totals.eval_shape(merge(*job.spec.abstract), abstract_others(job), batch)
+            shapes = jax.eval_shape(self._totals, *weights, batch, job.objective_dials)
         record = totals_record(job, jax.tree.map(lambda _: 1.0, shapes))
         names = [*(self._rollouts.metric_names if self._rollouts else ()), *record]
         return [*(f"eval_{name}" for name in names), *self._tasks]
@@ -124,26 +165,26 @@ class Evaluator:
             return None
         return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
-    def __call__(self, policy: Policy, state: TrainerState) -> Record:
-        """Returns the `eval_` metrics."""
-        record: Record = {}
-        if self._examples is not None:
-            measured = self._measure_held_out(policy, state)
-            record = {f"eval_{name}": value for name, value in measured.items()}
-        for name, task in self._tasks.items():
+    def __call__(self, policy: Policy, state: TrainerState) -> Evaluation:
+        """Measures the weights. The metrics' names start with `eval_`."""
+        parts = [self._measure_held_out(policy, state)] if self._examples is not None else []
+        for task in self._tasks.values():
             if isinstance(task, AnswerTask):
-                record |= task.score(self._job, policy.params, state)
+                parts.append(task.score(self._job, policy.params, state))
             else:
-                record[name] = task.score(self._log_probs(task.examples, policy.params))
-        return record
+                parts.append(task.score(self._log_probs(task.examples, policy.params)))
+        return Evaluation.joined(parts, self.fingerprint("eval_loss"))
 
-    def _measure_held_out(self, policy: Policy, state: TrainerState) -> Record:
+    def _measure_held_out(self, policy: Policy, state: TrainerState) -> Evaluation:
         if rollouts := self._rollouts:
             drawn = rollouts.draw_all(policy, state)
             updates = (rollouts.update(drawn, n) for n in range(rollouts.updates_in(drawn)))
-            return drawn.metrics | self._measure(
-                updates, rollouts.updates_in(drawn), rollouts.shape, policy
-            )
+            measured = self._measure(updates, rollouts.updates_in(drawn), rollouts.shape, policy)
+            estimates = {}  # each model's batches hold its own answers, so only rewards pair up
+            if drawn.rewards is not None:  # a prompt's completions are not independent
+                sums = np.nansum(drawn.rewards, 1), np.isfinite(drawn.rewards).sum(1)
+                estimates["reward"] = Estimate.of_ratio(*sums)
+            return Evaluation(_named(drawn.metrics) | measured.record, _named(estimates), {})
         source = self.held_out
         assert source is not None
         updates = (source.update(step, policy) for step in range(source.steps))
@@ -151,7 +192,7 @@ class Evaluator:
 
     def _measure(
         self, updates: Iterable[Update], count: int, shape: BatchShape, policy: Policy
-    ) -> Record:
+    ) -> Evaluation:
         """Totals are fetched one batch late, so the devices never wait."""
         mesh = self._job.mesh
         fetched: list[Totals] = []
@@ -162,13 +203,14 @@ class Evaluator:
                 heed_signals()
                 inputs = (policy.params, policy.others.weights, device_batch(update, shape, mesh))
                 with jax.set_mesh(mesh):
-                    latest = self._totals(*inputs)
+                    latest = self._totals(*inputs, self._job.objective_dials)
                 fetched += jax.device_get(pending)
                 pending = [latest]
                 bar.update()
         each = fetched + jax.device_get(pending)
-        totals = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each).joined()
-        return totals_record(self._job, totals)
+        by_batch = jax.tree.map(lambda *parts: np.array(parts, np.float64), *each)
+        record = totals_record(self._job, by_batch.joined())
+        return Evaluation(_named(record), _named(_estimates(by_batch.metrics)), {})
 
     @cached_property
     def held_out(self) -> StoredSource | None:

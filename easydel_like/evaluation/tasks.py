@@ -12,6 +12,7 @@ from easydel_like.config import DatasetSpec, TaskSpec
 from easydel_like.data import Examples, Row, read_rows
 from easydel_like.data.images.looking import has_images
 from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.evaluation.outcome import Evaluation, ScoredAnswer
 
 LETTERS = list(string.ascii_uppercase[:10])
 
@@ -23,25 +24,33 @@ class Task:
     metric_name: str
     examples: Examples  # one for each choice of each question
     divisors: np.ndarray  # of each example's log-probability
-    choice_counts: list[int]
-    answers: list[int]
+    questions: list["_Question"]
 
     @property
     def facts(self) -> str:
         """What its score depends on, beside the weights."""
-        return f"{self.examples.fingerprint} {self.answers}"
+        return f"{self.examples.fingerprint} {[question.answer for question in self.questions]}"
 
-    def score(self, log_probs: np.ndarray) -> float:
-        """Returns the share of questions whose likeliest choice is right."""
-        questions = np.split(log_probs / self.divisors, np.cumsum(self.choice_counts)[:-1])
-        chosen = [scores.argmax() for scores in questions]
-        return float(np.mean(np.equal(chosen, self.answers)))
+    def score(self, log_probs: np.ndarray) -> Evaluation:
+        """Takes each question's likeliest choice for its answer."""
+        ends = np.cumsum([len(question.choices) for question in self.questions])
+        pairs = zip(self.questions, np.split(log_probs / self.divisors, ends[:-1]), strict=True)
+        answers = [question.scored(int(scores.argmax())) for question, scores in pairs]
+        return Evaluation.of_task(self.metric_name, answers)
 
 
 class _Question(NamedTuple):
     contexts: list[str]  # one for each choice
     choices: list[str]
     answer: int
+
+    def scored(self, chosen: int) -> ScoredAnswer:
+        prompt, options = self.contexts[0], self.choices
+        if len(set(self.contexts)) > 1:  # so the choice is among these
+            prompt = ""
+            options = list(map("{} {}".format, self.contexts, self.choices))
+        is_right = chosen == self.answer
+        return ScoredAnswer(prompt, options[chosen], options[self.answer], float(is_right))
 
 
 def label_of(spec: TaskSpec) -> str:
@@ -81,8 +90,7 @@ def load_task(spec: TaskSpec, tokenizer: Tokenizer | None, sequence_len: int) ->
         metric_name=f"eval_{label_of(spec)}_{spec.metric}",
         examples=Examples.from_lists(examples),
         divisors=np.array(divisors),
-        choice_counts=[len(question.choices) for question in questions],
-        answers=[question.answer for question in questions],
+        questions=questions,
     )
 
 

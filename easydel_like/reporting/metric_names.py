@@ -6,6 +6,8 @@ from typing import Any
 EVALUATION = "eval_"
 TENSOR_NORM = "grad_norm/"
 PER_TENSOR_PREFIXES = (TENSOR_NORM, "optim/", "sparsity/")
+# A task's score is logged with these beside it, under its name and this ending.
+COUNT, LOW, HIGH = "/n", "/ci_low", "/ci_high"
 # What a line of metrics holds beside the objective's own.
 TRAINER_METRICS = frozenset(
     {
@@ -40,4 +42,19 @@ def is_per_tensor(name: str) -> bool:
 
 def is_evaluation_result(name: str) -> bool:
     """Whether a metric is an objective's or a task's, on held-out data, and not a count."""
-    return name.startswith(EVALUATION) and name.removeprefix(EVALUATION) not in TRAINER_METRICS
+    is_count = name.removeprefix(EVALUATION) in TRAINER_METRICS
+    return name.startswith(EVALUATION) and not is_count and not describes_score(name)
+
+
+def describes_score(name: str) -> bool:
+    """Whether a metric is the count of a task's score, or an end of its interval."""
+    return name.startswith(EVALUATION) and name.endswith((COUNT, LOW, HIGH))
+
+
+def with_interval(record: Mapping[str, Any], name: str, form: str = ".4f") -> str:
+    """Returns a metric's value as text, with its interval and its count if it has them."""
+    text = format(record[name], form)
+    if record.get(name + LOW) is None:
+        return text
+    low, high = record[name + LOW], record[name + HIGH]
+    return f"{text} (95%: {low:.3g} to {high:.3g}, n={record[name + COUNT]:,.0f})"

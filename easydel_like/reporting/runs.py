@@ -22,6 +22,8 @@ from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 RUN_FILE = "run.json"
 SAMPLES = "samples.json"
 COMPLETIONS = "completions.json"
+ANSWERS = "answers.jsonl"
+MOST_WRONG_ANSWERS = 5  # shown of each task
 
 Container = TypeVar("Container", dict, list)
 
@@ -55,6 +57,8 @@ class RunSummary:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     rounds: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # a few completions each
+    # A few of each task's last answers, by its metric.
+    wrong_answers: dict[str, list[Record]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, records: Iterable[Record]) -> Self:
@@ -95,7 +99,29 @@ class RunSummary:
         samples = _field(folder / SAMPLES, "samples", list)
         summary.samples = [sample for sample in samples if isinstance(sample, dict)]
         summary.rounds = [each for each in _field(folder / COMPLETIONS, "rounds", list) if each]
+        summary.wrong_answers = _wrong_answers(folder / ANSWERS)
         return summary
+
+
+def _wrong_answers(path: epath.Path) -> dict[str, list[Record]]:
+    """Returns each task's lowest scored answers, of those below 1 or below the task's highest."""
+    by_task = defaultdict(list)
+    try:
+        for line in map(json.loads, path.read_bytes().splitlines() if path.exists() else ()):
+            if line["score"] is not None:
+                by_task[line["task"]].append(line)
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(path) from None
+    wrong = {}
+    for task, lines in by_task.items():
+        full_marks = max(1, *(line["score"] for line in lines))
+        lowest = sorted(lines, key=lambda line: line["score"])[:MOST_WRONG_ANSWERS]
+        wrong[task] = [line for line in lowest if line["score"] < full_marks]
+    return {task: lines for task, lines in wrong.items() if lines}
+
+
+def _damaged(path: epath.Path) -> UserError:
+    return UserError(f"{path} is damaged. Restore it, or remove it to make the report without it.")
 
 
 def _series(pairs: array) -> Series:
@@ -127,7 +153,5 @@ def _field(path: epath.Path, key: str, kind: type[Container]) -> Container:
     except ValueError:
         content = None
     if not isinstance(content, dict) or not isinstance(content.get(key, kind()), kind):
-        raise UserError(
-            f"{path} is damaged. Restore it, or remove it to make the report without it."
-        )
+        raise _damaged(path)
     return content.get(key, kind())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from easydel_like.config import DatasetSpec, RunConfig
+from easydel_like.reporting.metric_names import LOW, with_interval
 from easydel_like.reporting.runs import RunSummary
 
 ABSENT = "–"
@@ -65,6 +66,9 @@ def headlines(run: RunSummary) -> dict[str, str]:
             values = metrics[key].values
             first_and_last = values[[0, -1]] if len(values) > 1 else values
             lines[label] = " → ".join(map(short_number, first_and_last))
+    last = {name: series.values[-1] for name, series in metrics.items()}
+    for task in (name for name in metrics if name + LOW in metrics):
+        lines[task] = with_interval(last, task, ".3g")
     if "tokens_per_second" in metrics and metrics["tokens_per_second"].finite.size:
         lines["Median tokens a second"] = f"{np.median(metrics['tokens_per_second'].finite):,.0f}"
     if "skipped_steps" in metrics and metrics["skipped_steps"].finite.any():
