@@ -170,7 +170,7 @@ def _warn_of_waste(step: TrainStep) -> None:
 def announce_stop(stop: Stop, progress: Progress, folder: RunFolder) -> None:
     """Says why the run ends before its last step, and how to go on."""
     cause = "training_time" if stop == Stop.TIME_LIMIT else stop.name
-    if not stop.leaves_unfinished:
+    if stop <= Stop.PAUSED:
         log.info("Stopped at step %d: %s.", progress.step, cause.lower().replace("_", " "))
         return
     if not progress.step:

@@ -12,6 +12,7 @@ from easydel_like.reporting.callback import Record
 from easydel_like.runtime.interruption import Abandoned, Stop
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.text import Request
+from easydel_like.step.state import resized
 from easydel_like.training.run_state import RunState
 from easydel_like.training.starting import Attempt
 
@@ -71,7 +72,7 @@ def record_samples(
 def _go_back_to(step: int, run: RunState, attempt: Attempt) -> None:
     log.info("Going back to step %d, which had the best %s.", step, followed_metric(run.config))
     run.learner.state = None  # the optimiser's state makes room; the last weights stay for now
-    abstract = run.setup.step.abstract_state
-    if state := attempt.folder.restore_best(step, attempt.resumed_from, abstract):
-        run.learner.set_state(state)
+    train_step = run.setup.step
+    if state := attempt.folder.restore_best(step, attempt.resumed_from, train_step.stored_state):
+        run.learner.set_state(resized(state, train_step.abstract_state))
         run.advance(restored_step=step)

@@ -7,7 +7,8 @@ online run cannot: it needs the last update's weights to make the next batch.
 import dataclasses
 import math
 import time
-from typing import NamedTuple
+from collections.abc import Generator
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -19,11 +20,16 @@ from easydel_like.errors import TrainingDiverged
 from easydel_like.evaluation.best import follows_best
 from easydel_like.reporting.callback import Record, Run
 from easydel_like.reporting.dispatch import Callbacks
-from easydel_like.reporting.metric_names import is_evaluation_result, without_per_tensor
+from easydel_like.reporting.metric_names import (
+    is_evaluation_result,
+    with_interval,
+    without_per_tensor,
+)
 from easydel_like.rl.reward_functions import RewardFailed
 from easydel_like.runtime.hosts import Votes
 from easydel_like.runtime.interruption import Abandoned, Interruption, Stop
 from easydel_like.step.records import Recorder
+from easydel_like.step.state import resized
 from easydel_like.step.streaming import StreamedBatches
 from easydel_like.step.train_step import StepMetrics
 from easydel_like.training.decisions import (
@@ -38,6 +44,10 @@ from easydel_like.training.starting import Attempt
 from easydel_like.training.timeline import Timeline
 
 SILENT_UPDATES = 10  # in a row without a gradient, before the run says so
+
+Result = TypeVar("Result")
+# It yields each update's batch. Its caller makes the update, and sends the metrics back.
+Updates = Generator[Batch, StepMetrics, Result]
 
 
 class _Pending(NamedTuple):
@@ -67,15 +77,21 @@ class Loop:
         self._timed_since = time.monotonic()
         self._saved_at = time.monotonic()
         self._saved_step = self._step
+        self._pause_at = math.inf
+
+    @property
+    def _pause(self) -> Stop:
+        return Stop.PAUSED if self._step >= self._pause_at else Stop.NONE
 
     @property
     def _step(self) -> int:
         return self._state.progress.step
 
-    def __call__(self, interruption: Interruption) -> Stop:
-        """Trains to the end, or to the step at which all hosts agree to stop."""
+    def __call__(self, interruption: Interruption, pause_at: int | None) -> Updates[Stop]:
+        """Trains to the end, to `pause_at`, or to the step at which all hosts agree to stop."""
+        self._pause_at = pause_at or math.inf
         try:
-            stop = self._train(interruption)
+            stop = yield from self._train(interruption)
         except Abandoned as abandoned:
             stop = abandoned.stop
             self._save_what_is_new()
@@ -88,21 +104,23 @@ class Loop:
             ) from error.__cause__
         return stop
 
-    def _train(self, interruption: Interruption) -> Stop:
+    def _train(self, interruption: Interruption) -> Updates[Stop]:
         state = self._state
         config = self._run.config
         total_steps = self._run.total_steps
         if state.progress.owes_evaluation or (self._step == 0 and config.eval_on_start):
             self._evaluate()
-        stop = early_stop(config, state.progress.best)
+        stop = max(early_stop(config, state.progress.best), self._pause)
         upcoming = None
-        with progress("Training", total_steps, " steps", initial=self._step) as self._bar:
+        with progress(
+            state.name or "Training", total_steps, " steps", initial=self._step
+        ) as self._bar:
             self._timed_since = time.monotonic()
             while self._step < total_steps and not stop:
                 if upcoming is None:
                     self._report_pending()
                 batch, of_batch = upcoming or self._next_batch()
-                metrics = state.learner.update(state.setup.step, batch)
+                metrics = yield batch
                 state.advance(step=self._step + 1)
                 self._run.step = self._step
                 self._is_evaluation_due = self._timeline.evaluates(self._step)
@@ -168,7 +186,7 @@ class Loop:
         run.should_save = False
         run.should_evaluate = False
         stop, *wishes = self._votes([int(request) for request in own])
-        return Requests(Stop(stop), *map(bool, wishes))
+        return Requests(max(Stop(stop), self._pause), *map(bool, wishes))
 
     def _save(self, decision: Decision) -> None:
         self._report_pending()
@@ -188,7 +206,7 @@ class Loop:
         assert state.learner.state is not None
         checkpoint = self._folder.save_checkpoint(
             self._step,
-            state.learner.state,
+            resized(state.learner.state, state.setup.step.stored_state),
             manifest,
             state.setup.assembly.files,
             spared_step=best.step if follows_best(state.config) else None,
@@ -205,17 +223,20 @@ class Loop:
         state = self._state
         state.advance(owes_evaluation=False)
         evaluator = state.setup.evaluator
-        measured = evaluator(state.learner, state.position)
+        evaluation = evaluator(state.learner, state.position)
+        measured = evaluation.record
         self._is_evaluation_due = False
         if evaluator.has_data:
             if self._step:  # the untrained model has no checkpoint to go back to
                 best = state.progress.best.after(measured | {"step": self._step}, state.config)
                 state.advance(best=best)
-            shown = (
-                f"{name} {measured[name]:.4f}" for name in filter(is_evaluation_result, measured)
-            )
+            results = filter(is_evaluation_result, measured)
+            shown = (f"{name} {with_interval(measured, name)}" for name in results)
             log.info("Step %d: %s", self._step, ", ".join(shown))
             self.write(self._position(self._step) | measured)
+            is_outdone = state.progress.best.step not in (self._step, None)
+            if evaluation.answers and not (is_outdone and state.config.load_best_model_at_end):
+                self._folder.write_answers(evaluation.answers_as_jsonl({"step": self._step}))
         self._timed_since = time.monotonic()
 
     def _position(self, step: int) -> Record:

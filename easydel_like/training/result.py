@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from easydel_like.api.generation import generate
+from easydel_like.console import in_notebook
 from easydel_like.reporting.callback import Record
 from easydel_like.reporting.metrics_file import read_metrics
 from easydel_like.reporting.page import notebook_html
+from easydel_like.runtime.interruption import Stop
 from easydel_like.sampling.text import Prompts
 
-UNFINISHED = ("time_limit", "sigint", "sighup", "sigterm")
+UNFINISHED = ("paused", "time_limit", "sigint", "sighup", "sigterm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +86,13 @@ class TrainingInterrupted(SystemExit):
     def __init__(self, result: TrainResult) -> None:
         super().__init__(128 + signal.Signals[str(result.stopped_by).upper()])
         self.result = result
+
+
+def raise_if_signalled(result: TrainResult) -> None:
+    """Ends the program after a signal. A notebook's interrupt only ends the call."""
+    stop = Stop[(result.stopped_by or "none").upper()]
+    if stop.is_signal and not (stop == Stop.SIGINT and in_notebook()):
+        raise TrainingInterrupted(result)
 
 
 def latest(history: Iterable[Record]) -> Record:

@@ -21,7 +21,8 @@ from easydel_like.training.setup import Setup
 class RunState:
     """A run's setup, its learner, and how far it has come."""
 
-    def __init__(self, setup: Setup, given_recipe: str | None) -> None:
+    def __init__(self, setup: Setup, given_recipe: str | None, name: str | None = None) -> None:
+        self.name = name  # of a sweep's trial
         self.identity = uuid.uuid4().hex
         self._given_recipe = given_recipe  # perhaps a path, where the job holds its text
         self.replace_setup(setup)

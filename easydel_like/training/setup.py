@@ -14,7 +14,7 @@ from easydel_like.assembly.assembly import Assembly, assemble
 from easydel_like.assembly.assets import ModelAssets
 from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
-from easydel_like.console import note_no_effect
+from easydel_like.console import note_no_effect, stage
 from easydel_like.data import Counts, Examples, PreparedData, prepare
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.evaluation.answer_tasks import AnswerTask, load_answer_task
@@ -25,6 +25,7 @@ from easydel_like.learner.building import agreed
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.objectives.protocol import TrainingObjective
 from easydel_like.outputs.exporting import export_bytes
+from easydel_like.outputs.manifest import objective_name
 from easydel_like.outputs.run_folder import RoomNeeded
 from easydel_like.rl.environments import Environments
 from easydel_like.rl.own_rollouts import OwnRollouts
@@ -32,6 +33,7 @@ from easydel_like.rl.players import Player, SingleTurn, WithTools
 from easydel_like.rl.rewards import Rewards
 from easydel_like.rl.rollouts import Rollouts
 from easydel_like.runtime.hosts import together
+from easydel_like.runtime.reuse import reused
 from easydel_like.step.job import Job, make_job
 from easydel_like.step.length import batches_of
 from easydel_like.step.source import StoredSource
@@ -50,6 +52,7 @@ class Setup:
     job: Job
     data: PreparedData
     tasks: list[Task | AnswerTask]
+    has_chosen_tokens: bool = False  # a sweep chooses them before any trial starts
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -124,6 +127,10 @@ class Setup:
 
     def compile(self) -> None:
         """Compiles the step, and any sampler beside it, since XLA leaves most cores idle."""
+        reused(("compiled", self.step.program_key), self._compile)
+
+    @stage("Compiling the step")
+    def _compile(self) -> None:
         if self.rollouts is None:
             self.step.compile()
             return
@@ -140,7 +147,7 @@ class Setup:
         """Returns what the run writes."""
         return RoomNeeded(
             export_bytes=export_bytes(self.assembly),
-            state=self.step.abstract_state,
+            state=self.step.stored_state,
             checkpoints=Timeline(self.job.config, self.batches.steps_per_epoch).most_checkpoints,
         )
 
@@ -216,6 +223,7 @@ def _with_data(assembly: Assembly, job: Job, data: PreparedData | None) -> Setup
         else load_answer_task(spec, assets, job.arch.learned_positions, config.tools)
         for spec in config.eval_tasks
     ]
+    assembly = assembly.to_be_trained(objective_name(job.objective), data.fingerprint)
     setup = Setup(dataclasses.replace(assembly, assets=assets), job, data, tasks)
     _ = setup.evaluator  # it refuses two tasks of one name
     _ = setup.rollouts  # and this, reward functions that cannot be called

@@ -1,9 +1,12 @@
 """Starts an attempt at a run: checks its folder, compiles, and loads or restores its arrays."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from etils import epath
+
 from easydel_like.config import RunConfig
-from easydel_like.console import log, stage
+from easydel_like.console import log
 from easydel_like.evaluation.best import Best, followed_metric
 from easydel_like.learner.token_choice import with_untrained_tokens
 from easydel_like.outputs import resume
@@ -14,10 +17,12 @@ from easydel_like.reporting.metric_names import without_per_tensor
 from easydel_like.rl.source import SampledSource
 from easydel_like.runtime import hosts
 from easydel_like.step.source import Source, StoredSource, precompute_reference
+from easydel_like.step.state import resized
 from easydel_like.step.streaming import StreamedBatches
 from easydel_like.training.announcements import announce_start
 from easydel_like.training.decisions import Progress
 from easydel_like.training.run_state import RunState
+from easydel_like.training.setup import Setup
 
 
 class Attempt(NamedTuple):
@@ -34,12 +39,10 @@ def open_folder(run: RunState, config: RunConfig) -> RunFolder:
     folder = RunFolder(config, run.origin, Inputs.of(run.with_inputs(config)))
     setup = run.setup
     if run.progress.step == 0:
-        stored = resume.stored_config(folder.candidates)
-        assembly = with_untrained_tokens(setup.assembly, setup.data.train, stored)
-        if assembly is not setup.assembly:
-            setup = setup.with_assembly(assembly)
+        setup = with_chosen_tokens(setup, folder.candidates)
+        if setup is not run.setup:
             chosen = {"peft_trainable_token_indices", "merge_lora"}
-            folder.config = folder.config.replace(**assembly.config.model_dump(include=chosen))
+            folder.config = folder.config.replace(**setup.job.config.model_dump(include=chosen))
     files = hosts.together(lambda: setup.assembly.files)
     folder.check(files, setup.total_steps, setup.room_needed())
     if setup is not run.setup:  # only now, so that a refusal leaves the choice open
@@ -47,7 +50,16 @@ def open_folder(run: RunState, config: RunConfig) -> RunFolder:
     return folder
 
 
-def start(run: RunState, folder: RunFolder) -> Attempt:
+def with_chosen_tokens(setup: Setup, checkpoints: Sequence[epath.Path]) -> Setup:
+    """Returns the setup that trains the tokens which the data needs, or that a checkpoint did."""
+    if setup.has_chosen_tokens:
+        return setup
+    stored = resume.stored_config(checkpoints)
+    assembly = with_untrained_tokens(setup.assembly, setup.data.train, stored)
+    return setup if assembly is setup.assembly else setup.with_assembly(assembly)
+
+
+def start(run: RunState, folder: RunFolder, *, compiles: bool) -> Attempt:
     """Readies the learner and the source, from a checkpoint if there is one."""
     setup = run.setup
     learner = run.learner
@@ -63,9 +75,9 @@ def start(run: RunState, folder: RunFolder) -> Attempt:
     resumed = None
     if folder.candidates:
         learner.drop()
-        resumed = resume.resume(folder.candidates, setup.step.abstract_state, facts)
+        resumed = resume.resume(folder.candidates, setup.step.stored_state, facts)
     learner.check_kernels(decodes=run.config.decodes)
-    with stage("Compiling the step"):  # before loading, so that a job too large fails early
+    if compiles:  # before loading, so that a job too large fails early
         setup.compile()
     point = None
     if resumed:
@@ -82,7 +94,8 @@ def _go_on_from(
 ) -> ResumePoint:
     manifest = resumed.manifest
     point = ResumePoint(resumed.path, manifest["step"], manifest["owes_evaluation"])
-    run.learner.restore(resumed.state, manifest, str(resumed.path))
+    state = resized(resumed.state, run.setup.step.abstract_state)
+    run.learner.restore(state, manifest, str(resumed.path))
     best = resume.comparable_best(manifest, facts)
     needs_best = run.config.load_best_model_at_end
     if needs_best and best.step and not folder.find_checkpoint(best.step, point):

@@ -1,49 +1,39 @@
 """The one trainer: a loop over a learner and a source."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from easydel_core.lora import Tree
 from easydel_like.api.generation import with_generate_options
 from easydel_like.api.scoring import Ids
-from easydel_like.api.uploading import check_upload, upload_result
 from easydel_like.batching.batches import Batches
 from easydel_like.config import RunConfig
 from easydel_like.config.loading import ConfigSource, read_config
-from easydel_like.console import in_notebook, outliving_terminal
+from easydel_like.console import outliving_terminal
 from easydel_like.data import PreparedData, Tokenizer
-from easydel_like.evaluation.samples import SamplePrompt, sample_prompts
 from easydel_like.io.paths import as_path
 from easydel_like.models.model import LanguageModel
 from easydel_like.objectives.protocol import TrainingObjective
-from easydel_like.outputs import storage
-from easydel_like.outputs.inputs import refuse_base_folder
-from easydel_like.outputs.run_folder import RunFolder
 from easydel_like.planning.advice import advising
 from easydel_like.planning.jobs import with_auto_chosen
-from easydel_like.reporting.callback import Callback, Record, Run
-from easydel_like.reporting.dispatch import Callbacks, checked_callbacks
-from easydel_like.reporting.loggers import configured_loggers
+from easydel_like.reporting.callback import Callback, Record
+from easydel_like.reporting.dispatch import checked_callbacks
 from easydel_like.runtime import hosts
-from easydel_like.runtime.interruption import Interruption, Stop
+from easydel_like.runtime.interruption import Interruption
 from easydel_like.runtime.memory import releasing_arrays
 from easydel_like.sampling.text import Prompt, Prompts, Request
 from easydel_like.step.job import Job, check_objective
 from easydel_like.step.state import TrainState
 from easydel_like.step.streaming import StreamedBatches
-from easydel_like.training.announcements import announce_stop
-from easydel_like.training.finishing import ends_in_export, finish, record_samples
-from easydel_like.training.loop import Loop
-from easydel_like.training.result import TrainingInterrupted, TrainResult
+from easydel_like.training.result import TrainResult, raise_if_signalled
 from easydel_like.training.resuming import set_up_to_resume, with_checkpoint
 from easydel_like.training.run_state import RunState
+from easydel_like.training.running import Steering, run_alone, updates_of
 from easydel_like.training.setup import set_up
-from easydel_like.training.starting import open_folder, start
 
 
 class Trainer:
@@ -161,71 +151,11 @@ class Trainer:
             run.replace_setup(setup)
         setup.check_for_training()
         config = with_checkpoint(self.config, resume_from_checkpoint)
-        interruption = Interruption(config.training_time, self.job.mesh)
-        prompts = sample_prompts(config, setup.assembly.assets, self.data)
-        callbacks = [*configured_loggers(config), *self.callbacks]
-        path = as_path(config.output_dir)
-        for destination in (path, path / storage.MERGED):
-            hosts.together(refuse_base_folder, config, destination)
-        check_upload(config, path)
-
-        with outliving_terminal(), storage.held(path, run.identity), advising(self.job):
-            folder = open_folder(run, config)
-            try:
-                stop = self._attempt(folder, callbacks, interruption, prompts)
-            except OSError:  # any loaded weights are sound, and `save` can put them elsewhere
-                run.learner.has_lost_weights = run.learner.loaded is None
-                raise
-            except BaseException:  # a notebook's traceback would hold the devices' memory
-                run.learner.drop()
-                run.learner.has_lost_weights = True
-                raise
-            if ends_in_export(run, folder, stop):
-                upload_result(config, path)
-        checkpoint = run.progress.checkpoint
-        result = TrainResult(
-            output_dir=str(path),
-            step=run.progress.step,
-            history=run.history,
-            stopped_by=stop.name.lower() if stop else None,
-            checkpoint=str(checkpoint) if checkpoint else None,
-        )
-        if stop.is_signal and not (stop == Stop.SIGINT and in_notebook()):
-            raise TrainingInterrupted(result)
+        steering = Steering(Interruption(config.training_time, self.job.mesh), self.callbacks)
+        with outliving_terminal():
+            result = run_alone(run, updates_of(run, config, steering))
+        raise_if_signalled(result)
         return result
-
-    def _attempt(
-        self,
-        folder: RunFolder,
-        callbacks: Sequence[Callback],
-        interruption: Interruption,
-        prompts: Sequence[SamplePrompt],
-    ) -> Stop:
-        run = self._run
-        attempt = start(run, folder)
-        for_callbacks = Run(
-            folder.config,
-            run.setup.total_steps,
-            self.batches.steps_per_epoch,
-            is_main_host=jax.process_index() == 0,
-            step=run.progress.step,
-        )
-        notify = Callbacks(callbacks, for_callbacks)
-        loop = Loop(run, attempt, for_callbacks, notify)
-        with interruption:
-            notify("on_start")
-            try:
-                if run.progress.step == 0:
-                    record_samples(run, folder, prompts, "before")
-                stop = loop(interruption)
-                if stop:
-                    announce_stop(stop, run.progress, folder)
-                if ends_in_export(run, folder, stop):
-                    finish(run, attempt, loop.write, prompts)
-            finally:
-                notify("on_end")
-                folder.close()
-        return stop
 
     def evaluate(self) -> Record:
         """Measures the current weights on the held-out data and the tasks.
@@ -236,12 +166,12 @@ class Trainer:
         run = self._run
         run.setup.evaluator.require_data()
         with advising(self.job):
-            return run.setup.evaluator(run.learner, run.position)
+            return run.setup.evaluator(run.learner, run.position).record
 
     def _evaluate_on(self, data: PreparedData) -> Record:
         """Measures the current weights on held-out data that the run was not set up with."""
         run = self._run
-        return run.setup.evaluator_for(data)(run.learner, run.position)
+        return run.setup.evaluator_for(data)(run.learner, run.position).record
 
     @with_generate_options
     def generate(self, prompts: Prompts, **options: Any) -> str | list[str]:
