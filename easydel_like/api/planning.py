@@ -12,7 +12,7 @@ from easydel_like.planning.estimates import run_estimates
 from easydel_like.planning.jobs import SEARCHED_KEYS, job_maker
 from easydel_like.planning.plan import compile_plan
 from easydel_like.planning.result import Plan, Plans
-from easydel_like.planning.run_length import UnknownLength, steps_of_run
+from easydel_like.planning.run_length import UnknownLength, check_total_tokens, steps_of_run
 from easydel_like.planning.search import search
 from easydel_like.planning.slices import host_count, slice_devices
 from easydel_like.step.host_needs import host_needs
@@ -65,8 +65,7 @@ def plan(
       >>> print(easydel_like.plan("job.yaml", tpu="v5e-8", auto=True))
     """
     settings = load_config(config, **keys)
-    if total_tokens is not None and not 0 < total_tokens < float("inf"):
-        raise UserError(f"total_tokens is {total_tokens}. Give a positive number, such as 2e9.")
+    check_total_tokens(total_tokens)
     if isinstance(tpu, str):
         return _plan_for(settings, tpu, auto, total_tokens)
     if not tpu:

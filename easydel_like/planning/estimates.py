@@ -27,13 +27,14 @@ class Estimates(NamedTuple):
     notes: list[str]
 
 
-def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
+def estimate_step(step: TrainStep, hlo: str, host_bytes: float, lanes: int = 1) -> Estimates:
     """Returns a step's time as the longest of three: its compute, its network and its host's link.
 
     Args:
       step: The step.
       hlo: Its optimised module, or nothing if it did not compile.
       host_bytes: What a device sends to its host in a step, and gets back.
+      lanes: The runs that share the module, each with the step's batch.
     """
     job = step.job
     chip = chip_of(job.mesh)
@@ -41,7 +42,7 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
         return Estimates({}, None, [])
     work = work_of(hlo)
     cycles = work.cycles + work.kernel_flops / KERNEL_EFFICIENCY / chip.flops_per_cycle
-    attention_seconds = _attention_flops(step) / chip.attention_efficiency / chip.peak_flops
+    attention_seconds = lanes * _attention_flops(step) / chip.attention_efficiency / chip.peak_flops
     times = {
         "compute": cycles * chip.flops_per_cycle / chip.peak_flops + attention_seconds,
         "network": work.received_bytes / network_bandwidth(job.mesh, chip),
@@ -49,9 +50,8 @@ def estimate_step(step: TrainStep, hlo: str, host_bytes: float) -> Estimates:
     }
     seconds = max(times.values())
 
-    tokens = (
-        min(job.rows_per_update, step.shape.micro_batches * step.shape.rows) * step.shape.length
-    )
+    rows = min(job.rows_per_update, step.shape.micro_batches * step.shape.rows)
+    tokens = lanes * rows * step.shape.length
     mixing = tokens * float(mixing_flops(job.arch, _context(job)).mean())
     useful_flops = FlopCounter.of(job.spec)(tokens, tokens, mixing, tokens)
     values = {

@@ -59,6 +59,8 @@ class _Module:
             if loop := re.search(f"condition={NAME}, body={NAME}", line):
                 condition, body = loop.groups()
                 trips = self._trip_count(condition, body)
+                if trips is None:  # a CPU's module fuses the test, and states the count
+                    trips = _number(r'"known_trip_count":\{"n":"(\d+)', line) or None
                 total.add(self.work(body), times=1 if trips is None else trips)
                 total.unknown_loops += trips is None
             elif conditional := re.search(r"branch_computations=\{(?P<names>[^}]*)\}", line):

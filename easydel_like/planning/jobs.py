@@ -9,11 +9,13 @@ from easydel_like.assembly.base import open_base
 from easydel_like.assembly.resolving import resolve
 from easydel_like.assembly.tokenizer import tokenizer_for
 from easydel_like.config import RunConfig
+from easydel_like.config.program_keys import fixed_settings
 from easydel_like.console import log
 from easydel_like.data.images.looking import shows_images
 from easydel_like.data.tokenizer import Tokenizer
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.planning.search import search
+from easydel_like.runtime.reuse import reused
 from easydel_like.step.job import Job, make_job
 
 ROWS_LOOKED_AT = 1000
@@ -57,12 +59,18 @@ def job_maker(
 
 
 def with_auto_chosen(
-    config: RunConfig, model: PretrainedConfig | None, tokenizer: Tokenizer | None
+    config: RunConfig,
+    model: PretrainedConfig | None,
+    tokenizer: Tokenizer | None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> RunConfig:
     """Returns the configuration with each `auto` that needs a search chosen for these devices."""
     keys = [key for key in SEARCHED_KEYS if getattr(config, key) == "auto"]
     if not keys:
         return config
-    settings = search(job_maker(config, None, model, tokenizer), config, keys).settings
+    settings = reused(
+        ("auto", fixed_settings(config), config.lora_r, config.beta > 0),
+        lambda: search(job_maker(config, devices, model, tokenizer), config, keys).settings,
+    )
     log.info("Chosen for `auto`: %s", ", ".join(f"{key}: {x}" for key, x in settings.items()))
     return config.replace(**settings, micro_batch_size=None)

@@ -77,7 +77,7 @@ def compile_plan(job: Job) -> Plan:
     try:
         with stage("Compiling the step"):
             compiled = step.compile()
-        needed = _memory_of(compiled)
+        needed = memory_of(compiled)
         needed = needed._replace(peak=needed.peak + memory["reward_models_bytes"])
         if job.config.is_online:
             with stage("Compiling the sampler"):
@@ -108,7 +108,7 @@ def compile_plan(job: Job) -> Plan:
         estimates = sampler.added_to(estimates, job)
         weights = memory["frozen_weights_bytes"] + memory["trained_weights_bytes"]
         # The cache and the update's activations never exist together.
-        memory["while_sampling_bytes"] = max(_memory_of(x).peak for x in sampler.compiled) - weights
+        memory["while_sampling_bytes"] = max(memory_of(x).peak for x in sampler.compiled) - weights
         peak = max(peak, resident + memory["while_sampling_bytes"])
     settings = job.config.model_dump(mode="json", include=set(SETTINGS))
     fits = peak <= limit
@@ -130,7 +130,7 @@ def compile_plan(job: Job) -> Plan:
     )
 
 
-def _memory_of(compiled: jax.stages.Compiled) -> _Memory:
+def memory_of(compiled: jax.stages.Compiled) -> _Memory:
     analysis = compiled.memory_analysis()
     assert analysis is not None
     both = analysis.argument_size_in_bytes + analysis.temp_size_in_bytes

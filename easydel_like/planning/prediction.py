@@ -1,12 +1,14 @@
 """A rough model of a step's memory and time. It only decides which settings to compile."""
 
+import copy
 import dataclasses
 import math
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 
+from easydel_like.batching.batch import BatchShape
 from easydel_like.models.block import Block
 from easydel_like.models.execution import KEPT
 from easydel_like.models.kept import KeptValue
@@ -92,6 +94,14 @@ class Predictor:
             weights = sum(math.prod(p.piece_shape) for p in projections if layer in p.layers)
             values = block.kept_values(self._width, self._length)
             self._layers.append(_Layers(number, block, weights, values))
+
+    def for_lanes(self, shape: BatchShape, lanes: int) -> Self:
+        """Returns the predictor of a step in which several runs each have a batch of this shape."""
+        other = copy.copy(self)
+        other._rows = lanes * shape.micro_batches * shape.rows
+        other._length = shape.length
+        other._trained = lanes * self._trained
+        return other
 
     def _tokens(self, choice: Choice) -> float:
         """Returns the tokens of one micro-batch, with the rows that pad it."""

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from easydel_like.console import as_table
 from easydel_like.runtime.chips import GIB
 from easydel_like.step.host_needs import HostNeeds
 
@@ -155,8 +156,7 @@ class Plans(dict[str, Plan]):
     def __str__(self) -> str:
         heading = ["Slice", "Fits", "GiB", "Rows", "Mesh", "Step s", "Limit", "Hours", "Chip-hours"]
         rows = [heading, *([name, *_cells(plan)] for name, plan in self.items())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [as_table(rows)]
         notes = dict.fromkeys(note for plan in self.values() for note in plan.notes)
         lines.append(
             "These are estimates, not timings. Plan one slice for its settings and advice."

@@ -16,6 +16,11 @@ class UnknownLength(Exception):
     """Says why the run's length is not known, and how to give it."""
 
 
+def check_total_tokens(total_tokens: float | None) -> None:
+    if total_tokens is not None and not 0 < total_tokens < math.inf:
+        raise UserError(f"total_tokens is {total_tokens}. Give a positive number, such as 2e9.")
+
+
 def steps_of_run(job: Job, total_tokens: float | None) -> int:
     """Counts the updates: from a number of tokens, from `max_steps`, or else from the data."""
     config = job.config
