@@ -25,6 +25,7 @@ from .data import Example as Example
 from .data import ExampleGroup as ExampleGroup
 from .data import Group as Group
 from .errors import TrainingDiverged as TrainingDiverged
+from .evaluation.comparison import Comparison as Comparison
 from .learner.learner import Learner as Learner
 from .models.architecture import Architecture as Architecture
 from .models.block import Block as Block
@@ -66,9 +67,14 @@ from .planning.result import Plans as Plans
 from .reporting.callback import Callback as Callback
 from .reporting.callback import Run as Run
 from .reporting.page import report as report
+from .reporting.sweep_file import Trial as Trial
 from .runtime.hosts import start_runtime as start_runtime
 from .sampling.answers import Answer as Answer
 from .sampling.choosing import Sampling as Sampling
+from .sweeps.planning import SweepPlan as SweepPlan
+from .sweeps.planning import plan_sweep as plan_sweep
+from .sweeps.result import SweepResult as SweepResult
+from .sweeps.sweeping import sweep as sweep
 from .training.result import TrainingInterrupted as TrainingInterrupted
 from .training.result import TrainResult as TrainResult
 from .training.trainer import Trainer as Trainer

@@ -6,18 +6,8 @@ from pathlib import Path
 
 import jax
 
-from easydel_core.errors import UserError
 from easydel_like.data import PromptRow
 from easydel_like.sampling.answers import Answer
-
-
-def require_new_file(path: Path | None) -> None:
-    if path is None:
-        return
-    if not path.parent.is_dir():
-        raise UserError(f"--output: there is no folder {path.parent}. Create it.")
-    if path.exists() or path.is_symlink():
-        raise UserError(f"--output: {path} exists. Remove it, or name a new file.")
 
 
 def write_answers(answered: Sequence[tuple[PromptRow, Answer]], path: Path | None) -> None:

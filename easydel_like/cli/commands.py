@@ -1,5 +1,6 @@
 """The commands. Each parses its arguments, calls the library and prints."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,6 +38,29 @@ Config = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+Sweep = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="A list of values for each key. Every combination is a trial."
+    ),
+]
+Halving = Annotated[
+    int | None,
+    typer.Option(
+        min=2, metavar="N", help="Of a sweep: at each comparison, only the best 1/N go on."
+    ),
+]
+TrialsPerStep = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Of a sweep: by default, as many as are faster and fit."),
+]
+
+
+def _sweep_options(sweep: str | None, **options: int | None) -> dict[str, Any]:
+    if not sweep and any(options.values()):
+        raise easydel_like.UserError("--halving and --trials-per-step go with --sweep FILE.")
+    return options
 
 
 def _overrides(context: typer.Context) -> dict[str, Any]:
@@ -88,7 +112,14 @@ def options(
 
 
 @command_with_overrides
-def train(context: typer.Context, config: Config, as_json: Json = False) -> None:
+def train(
+    context: typer.Context,
+    config: Config,
+    sweep: Sweep = None,
+    halving: Halving = None,
+    trials_per_step: TrialsPerStep = None,
+    as_json: Json = False,
+) -> None:
     """Train, and write an adapter or a model to output_dir.
 
     Override any key after CONFIG, as in --learning-rate 1e-4 --sharding-array 1,4,2,1.
@@ -100,6 +131,12 @@ def train(context: typer.Context, config: Config, as_json: Json = False) -> None
             outcome = {"output_dir": result.output_dir, "stopped_by": result.stopped_by}
             _print(json.dumps(outcome | result.metrics))
 
+    options = _sweep_options(sweep, halving=halving, trials_per_step=trials_per_step)
+    if sweep:
+        ranked = easydel_like.sweep(config, sweep, **options, **_overrides(context))
+        with outliving_terminal():
+            _print(json.dumps(ranked.to_dict()) if as_json else ranked)
+        return
     settings = _config(config, context)
     easydel_like.start_runtime()  # on several hosts it replaces standard output, so it comes first
     with outliving_terminal():
@@ -146,6 +183,9 @@ def plan(
             metavar="N", help="The run's tokens, for its hours. By default, max_steps or the data."
         ),
     ] = None,
+    sweep: Sweep = None,
+    halving: Halving = None,
+    trials_per_step: TrialsPerStep = None,
     as_json: Json = False,
     dump_hlo: Annotated[
         Path | None,
@@ -160,6 +200,14 @@ def plan(
     """
     leave_chips_free()
     slices = tpu.replace(",", " ").split()
+    options = _sweep_options(sweep, halving=halving, trials_per_step=trials_per_step)
+    if sweep:
+        if auto or dump_hlo or len(slices) != 1:
+            raise easydel_like.UserError("--sweep takes one slice, and no --auto or --dump-hlo.")
+        options |= {"tpu": slices[0], "total_tokens": total_tokens}
+        swept = easydel_like.plan_sweep(config, sweep, **options, **_overrides(context))
+        print(json.dumps(swept.to_dict()) if as_json else swept)
+        raise typer.Exit(0 if swept.fits else 1)
     if dump_hlo and len(slices) > 1:
         raise easydel_like.UserError("--dump-hlo writes one module. Give --tpu one slice.")
     if dump_hlo:
@@ -188,21 +236,34 @@ def evaluate(
     config: Annotated[
         str,
         typer.Argument(
-            metavar="CONFIG", help="A YAML file, or an adapter, a model or a checkpoint."
+            metavar="CONFIG...",
+            help="A YAML file, or an adapter, a model or a checkpoint. Several are compared.",
         ),
     ],
+    answers: Annotated[
+        str | None,
+        typer.Option(metavar="JSONL", help="A new file for the tasks' answers and their scores."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure loss, perplexity, accuracy and tasks.
+    """Measure loss, perplexity, accuracy and tasks, or compare several results.
 
     A run's folder is measured on that run's data, or on --test-datasets FILE. A YAML file measures
-    its base_model, with the adapter in --lora-model-dir if you give one.
+    its base_model, with the adapter in --lora-model-dir if you give one. Several results, of which
+    one may be the word `base`, are measured on the same rows, and each is compared with the first.
     """
-    record = easydel_like.evaluate(config, **_overrides(context))
-    if as_json:
-        _print(json.dumps(record))
-    else:
-        _print("\n".join(f"{name:<28}{value:.6g}" for name, value in record.items()))
+    from easydel_like.reporting.metric_names import describes_score, with_interval
+
+    others = list(itertools.takewhile(lambda word: not word.startswith("--"), context.args))
+    del context.args[: len(others)]
+    if others:
+        compared = easydel_like.evaluate([config, *others], answers=answers, **_overrides(context))
+        _print(json.dumps(compared.to_dict()) if as_json else compared)
+        return
+    record = easydel_like.evaluate(config, answers=answers, **_overrides(context))
+    names = [name for name in record if not describes_score(name)]
+    lines = (f"{name:<27} {with_interval(record, name, '.6g')}" for name in names)
+    _print(json.dumps(record) if as_json else "\n".join(lines))
 
 
 @command_with_overrides
@@ -283,7 +344,8 @@ def generate(
 ) -> None:
     """Answer a prompt, or every row of a data file as JSONL."""
     from easydel_like.api.generation import answer_file
-    from easydel_like.cli.answers import require_new_file, write_answers
+    from easydel_like.cli.answers import write_answers
+    from easydel_like.io.paths import as_path, require_new_file
     from easydel_like.sampling.text import PromptFormat
 
     if bool(prompt) == bool(prompts):
@@ -297,7 +359,8 @@ def generate(
     )
     keys = _overrides(context)
     if not prompt:
-        require_new_file(output)
+        if output:
+            require_new_file(as_path(output), "--output")
         entry = {"path": prompts, "field": field}
         form = PromptFormat(chat, tool)
         answered = answer_file(model, entry, form, sampling, seed=seed, samples=samples, keys=keys)

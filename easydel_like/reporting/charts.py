@@ -7,7 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from easydel_like.reporting.metric_names import EVALUATION, TRAINER_METRICS
+from easydel_like.reporting.metric_names import (
+    EVALUATION,
+    HIGH,
+    LOW,
+    TRAINER_METRICS,
+    describes_score,
+)
 from easydel_like.reporting.runs import RunSummary, Series
 from easydel_like.reporting.svg import axes_by_step, inline_svg
 from easydel_like.reporting.tables import short_number
@@ -38,6 +44,7 @@ class _Curve(NamedTuple):
     run_name: str
     colour: str
     series: Series
+    interval: tuple[Series, Series] | None  # of a task's score
 
     @property
     def is_evaluation(self) -> bool:
@@ -62,11 +69,18 @@ def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
         _chart(runs, "Throughput, tokens a second", "tokens_per_second", from_zero=True),
         _chart(runs, "Gradient norm", "grad_norm"),
     ]
-    logged = [name for run in runs for name in run.metrics]
+    logged = [name for run in runs for name in run.metrics if not describes_score(name)]
     for metric in dict.fromkeys(name.removeprefix(EVALUATION) for name in logged):
         if metric not in ("loss", "reward") and metric not in TRAINER_METRICS:
             title = metric if metric in logged else EVALUATION + metric
             charts.append(_chart(runs, title, metric))
+    return [chart for chart in charts if chart]
+
+
+def main_charts(runs: Sequence[RunSummary], metric: str) -> list[Chart]:
+    """Returns the charts that tell a sweep's trials apart: that of its metric, and the loss's."""
+    own = metric.removeprefix(EVALUATION)
+    charts = [_chart(runs, name, name, is_wide=True) for name in dict.fromkeys((own, "loss"))]
     return [chart for chart in charts if chart]
 
 
@@ -79,7 +93,7 @@ def _chart(
     from_zero: bool = False,
 ) -> Chart | None:
     curves = [
-        _Curve(name, run.name, colour_of(index), run.metrics[name])
+        _Curve(name, run.name, colour_of(index), run.metrics[name], _interval(run, name))
         for name in (metric, EVALUATION + metric)
         for index, run in enumerate(runs)
         if name in run.metrics and run.metrics[name].finite.size
@@ -87,6 +101,8 @@ def _chart(
     if not curves:
         return None
     notes = ["dashed: evaluation"] if any(curve.is_evaluation for curve in curves) else []
+    if any(curve.interval for curve in curves):
+        notes.append("bars: 95% interval")
     values = np.concatenate([curve.series.finite for curve in curves]).clip(-LARGEST, LARGEST)
     with axes_by_step(*(WIDE if is_wide else NARROW)) as axes:
         tooltips = {f"line_{n}": _plot(axes, curve, f"line_{n}") for n, curve in enumerate(curves)}
@@ -103,6 +119,11 @@ def _chart(
         return Chart(title, " · ".join(notes), is_wide, inline_svg(axes, title, tooltips))
 
 
+def _interval(run: RunSummary, name: str) -> tuple[Series, Series] | None:
+    has_one = name + LOW in run.metrics and name + HIGH in run.metrics
+    return (run.metrics[name + LOW], run.metrics[name + HIGH]) if has_one else None
+
+
 def _plot(axes: Axes, curve: _Curve, gid: str) -> list[str]:
     """Draws a curve, and returns the tooltips of its line and its dots.
 
@@ -114,6 +135,10 @@ def _plot(axes: Axes, curve: _Curve, gid: str) -> list[str]:
     if len(curve.series.steps) > MOST_POINTS:
         band = axes.fill_between(steps, least, greatest, color=curve.colour, alpha=0.15)
         band.set(gid="band", linewidth=0, clip_on=False)
+
+    if curve.interval:
+        low, high = curve.interval
+        axes.vlines(low.steps, low.values, high.values, curve.colour, alpha=0.35, clip_on=False)
 
     has_dot = np.isfinite(mean)
     if len(steps) > (MOST_EVALUATION_DOTS if curve.is_evaluation else MOST_TRAINING_DOTS):

@@ -13,7 +13,9 @@ from easydel_like.io import migrations
 from easydel_like.io.durable import write_atomically
 from easydel_like.reporting import tables
 from easydel_like.reporting.callback import Record
+from easydel_like.reporting.metrics_file import METRICS, stream_metrics
 from easydel_like.reporting.runs import RunSummary
+from easydel_like.reporting.sweep_file import SWEEP_FILE, SweepRecord
 
 REPORT = "report.html"
 
@@ -26,7 +28,7 @@ def report(
     It charts every metric, whatever the objective. It needs no devices, and a run may be under way.
 
     Args:
-      *output_dirs: Each run's folder.
+      *output_dirs: Each run's folder, or one sweep's.
       output: The page's file, or an existing folder to put `report.html` in. By default it is the
         first run's folder.
 
@@ -42,7 +44,7 @@ def report(
     """
     if not output_dirs:
         raise UserError("There is no run to report on. Give the output_dir of at least one.")
-    runs = list(map(RunSummary.read, _names(output_dirs), output_dirs))
+    page = _page_of(output_dirs)
     path = epath.Path(output or output_dirs[0]).expanduser()
     if path.is_dir():
         path = path / REPORT
@@ -53,12 +55,33 @@ def report(
             f"{path} is not a report, or has been edited since it was made, so it is not replaced. "
             "Move it, or choose another output."
         )
-    config = tables.config_rows(runs)._asdict()
-    page = _render("page.jinja", runs, header=tables.header_rows(runs), **config)
     path.parent.mkdir(parents=True, exist_ok=True)
     content = page.encode(errors="replace")  # JSON may hold half of a surrogate pair
     write_atomically(path, _sealed(content))  # half of a page would not pass for ours next time
     return path
+
+
+def _page_of(folders: Sequence[str | os.PathLike[str]]) -> str:
+    names = _names(folders)
+    file = epath.Path(folders[0]).expanduser() / SWEEP_FILE
+    if len(folders) == 1 and file.exists() and not (file.parent / METRICS).exists():
+        sweep = SweepRecord.parse(file.read_bytes(), file)
+        return sweep_html("sweep_page.jinja", file.parent, sweep, name=names[0])
+    runs = list(map(RunSummary.read, names, folders))
+    config = tables.config_rows(runs)._asdict()
+    return _runs_html("page.jinja", runs, header=tables.header_rows(runs), **config)
+
+
+def sweep_html(template: str, folder: epath.Path, sweep: SweepRecord, **variables: object) -> str:
+    """Returns a sweep's table, its score against each setting, and its trials' curves together."""
+    from easydel_like.reporting import charts, sweep_charts  # matplotlib takes a second to import
+
+    runs = [RunSummary.of(x.folder, stream_metrics(folder / x.folder)) for x in sweep.trials]
+    for run, trial in zip(runs, sweep.trials, strict=True):
+        if trial.status == "diverged":  # its curve would flatten all the others
+            run.metrics.clear()
+    drawn = [*sweep_charts.setting_charts(sweep), *charts.main_charts(runs, sweep.metric)]
+    return _render(template, sweep=sweep, charts=drawn, **variables)
 
 
 def _sealed(page: bytes) -> bytes:
@@ -73,7 +96,7 @@ def _is_our_page(content: bytes) -> bool:
 
 def notebook_html(name: str, history: Iterable[Record], stopped_by: str | None) -> str:
     """Returns a run's headline metrics and charts as a fragment of HTML."""
-    return _render("notebook.jinja", [RunSummary.of(name, history)], stopped_by=stopped_by)
+    return _runs_html("notebook.jinja", [RunSummary.of(name, history)], stopped_by=stopped_by)
 
 
 def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -85,8 +108,15 @@ def _names(folders: Sequence[str | os.PathLike[str]]) -> list[str]:
     return [os.path.join(*parts[-length:]) for parts in paths]
 
 
-def _render(template: str, runs: Sequence[RunSummary], **variables: object) -> str:
+def _runs_html(template: str, runs: Sequence[RunSummary], **variables: object) -> str:
     from easydel_like.reporting import charts, heat_map  # matplotlib takes a second to import
+
+    drawn = {"charts": charts.charts_of(runs), "heat_maps": heat_map.heat_maps_of(runs)}
+    return _render(template, runs=runs, **drawn, **variables)
+
+
+def _render(template: str, **variables: object) -> str:
+    from easydel_like.reporting import charts, heat_map
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("easydel_like.reporting", "."),
@@ -102,6 +132,4 @@ def _render(template: str, runs: Sequence[RunSummary], **variables: object) -> s
         "ramp": heat_map.RAMP,
         "version": __version__,
     }
-    return environment.get_template(template).render(
-        runs=runs, charts=charts.charts_of(runs), heat_maps=heat_map.heat_maps_of(runs), **variables
-    )
+    return environment.get_template(template).render(**variables)
