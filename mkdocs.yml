@@ -54,6 +54,7 @@ nav:
       - guides/grpo.md
       - guides/tools.md
       - guides/generation.md
+      - guides/sweeps.md
       - guides/checkpoints.md
       - guides/reporting.md
       - guides/serving.md
