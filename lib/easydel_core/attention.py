@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from easydel_core.choosing import Choice
 from easydel_core.errors import UserError
 from easydel_core.kernels import blockwise, flash, ring, splash
 from easydel_core.kernels.blocks import (
@@ -161,6 +162,8 @@ def attention(
     sinks: Sinks | None = None,
     gap: Gap | None = None,
     ahead: Int[Array, "batch length"] | None = None,
+    choice: Choice | None = None,
+    unit: int = 1,
 ) -> Float[Array, "batch length heads value_depth"]:
     """Computes `softmax(q @ k.T) @ v`, where a token sees its own example up to itself.
 
@@ -181,6 +184,9 @@ def attention(
         `window` do not count it. Splash has no such mask, so the flash kernel serves for it.
       ahead: How many later tokens each token also sees, as those of one image do. The window does
         not limit them. The flash kernel serves for splash here too.
+      choice: If given, a token sees only these units of its keys. `blockwise` then serves for
+        every mechanism, and the row must be in order.
+      unit: The keys in each of them.
 
     Returns:
       The weighted sums of the values, in the dtype of `q`.
@@ -191,6 +197,8 @@ def attention(
         dropout = 0.0
     if (gap is not None or ahead is not None) and kernel.mechanism == "splash":
         kernel = dataclasses.replace(kernel, mechanism="flash")
+    if choice is not None:
+        kernel = AttentionKernel("flash", False, kernel.block_q, kernel.block_k)
     if dropout and kernel.is_splash:
         raise UserError(
             "Splash attention has no dropout, and this model uses it. "
@@ -198,7 +206,7 @@ def attention(
         )
     k = _repeated_for_mesh(k, heads)
     v = _repeated_for_mesh(v, heads)
-    queries = visible_range(index, position, window, windowed, seeds, gap)
+    queries = visible_range(index, position, window, windowed, seeds, gap)._replace(choice=choice)
     if ahead is not None:
         queries = queries._replace(last=index + ahead)
     example_start = index - position
@@ -220,7 +228,7 @@ def attention(
             shards = shards.with_all_keys(ring_axis)
             ring_axis = None
         out = _run_kernel(
-            shards, kernel, ring_axis, window=window, soft_cap=soft_cap, dropout=dropout
+            shards, kernel, ring_axis, window=window, soft_cap=soft_cap, dropout=dropout, unit=unit
         )
         return out.swapaxes(1, 2)
 
@@ -269,6 +277,7 @@ def _run_kernel(
     window: int | None,
     soft_cap: float | None,
     dropout: float,
+    unit: int,
 ) -> QueryArray:
     """Pads one device's operands to whole blocks, and runs the chosen kernel on them."""
     query_length = operands.q.shape[2]
@@ -282,6 +291,7 @@ def _run_kernel(
         soft_cap=soft_cap,
         dropout=dropout,
         interpret=not on_tpu(),
+        unit=unit,
     )
     if kernel.mechanism == "vanilla":
         q, k, v, queries, keys, _, sinks = operands

@@ -11,7 +11,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core.kernels import decode
 from easydel_core.kernels.common import MASKED, capped
@@ -69,6 +69,7 @@ class TokenRing:
         values: Columns,
         soft_cap: float | None = None,
         sinks: Float[Array, " query_heads"] | None = None,
+        chosen: Bool[Array, "batch slots"] | None = None,
         pallas: bool = False,
     ) -> Float[Array, "batch 1 query_heads value_depth"]:
         """Computes `softmax(q @ k.T) @ v` for each row's newest token, which the ring holds.
@@ -81,6 +82,7 @@ class TokenRing:
           values: Which are its value.
           soft_cap: If given, scores are `soft_cap * tanh(scores / soft_cap)`.
           sinks: For each head, a logit that joins the softmax's denominator.
+          chosen: If given, only these slots are seen. The Pallas kernel has no such mask.
           pallas: Whether to use the Pallas kernel.
         """
         batch, _, query_heads, depth = q.shape
@@ -99,11 +101,13 @@ class TokenRing:
             per_row,
             PartitionSpec(heads, members),
         )
-        kernel = decode.attend if pallas else _attend
+        kernel = decode.attend if pallas and chosen is None else _attend
         local = partial(kernel, keys=keys, values=values, soft_cap=soft_cap)
         sinks = sinks.reshape(grouped.shape[1:3])
         operands = (grouped, self.array, self.layer, position, reach, sinks)
-        return per_device(local, in_specs, of_queries)(*operands).reshape(batch, 1, query_heads, -1)
+        masks = () if chosen is None else (chosen,)
+        attend = per_device(local, (*in_specs, *[per_row] * len(masks)), of_queries)
+        return attend(*operands, *masks).reshape(batch, 1, query_heads, -1)
 
 
 def _ages(position: PerRow, slots: int) -> Int[Array, "batch slots"]:
@@ -126,6 +130,7 @@ def _attend(
     position: PerRow,
     reach: PerRow,
     sinks: Array,
+    chosen: Array | None = None,
     *,
     keys: Columns,
     values: Columns,
@@ -138,6 +143,8 @@ def _attend(
         entries = lax.dynamic_index_in_dim(stack, layer, keepdims=False)[:, :, :count]
         scores = capped(dot("bhgd,bhsd->bhgs", q, entries[..., slice(*keys)]), soft_cap)
         is_visible = _ages(position, slots)[:, :count] <= reach[:, None]
+        if chosen is not None:
+            is_visible &= chosen[:, :count]
         scores = jnp.where(is_visible[:, None, None], scores, MASKED)
         log_sum = jnp.logaddexp(jax.nn.logsumexp(scores, -1), sinks)
         weights = jnp.exp(scores - log_sum[..., None]).astype(q.dtype)

@@ -36,12 +36,14 @@ class Queries(NamedTuple):
 
     A query sees the keys whose index is from `first` to `last`, both included, but for those in its
     gap. That one rule covers causality, packing, sliding windows, shared prompts and images.
+    With a `choice`, which only `blockwise` takes, it sees only those of them that are chosen.
     """
 
     first: Int[Array, "batch queries"]
     last: Int[Array, "batch queries"]
     seeds: Int[Array, "batch queries"]
     gap: Gap | None = None
+    choice: Int[Array, "batch queries count"] | None = None  # as in `easydel_core.choosing`
 
     def see(self, keys: Int[Array, "..."]) -> Bool[Array, "..."]:
         """Returns the mask for key indices that broadcast against the fields."""
@@ -64,6 +66,7 @@ class Options:
     soft_cap: float | None = None
     dropout: float = 0.0
     interpret: bool = False
+    unit: int = 1  # the keys in a unit of a choice
 
 
 class Gradients(NamedTuple):
@@ -133,7 +136,7 @@ def assert_operands(
     kv_heads = k.shape[1]
     chex.assert_shape(k, (batch, kv_heads, keys.shape[1], depth))
     chex.assert_shape(v, (batch, kv_heads, keys.shape[1], None))
-    chex.assert_shape(jax.tree.leaves(queries), (batch, length))
+    chex.assert_shape(jax.tree.leaves(queries), (batch, length, ...))
     chex.assert_shape(keys, (batch, None))
     chex.assert_type([k, v], q.dtype)
     chex.assert_type(jax.tree.leaves((queries, keys)), int)
@@ -172,7 +175,7 @@ def _in_blocks(
     """Returns the queries as [batch, blocks, 1, block_q], and each key block's extreme indices."""
     batch = len(keys)
     keys = keys.reshape(batch, 1, -1, block_k)
-    blocks = queries.map(lambda field: field.reshape(batch, -1, 1, block_q))
+    blocks = queries._replace(choice=None).map(lambda field: field.reshape(batch, -1, 1, block_q))
     return blocks, keys.min(-1), keys.max(-1)
 
 

@@ -9,6 +9,7 @@ In einsum patterns, b is the batch, h a key head, g one of the query heads that 
 query, k a key and d the depth.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import chex
@@ -18,6 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core import noise
+from easydel_core.choosing import as_mask
 from easydel_core.kernels.blocks import (
     HEAD_STRIDE,
     Gradients,
@@ -111,13 +113,12 @@ def forward(
 
     def query_block(i: BlockNumber) -> tuple[Array, Array]:
         q_i = _block(_grouped(q, kv_heads), i, block_q, axis=3)
-        queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
+        tile_with = _tiles_of(q_i, i, queries, keys, options)
 
         def key_block(visit: BlockNumber, state: _OnlineSoftmax) -> _OnlineSoftmax:
             j = visits.key_blocks[i, visit]
             k_j = _block(k, j, block_k, axis=2)
-            keys_j = _block(keys, j, block_k, axis=1)
-            tile = _tile(q_i, k_j, queries_i, keys_j, options)
+            tile = tile_with(k_j, j)
             scores = jnp.where(tile.visible, tile.scores, MASKED)
             max_score = jnp.maximum(state.max_score, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - max_score)
@@ -174,7 +175,7 @@ def backward(
         q_i, d_out_i, lse_i, delta_i = (
             _block(_grouped(x, kv_heads), i, block_q, axis=3) for x in (q, d_out, lse, delta)
         )
-        queries_i = queries.map(lambda field: _block(field, i, block_q, axis=1))
+        tile_with = _tiles_of(q_i, i, queries, keys, options)
 
         def key_block(
             visit: BlockNumber, sums: tuple[GroupedQueries, _KeyValueGradients]
@@ -183,7 +184,7 @@ def backward(
             j = visits.key_blocks[i, visit]
             k_j = _block(k, j, block_k, axis=2)
             v_j = _block(v, j, block_k, axis=2)
-            tile = _tile(q_i, k_j, queries_i, _block(keys, j, block_k, axis=1), options)
+            tile = tile_with(k_j, j)
             weights = jnp.where(tile.visible, jnp.exp(tile.scores - lse_i[..., None]), 0)
             d_weights = _dot("bhgqd,bhkd->bhgqk", d_out_i, v_j) * tile.dropout_factor
             d_capped = weights * (d_weights - delta_i[..., None])
@@ -201,6 +202,25 @@ def backward(
     zeros = _KeyValueGradients(jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape))
     d_kv, d_q = lax.scan(query_block, zeros, jnp.arange(len(visits.counts)))
     return Gradients(_joined(d_q, q.shape), d_kv.k.mT.astype(k.dtype), d_kv.v.mT.astype(v.dtype))
+
+
+def _tiles_of(
+    q_i: GroupedQueries, i: BlockNumber, queries: Queries, keys: KeyIndices, options: Options
+) -> Callable[[KeyValueArray, BlockNumber], _Tile]:
+    """Returns what gives a block of queries its tile with a block of keys."""
+    queries = queries.map(lambda field: _block(field, i, options.block_q, axis=1))
+    chosen = None
+    if queries.choice is not None:  # the keys are then a whole row's, in order
+        chosen = as_mask(queries.choice, keys.shape[1], options.unit)[:, None, None]
+
+    def tile_with(k_j: KeyValueArray, j: BlockNumber) -> _Tile:
+        keys_j = _block(keys, j, options.block_k, axis=1)
+        tile = _tile(q_i, k_j, queries._replace(choice=None), keys_j, options)
+        if chosen is None:
+            return tile
+        return tile._replace(visible=tile.visible & _block(chosen, j, options.block_k, axis=4))
+
+    return tile_with
 
 
 def _tile(
