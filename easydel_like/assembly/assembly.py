@@ -11,7 +11,7 @@ from easydel_core.errors import UserError
 from easydel_core.lora import Tensors, Tree
 from easydel_like.assembly import weights
 from easydel_like.assembly.adapter_limits import obstacle_to_peft, obstacle_to_serving
-from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets, as_id_list
+from easydel_like.assembly.assets import GENERATION_CONFIG, ModelAssets
 from easydel_like.assembly.base import open_base
 from easydel_like.assembly.lineage import Stage, lineage_of, stage_of
 from easydel_like.assembly.metadata import ExportMetadata
@@ -38,7 +38,7 @@ from easydel_like.hub.export_files import METADATA_FILE, RECIPE
 from easydel_like.hub.files import ModelFiles
 from easydel_like.hub.tokenizer_files import tokenizer_files
 from easydel_like.io.durable import as_json
-from easydel_like.models.config import PretrainedConfig
+from easydel_like.models.config import PretrainedConfig, as_id_list
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.runtime.reuse import reused
 

@@ -6,6 +6,7 @@ from datetime import date
 from typing import Any, Self
 
 from easydel_like.data.tokenizer import Tokenizer
+from easydel_like.models.config import as_id_list
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -34,10 +35,3 @@ class ModelAssets:
         if stops := list(dict.fromkeys([*self.stop_ids, *map(int, ids)])):
             generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         return dataclasses.replace(self, generation_config=generation)
-
-
-def as_id_list(ids: int | Iterable[int] | None) -> list[int]:
-    """Returns a config's token id or ids as a list."""
-    if ids is None:
-        return []
-    return [ids] if isinstance(ids, int) else list(ids)

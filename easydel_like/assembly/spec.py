@@ -94,6 +94,8 @@ class ModelSpec:
     def _format_of(self, parameter: Parameter) -> Form:
         if self.unfrozen is not None and parameter.path not in self.unfrozen:
             return Form(self.model.dtype)
+        if not parameter.gets_gradient and self.adaptation is None:
+            return Form(self.model.dtype)
         if self.freezes_tower and parameter.is_in_tower and self.adaptation is None:
             return Form(self.model.dtype)
         if self.adaptation is None or parameter.path in self.adaptation.whole:

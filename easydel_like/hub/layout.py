@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from easydel_core.errors import UserError
@@ -16,7 +17,7 @@ from easydel_like.hub.tensors import StoredTensor
 from easydel_like.models.config import PretrainedConfig
 from easydel_like.models.multimodal import named_like
 from easydel_like.models.released import release_format
-from easydel_like.models.weight_mapping import Fused, Tensor, WeightMapping
+from easydel_like.models.weight_mapping import Tensor, WeightMapping
 
 # Old checkpoints hold tables that follow from the config. A copy could contradict a changed one.
 DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\bh\.\d+\.attn\.(masked_)?bias)")
@@ -32,7 +33,7 @@ class Layout:
     """
 
     def __init__(self, config: PretrainedConfig, stored: Mapping[str, StoredTensor]) -> None:
-        self._is_multimodal = config.is_multimodal
+        self._is_followed = config.is_multimodal or config.has_several_layouts
         self._is_in_tower = config.is_in_tower
         self._stored = expanded(stored, release_format(config.get("quantization_config")))
         self._stored_names: dict[str, str] = {}
@@ -52,8 +53,7 @@ class Layout:
         self.mappings: list[WeightMapping] = []
         for mapping in config.weight_mappings():
             before = self.tensors
-            if isinstance(mapping, Fused):
-                mapping = mapping.as_in(before)
+            mapping = mapping.as_in(before)
             self.tensors = mapping.from_checkpoint(before)
             if self.tensors.keys() <= before.keys():  # it only leaves tensors out
                 left_out = (before.keys() - self.tensors.keys()) & self._stored_names.keys()
@@ -64,7 +64,7 @@ class Layout:
     @property
     def is_needed_for_export(self) -> bool:
         """Whether the model's own tensors and config would make less than this checkpoint."""
-        return self._is_multimodal or bool(self.untouched)
+        return self._is_followed or bool(self.untouched)
 
     @property
     def untouched_bytes(self) -> int:
@@ -83,7 +83,8 @@ class Layout:
         for names, array in tensors:
             listed = [names] if isinstance(names, str) else names
             keys = (self._stored_names.get(name, name) for name in listed)
-            dtypes = {self._stored[key].dtype for key in keys if key in self._stored}
+            is_float = jnp.issubdtype(array.dtype, jnp.floating)
+            dtypes = {self._stored[key].dtype for key in keys if is_float and key in self._stored}
             if len(dtypes) == 1 and array.dtype not in dtypes:
                 array = round_stochastically(array, dtypes.pop(), seed_of(listed[0]))
             yield names, array

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from easydel_core import sharded_table
 from easydel_core.errors import UserError, some_of
 from easydel_core.lora import Adapter, named_weights
 from easydel_core.quantization import QuantizedWeight
@@ -121,7 +122,19 @@ class StoredWeights:
     ) -> None:
         self.parameters = parameters_of(config)
         self.layout = Layout(config, stored)
-        used = [tensor for key, tensor in stored.items() if key not in self.layout.untouched]
+        # No host could hold such a table, and each device's part of it is one long range anyway.
+        by_rows = tuple(
+            f"{parameter.module(layer)}."
+            for parameter in self.parameters.values()
+            for layer in parameter.layers
+            if parameter.piece_axes == sharded_table.AXES
+        )
+        used = [
+            tensor
+            for key, tensor in stored.items()
+            if key not in self.layout.untouched
+            and not (config.standard_name(key) or "").startswith(by_rows)
+        ]
         layers = {layer for parameter in self.parameters.values() for layer in parameter.layers}
         self.fetcher = Fetcher(used, layers)
         self._source = source

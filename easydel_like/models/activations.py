@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": _tanh_gelu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
     "relu2": lambda x: jax.nn.relu(x) ** 2,
 }
 

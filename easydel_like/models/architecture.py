@@ -67,7 +67,8 @@ class Architecture:
         after_embedding: A function of the decoder's `Scope` and the embeddings, which returns the
             first layer's input. It may declare weights and set `scope.shared`. It must be hashable
             and compare by value, as a frozen dataclass does.
-        final_norm: The norm before the head, if it differs from the others.
+        final_norm: The norm before the head, if it differs from the others. Anything that is called
+            as a `Norm` is may stand there.
         logit_scale: A factor on the logits, before any cap.
         gives_score: Whether the head gives each position one score, as a reward model's does.
         layer_groups: A number for each layer; only layers with the same one share a stack. A run
@@ -97,7 +98,7 @@ class Architecture:
     rope: Rope | None = None
     sliding_rope: Rope | None = None
 
-    norm: Literal["rms", "layer", "bare_layer"] = "rms"
+    norm: Literal["rms", "layer", "unbiased_layer", "bare_layer"] = "rms"
     norm_eps: float = 1e-6
     norm_offset: float = 0.0
     norm_inputs: bool = True
@@ -126,7 +127,7 @@ class Architecture:
 
     blocks: tuple[Block, ...] = dataclasses.field(default=(), repr=False)
     after_embedding: Callable[[Scope, Hidden], Hidden] | None = None
-    final_norm: Norm | None = None
+    final_norm: Callable[[Scope, str, Hidden], Hidden] | None = None
     logit_scale: float = 1.0
     gives_score: bool = False
     layer_groups: tuple[int, ...] = ()

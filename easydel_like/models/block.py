@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple, Self
 
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from easydel_core.errors import UserError
@@ -58,22 +59,39 @@ class Block:
         load = None
         if self.mixer is not None:
             y = _normed(self.mixer_input_norm, scope, "input_layernorm", x)
-            module = scope.child(self.mixer.name, own_seeds=False)
-            y, cache = _pair(self.mixer, self.mixer(module, y, cache), "its cache")
-            x += self._finished(self.mixer_output_norm, scope, "attention_output_norm", y)
+            y, cache = self.mixed(scope, y, cache)
+            x += y
         if self.feed_forward is not None:
             y = _normed(self.feed_forward_input_norm, scope, "post_attention_layernorm", x)
-            module = scope.child(self.feed_forward.name, own_seeds=False)
-            module = dataclasses.replace(module, _is_in_feed_forward=True)
-            if scope.execution.use_scan_mlp:
-                size = scope.execution.scan_mlp_chunk_size
-                y, load = in_slices(self.feed_forward, module, y, size)
-            else:
-                y, load = _pair(
-                    self.feed_forward, self.feed_forward(module, y), "its router's load"
-                )
-            x += self._finished(self.feed_forward_output_norm, scope, "mlp_output_norm", y)
+            y, load = self.fed_forward(scope, y)
+            x += y
         return BlockOutput(x, cache, load)
+
+    def mixed(self, scope: Scope, y: Hidden, cache: PyTree) -> tuple[Hidden, PyTree]:
+        """Returns the mixer's branch for an input that is normed already, and its cache."""
+        assert self.mixer is not None
+        module = scope.child(self.mixer.name, own_seeds=False)
+        y, cache = _pair(self.mixer, self.mixer(module, y, cache), "its cache")
+        return self._finished(self.mixer_output_norm, scope, "attention_output_norm", y), cache
+
+    def fed_forward(self, scope: Scope, y: Hidden) -> tuple[Hidden, RouterLoad | None]:
+        """Likewise returns the feed-forward's branch, and its router's load."""
+        assert self.feed_forward is not None
+        module = scope.child(self.feed_forward.name, own_seeds=False)
+        module = dataclasses.replace(module, _is_in_feed_forward=True)
+        if scope.execution.use_scan_mlp:
+            y, load = in_slices(self.feed_forward, module, y, scope.execution.scan_mlp_chunk_size)
+        else:
+            y, load = _pair(self.feed_forward, self.feed_forward(module, y), "its router's load")
+        return self._finished(self.feed_forward_output_norm, scope, "mlp_output_norm", y), load
+
+    def init_cache(self, batch: int, capacity: int, width: int, dtype: DTypeLike) -> PyTree:
+        """Returns the layer's empty cache, which is its mixer's. See `Mixer.init_cache`."""
+        return None if self.mixer is None else self.mixer.init_cache(batch, capacity, width, dtype)
+
+    def residual_width(self, width: int) -> int:
+        """Returns the features that pass from layer to layer, in a model of this `width`."""
+        return width
 
     def _finished(self, norm: Norm | None, scope: Scope, name: str, y: Hidden) -> Hidden:
         y = scope.dropout(name, _normed(norm, scope, name, y), self.dropout)

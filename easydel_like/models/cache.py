@@ -45,18 +45,14 @@ class CacheGroup(NamedTuple):
     places: tuple[int, ...]  # in that stack
 
     def empty_layer(self, batch: int, capacity: int, width: int, dtype: DTypeLike) -> PyTree:
-        return _empty_layer(self.layers.own_blocks[0], batch, capacity, width, dtype)
-
-
-def _empty_layer(block: Block, batch: int, capacity: int, width: int, dtype: DTypeLike) -> PyTree:
-    return None if block.mixer is None else block.mixer.init_cache(batch, capacity, width, dtype)
+        return self.layers.own_blocks[0].init_cache(batch, capacity, width, dtype)
 
 
 def cache_groups(stacks: Sequence[Stack], capacity: int, width: int) -> list[CacheGroup]:
     """Splits each stack where its layers' caches differ in shape."""
 
     def shapes_of(block: Block) -> str:
-        return repr(jax.eval_shape(lambda: _empty_layer(block, 1, capacity, width, jnp.float32)))
+        return repr(jax.eval_shape(lambda: block.init_cache(1, capacity, width, jnp.float32)))
 
     groups = []
     for stack in stacks:

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import difflib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from easydel_core.errors import UserError, did_you_mean
@@ -71,6 +72,13 @@ def register_family(family: type["PretrainedConfig"]) -> type["PretrainedConfig"
     return family
 
 
+def as_id_list(ids: int | Iterable[int] | None) -> list[int]:
+    """Returns a config's token id or ids as a list."""
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
 def is_built_in(config: "PretrainedConfig") -> bool:
     """Says whether this library defines the family, and so transformers knows it too."""
     family = FAMILIES.get(config.model_type, type(config))
@@ -81,9 +89,10 @@ def config_from_dict(fields: Mapping[str, Any]) -> "PretrainedConfig":
     """Reads the contents of a `config.json`, as transformers 4 or 5 writes it."""
     model_type = str(fields.get("model_type"))
     if model_type not in FAMILIES:
+        (nearest,) = difflib.get_close_matches(model_type, FAMILIES, n=1, cutoff=0)
         raise UserError(
-            f"The model family {model_type!r} is not supported."
-            f"{did_you_mean(model_type, FAMILIES)} Supported: {', '.join(sorted(FAMILIES))}. "
+            f"The model family {model_type!r} is not supported. The nearest by name is "
+            f"{nearest!r}, and docs/reference/models.md lists them all. "
             "If it is your own, import its file first. docs/guides/adding-a-family.md shows how "
             "to add one."
         )
@@ -107,6 +116,9 @@ class PretrainedConfig:
         stores_inputs_first: Whether matrices are stored [inputs, outputs], as GPT-2's are.
         decoder_module: Where PEFT finds the decoder.
         is_multimodal: Whether its checkpoints also have a tower for images or sound.
+        has_several_layouts: Whether its checkpoints differ in their tensors' names. An export then
+            follows its base's.
+        is_in_transformers_4: Whether an export also needs that version's spellings of RoPE.
         origin: The folder or hub id, and the revision, that a user loaded it from.
         layer_groups: As in `Architecture`. A run sets it, and no export holds it.
         embedding_noise: Likewise.
@@ -125,6 +137,8 @@ class PretrainedConfig:
     stores_inputs_first: ClassVar[bool] = False
     decoder_module: ClassVar[str] = "model"
     is_multimodal: ClassVar[bool] = False
+    has_several_layouts: ClassVar[bool] = False
+    is_in_transformers_4: ClassVar[bool] = True
 
     fields: dict[str, Any]
     execution: execution.Execution
@@ -307,6 +321,10 @@ class PretrainedConfig:
         """
         return fused_experts(self.renames, exported=False)
 
+    def exported_token_ids(self, token_ids: Mapping[str, int]) -> dict[str, Any]:
+        """Returns the fields that an export sets, after a run has chosen these special tokens."""
+        return dict(token_ids)
+
     def as_given(self) -> dict[str, Any]:
         """Returns what `config_from_dict` turns back into this config."""
         return self.fields | {"model_type": self.model_type}
@@ -316,7 +334,7 @@ class PretrainedConfig:
         classes = self.fields["architectures"] if self.is_reward_model else [self.torch_class]
         fields = self.fields | {"model_type": self.model_type, "architectures": classes}
         fields.pop("quantization_config", None)  # an export is expanded
-        if self.architecture().rope is not None:
+        if self.is_in_transformers_4 and self.architecture().rope is not None:
             scaling = self.rope_fields()
             fields["rope_theta"] = scaling.pop("rope_theta")
             fields["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling

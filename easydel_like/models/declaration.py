@@ -68,6 +68,7 @@ class Parameter:
         is_in_feed_forward: Whether it belongs to a feed-forward, which may run in slices.
         active_share: How much of it one token uses. It is below 1 for routed experts.
         init: Draws the values of one piece.
+        gets_gradient: False if no gradient can reach it. It may still have an adapter.
     """
 
     path: str
@@ -82,6 +83,7 @@ class Parameter:
     is_in_feed_forward: bool
     active_share: float
     init: Initializer = dataclasses.field(compare=False, repr=False)
+    gets_gradient: bool = True
 
     @property
     def kind(self) -> str:

@@ -8,7 +8,7 @@ from easydel_like.models.declaration import Parameter, Role
 from easydel_like.models.weight_mapping import Fused
 
 # By model type, the parts of a checkpoint's names that transformers changes as it loads.
-RENAMED_ON_LOAD = {"mixtral": {".block_sparse_moe.": ".mlp."}}
+RENAMED_ON_LOAD = {name: {".block_sparse_moe.": ".mlp."} for name in ("mixtral", "minimax_m2")}
 # By model type, the linear modules on which PEFT refuses to load an adapter.
 FORBIDDEN_MODULES = {"nemotron_h": ("out_proj",)}
 

@@ -57,6 +57,7 @@ class Scope:
     _layer_numbers: tuple[int, ...] = ()
     _is_in_feed_forward: bool = False
     _is_generating: bool = False
+    _gets_gradient: bool = True
 
     @property
     def is_decoding(self) -> bool:
@@ -81,6 +82,14 @@ class Scope:
             _path=(*self._path, name),
             _stored_path=(*self._stored_path, stored_as or name),
         )
+
+    def without_gradient(self) -> "Scope":
+        """Returns this scope, for a module whose results only make a choice.
+
+        As in PyTorch, neither its weights nor an adapter on them are then decayed.
+        """
+        params = jax.lax.stop_gradient(self._params)
+        return dataclasses.replace(self, _params=params, _gets_gradient=False)
 
     def weight(
         self,
@@ -144,6 +153,7 @@ class Scope:
             is_in_feed_forward=self._is_in_feed_forward,
             active_share=active_share,
             init=init or jax.nn.initializers.normal(self._init_std),
+            gets_gradient=self._gets_gradient,
         )
         if self._declared.setdefault(path, parameter) != parameter:
             raise UserError(

@@ -44,6 +44,10 @@ class WeightMapping(Protocol):
         ...         return {name: x for name, x in tensors.items() if not name.startswith("mtp.")}
     """
 
+    def as_in(self, tensors: Mapping[str, Tensor]) -> "WeightMapping":
+        """Returns the mapping that reads this checkpoint, and exports in the same way."""
+        return self
+
     def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Returns all tensors by name, with those that it knows replaced by the model's.
 
@@ -87,15 +91,14 @@ class Fused(WeightMapping):
     usual_shape: tuple[int, int] | None = None
 
     def as_in(self, tensors: Mapping[str, Tensor]) -> "Fused":
-        """Returns the mapping that reads this checkpoint, and exports in the same way."""
-        shapes = [tensors[x + self.stored].shape[-2:] for x in _prefixes(tensors, self.stored)]
+        shapes = [tensors[x + self.stored].shape[-2:] for x in prefixes_of(tensors, self.stored)]
         is_turned = self.usual_shape is not None and self.usual_shape not in shapes
         transposed = self.transposed or is_turned
         return dataclasses.replace(self, transposed=transposed, exported=bool(shapes))
 
     def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         result = dict(tensors)
-        for prefix in _prefixes(tensors, self.stored):
+        for prefix in prefixes_of(tensors, self.stored):
             name = prefix + self.stored
             whole = result.pop(name)
             if self.transposed:
@@ -120,7 +123,7 @@ class Fused(WeightMapping):
     def to_checkpoint(self, tensors: Mapping[str, PendingTensor]) -> dict[str, PendingTensor]:
         result = dict(tensors)
         if self.exported:
-            for prefix in _prefixes(tensors, self.parts[0]):
+            for prefix in prefixes_of(tensors, self.parts[0]):
                 parts = [result.pop(prefix + part) for part in self.parts]
                 result[prefix + self.stored] = partial(self._joined, parts)
         return result
@@ -147,7 +150,7 @@ def fused_experts(renames: Mapping[str, str], *, exported: bool) -> tuple[Fused,
     )
 
 
-def _prefixes(tensors: Mapping[str, object], ending: str) -> list[str]:
+def prefixes_of(tensors: Mapping[str, object], ending: str) -> list[str]:
     """Returns what comes before `ending` in each name that has it as its last whole parts."""
     return [name.removesuffix(ending) for name in tensors if f".{name}".endswith(f".{ending}")]
 

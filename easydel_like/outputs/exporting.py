@@ -244,7 +244,8 @@ def _then_checked(
 def _model_files(assembly: Assembly, dtype: str, base: StoredBase | None) -> dict[str, bytes]:
     """Returns `config.json`, and the processor's files if the model is multimodal."""
     model = assembly.spec.model.config
-    changes = {**assembly.assets.token_ids, "dtype": dtype, "torch_dtype": dtype}
+    changes = model.exported_token_ids(assembly.assets.token_ids)
+    changes |= {"dtype": dtype, "torch_dtype": dtype}
     fields = model.to_dict() | changes
     files = {}
     if isinstance(model, MultimodalConfig) and base:

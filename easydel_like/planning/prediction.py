@@ -118,7 +118,9 @@ class Predictor:
         passing: float = LOSS_BYTES
         for layers in self._layers:
             widths = [x.width / (tp if x.is_split else 1) for x in layers.kept(choice).values()]
-            kept += layers.number * tokens * (self._width + sum(widths))
+            kept += (
+                layers.number * tokens * (layers.block.residual_width(self._width) + sum(widths))
+            )
             inner = layers.values["gate"].width / tp if "gate" in layers.values else 0
             working = 4 * tokens_in_mlp * inner + 8 * tokens * self._width
             gathered = 1.5 * layers.weights / tp

@@ -51,6 +51,10 @@ def _built_in(job: Job, dials: Dials) -> optax.GradientTransformation:
             "or lion."
         )
     of_embeddings = embedding_rates(job)
+    decayed = {
+        name: name not in of_embeddings and owner(name, job.spec.parameters).parameter.gets_gradient
+        for name in job.spec.stacked
+    }
     return optimizers.decoupled_step(
         _direction(job),
         dials.schedule,
@@ -59,7 +63,7 @@ def _built_in(job: Job, dials: Dials) -> optax.GradientTransformation:
         selective_updates=config.selective_updates,
         record=config.record_update_metrics,
         stacked=job.spec.stacked,
-        decayed={name: name not in of_embeddings for name in job.spec.stacked},
+        decayed=decayed,
     )
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from easydel_core.errors import UserError
 from easydel_core.experts import Routing, route, top_experts, weigh, within_best_groups
+from easydel_core.experts.routing import Scores
 from easydel_core.precision import precision_for
 from easydel_like.models.declaration import Role
 from easydel_like.models.scope import Hidden, Scope
@@ -87,36 +88,50 @@ class SoftmaxRouter(Router):
 class SigmoidRouter(Router):
     """DeepSeek-V3's router: a sigmoid for each expert, in float32.
 
-    The buffer `e_score_correction_bias` is added to the scores for the choice, but not the weights.
+    A buffer is added to the scores for the choice, but not for the weights.
 
     Args:
         groups: Into how many runs of equal length the experts are divided.
         groups_per_token: From how many of them a token's experts may come.
         scale: A factor on the weights, after any normalisation.
+        correction: The buffer's name within the feed-forward, if there is one.
+        epsilon: Added to the sum by which the weights are normalised.
     """
 
     groups: int = 1
     groups_per_token: int = 1
     scale: float = 1.0
+    correction: str | None = "gate.e_score_correction_bias"
+    epsilon: float = TINY
 
     def __call__(self, scope: Scope, x: Hidden, experts: Experts) -> Routing:
         with precision_for(jnp.float32):
             logits = scope.linear("gate", x.astype(jnp.float32), experts.count, role=Role.ROUTER)
-        correction = scope.child("gate").weight(
-            "e_score_correction_bias",
-            (experts.count,),
-            init=jax.nn.initializers.zeros,
-            trained=False,
-        )
-        scores = jax.nn.sigmoid(logits)
-        corrected = jax.lax.stop_gradient(scores) + correction
+        return self.routed(scope, logits, experts)
+
+    def scores(self, logits: Scores) -> Scores:
+        return jax.nn.sigmoid(logits)
+
+    def routed(self, scope: Scope, logits: Scores, experts: Experts) -> Routing:
+        """Returns the experts that the router's logits choose, and their weights."""
+        correction = None
+        if self.correction is not None:
+            module, _, name = self.correction.rpartition(".")
+            zeros = jax.nn.initializers.zeros
+            correction = scope.child(module).weight(
+                name, (experts.count,), init=zeros, trained=False
+            )
+        scores = self.scores(logits)
+        corrected = jax.lax.stop_gradient(scores)
+        if correction is not None:
+            corrected += correction
         if self.groups_per_token < self.groups:
             corrected = within_best_groups(corrected, self.groups, self.groups_per_token)
         is_real = scope.tokens.example_length > 0
         routing = weigh(top_experts(corrected, experts.per_token), scores, is_real, normalize=False)
         shares = routing.shares
         if experts.normalize:
-            shares /= shares.sum(-1, keepdims=True) + TINY
+            shares /= shares.sum(-1, keepdims=True) + self.epsilon
         return routing._replace(shares=self.scale * shares)
 
     def check(self, experts: Experts) -> None:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from easydel_core.attention import attention, visible_range
+from easydel_core.choosing import Choice, as_mask
 from easydel_core.errors import UserError
 from easydel_core.kernels.decode import Columns
 from easydel_core.mesh import constrain, on_tpu, shards_of
@@ -48,6 +49,8 @@ class AttentionValues(NamedTuple):
 
     windowed: Bool[Array, ""] | bool
     rope: RopeTables | None
+    choice: Choice | None = None  # of the keys that each query sees, which an indexer sets
+    unit: int | None = None  # the keys in each of its units
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Attention(Mixer):
         value_norm: A norm on each head of the values.
         keys_as_values: Whether the values are the keys before their norm, with no `v_proj`.
         output_gate: The module that gives a sigmoid gate on the mixed values. If it is `q_proj`,
-            each of its heads is a query and then a gate.
+            each of its heads is a query and then a gate. `g_proj` gives one gate for each head.
         sinks: Whether each head has a trained logit, `sinks`, that joins the softmax's denominator.
         shared_as: The name under which it leaves its keys and values in `scope.shared`.
         two_way: Where an image's tokens also see its later ones: `always`, or `if_windowed`.
@@ -106,7 +109,7 @@ class Attention(Mixer):
     clip_qkv: float | None = None
     value_norm: Norm | None = None
     keys_as_values: bool = False
-    output_gate: Literal["q_proj", "gate_proj"] | None = None
+    output_gate: Literal["q_proj", "gate_proj", "g_proj"] | None = None
     sinks: bool = False
     shared_as: str | None = None
     two_way: Literal["always", "if_windowed"] | None = None
@@ -195,6 +198,8 @@ class Attention(Mixer):
         elif self.output_gate == "gate_proj":
             gate = scope.linear("gate_proj", x, projected.shape[-1], axes=("embed", "heads"))
             gate = self._in_heads(checkpoint_name(gate, "qkv"))
+        elif self.output_gate == "g_proj":
+            gate = scope.linear("g_proj", x, self.heads, axes=("embed", "heads"))[..., None]
         return self._in_normed_heads(scope, "q_norm", projected), gate
 
     def _in_normed_heads(self, scope: Scope, name: str, part: Hidden) -> Heads:
@@ -238,7 +243,9 @@ class Attention(Mixer):
         tokens = scope.tokens
         queries = constrain(queries, HEADS)
         sinks = scope.weight("sinks", (self.heads,)).astype(jnp.float32) if self.sinks else None
+        choice, unit = scope.values.choice, scope.values.unit or 1
         if isinstance(visible, TokenRing):
+            slots = visible.array.shape[-2]
             position = tokens.position
             seen = visible_range(position, position, self.window, scope.values.windowed)
             keys, values = self.cached_columns
@@ -250,6 +257,7 @@ class Attention(Mixer):
                 values=values,
                 soft_cap=self.soft_cap,
                 sinks=sinks,
+                chosen=None if choice is None else as_mask(choice, slots, unit)[:, 0],
                 pallas=scope.execution.pallas,
             )
         ahead = None
@@ -270,6 +278,8 @@ class Attention(Mixer):
             sinks=sinks,
             gap=tokens.gap,
             ahead=ahead,
+            choice=choice,
+            unit=unit,
         )
 
     def output(self, scope: Scope, mixed: Heads, width: int, gate: Heads | None = None) -> Hidden:

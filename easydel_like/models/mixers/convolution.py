@@ -16,12 +16,19 @@ from easydel_like.models.scope import Hidden, Scope
 
 
 def convolve(
-    scope: Scope, name: str, x: Hidden, history: History | None, *, taps: int, bias: bool
+    scope: Scope,
+    name: str,
+    x: Hidden,
+    history: History | None,
+    *,
+    taps: int,
+    bias: bool,
+    dilation: int = 1,
 ) -> tuple[Hidden, History]:
     """Declares the depthwise convolution `name`, and applies it. See `causal_convolution`."""
     channels = x.shape[-1]
     weight = scope.child(name, own_seeds=False).weight("weight", (channels, 1, taps))
-    y, history = causal_convolution(x, weight[:, 0].T, scope.tokens.position, history)
+    y, history = causal_convolution(x, weight[:, 0].T, scope.tokens.position, history, dilation)
     if bias:
         y += scope.bias(name, channels)
     return y, history

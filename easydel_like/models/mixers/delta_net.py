@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from easydel_core.recurrence import Keys, PerHead, linear_recurrence
+from easydel_like.models.activations import activation_named
 from easydel_like.models.execution import Execution, pallas_in_words
 from easydel_like.models.kept import KeptValue
 from easydel_like.models.mixers.convolution import kept_projections, project_out
@@ -33,10 +34,18 @@ class DeltaInputs(NamedTuple):
 class GatedDeltaNet(Recurrent):
     """Each token decays a state, and then moves the state's answer for its key towards its value.
 
-    `Recurrent` describes the fields.
+    `Recurrent` describes the other fields.
+
+    Args:
+        gate_activation: The name of the output gate's activation.
+        highest_rate: How far a token can move the answer. At 2 it can flip the error's sign.
     """
 
     name: ClassVar[str] = "linear_attn"
+
+    _: dataclasses.KW_ONLY
+    gate_activation: str = "silu"
+    highest_rate: float = 1.0
 
     def __call__(
         self, scope: Scope, x: Hidden, cache: RecurrentCache | None
@@ -50,14 +59,18 @@ class GatedDeltaNet(Recurrent):
             into_heads(values, self.heads),
             self.log_decay(scope, self.time_step(scope, inputs.time_step_logits)),
             scope.tokens.position,
-            rate=jax.nn.sigmoid(inputs.rate_logits.astype(jnp.float32)),
+            rate=self._rate(inputs.rate_logits),
             state=None if cache is None else cache.state,
             pallas=scope.execution.pallas,
         )
         normed = Norm(eps=self.norm_eps)(scope, "norm", mixed).reshape(inputs.gate.shape)
-        gated = normed * jax.nn.silu(inputs.gate.astype(jnp.float32))
+        gated = normed * activation_named(self.gate_activation)(inputs.gate.astype(jnp.float32))
         y = project_out(scope, gated.astype(x.dtype), x.shape[-1])
         return y, None if cache is None else RecurrentCache(history, state)
+
+    def _rate(self, logits: PerHead) -> PerHead:
+        rate = jax.nn.sigmoid(logits.astype(jnp.float32))
+        return rate if self.highest_rate == 1 else self.highest_rate * rate
 
     def project(self, scope: Scope, x: Hidden) -> DeltaInputs:
         """Applies the input projections."""
@@ -98,6 +111,18 @@ class FusedGatedDeltaNet(GatedDeltaNet):
 
         *qkv, gate = parts_of(qkvz, [self.key_width] * 2 + [self.value_width] * 2)
         return DeltaInputs(jnp.concatenate(qkv, axis=-1), gate, *parts_of(ba, [self.heads] * 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitGatedDeltaNet(GatedDeltaNet):
+    """OLMo's variant. Queries, keys and values each have their own projection."""
+
+    def project(self, scope: Scope, x: Hidden) -> DeltaInputs:
+        widths = (*[self.key_width] * 2, *[self.value_width] * 2, *[self.heads] * 2)
+        modules = {f"{name}_proj": width for name, width in zip("qkvgba", widths, strict=True)}
+        parts = scope.linears(modules, x, axes=("embed", "heads"))
+        *qkv, gate, rate, time_step = (checkpoint_name(part, "qkv") for part in parts)
+        return DeltaInputs(jnp.concatenate(qkv, axis=-1), gate, rate, time_step)
 
 
 def _with_length(vectors: Keys, length: float) -> Keys:
