@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from easydel_like.models.config import register_family
+from easydel_like.models.config import PretrainedConfig, register_family
 from easydel_like.models.families.qwen3_5_text import Qwen35TextConfig
 from easydel_like.models.feed_forward.mixture import MixtureOfExperts, SharedExpert
 from easydel_like.models.feed_forward.mlp import Mlp
@@ -29,15 +29,16 @@ class Qwen35MoeTextConfig(Qwen35TextConfig):
     }
 
     def feed_forward(self, layer: int) -> FeedForward:
-        return self.mixture(normalize=True)
+        return gated_mixture(self, normalize=True)
 
-    def mixture(self, *, normalize: bool) -> MixtureOfExperts:
-        """Returns a layer's experts. `normalize` rescales the chosen ones' weights to sum to 1."""
-        aux_loss = self.router_aux_loss_coef if self.output_router_logits else 0.0
-        shared = Mlp(self.shared_expert_intermediate_size, activation=self.hidden_act)
-        return MixtureOfExperts(
-            self.moe_intermediate_size,
-            Experts(self.num_experts, self.num_experts_per_tok, normalize, aux_loss),
-            activation=self.hidden_act,
-            shared=SharedExpert(shared, name="shared_expert", gate="shared_expert_gate"),
-        )
+
+def gated_mixture(config: PretrainedConfig, *, normalize: bool) -> MixtureOfExperts:
+    """Returns a layer's experts. `normalize` rescales the chosen ones' weights to sum to 1."""
+    aux_loss = config.router_aux_loss_coef if config.output_router_logits else 0.0
+    shared = Mlp(config.shared_expert_intermediate_size, activation=config.hidden_act)
+    return MixtureOfExperts(
+        config.moe_intermediate_size,
+        Experts(config.num_experts, config.num_experts_per_tok, normalize, aux_loss),
+        activation=config.hidden_act,
+        shared=SharedExpert(shared, name="shared_expert", gate="shared_expert_gate"),
+    )

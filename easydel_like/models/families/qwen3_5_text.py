@@ -9,6 +9,7 @@ from easydel_like.models.feed_forward.mlp import Mlp
 from easydel_like.models.feed_forward.protocol import FeedForward
 from easydel_like.models.mixers.attention import Attention
 from easydel_like.models.mixers.delta_net import GatedDeltaNet
+from easydel_like.models.mixers.protocol import Mixer
 
 
 @register_family
@@ -18,6 +19,7 @@ class Qwen35TextConfig(PretrainedConfig):
     model_type = "qwen3_5_text"
     torch_class = "Qwen3_5ForCausalLM"
     delta_net: ClassVar[type[GatedDeltaNet]] = GatedDeltaNet
+    attending: ClassVar[tuple[str, ...]] = ("full_attention",)  # its names in `layer_types`
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 248320,
         "intermediate_size": 12288,
@@ -38,8 +40,8 @@ class Qwen35TextConfig(PretrainedConfig):
         flat = replace(super().architecture(), norm_offset=1.0, qk_norm="head")
         usual = flat.blocks[0]
         assert isinstance(usual.mixer, Attention)
-        mixers = {
-            "full_attention": replace(usual.mixer, output_gate="q_proj"),
+        mixers: dict[str, Mixer] = {
+            **dict.fromkeys(self.attending, replace(usual.mixer, output_gate="q_proj")),
             "linear_attention": self.delta_net(
                 heads=self.linear_num_value_heads,
                 groups=self.linear_num_key_heads,

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from easydel_core.errors import UserError
 from easydel_like.models.architecture import Architecture
-from easydel_like.models.config import register_family
+from easydel_like.models.config import PretrainedConfig, register_family
 from easydel_like.models.families.qwen3 import Qwen3Config
 from easydel_like.models.feed_forward.mlp import Mlp
 from easydel_like.models.feed_forward.routers import Experts
@@ -42,10 +42,7 @@ class Qwen3MoeConfig(Qwen3Config):
     }
 
     def architecture(self) -> Architecture:
-        if self.decoder_sparse_step < 1:
-            raise UserError(
-                f"decoder_sparse_step is {self.decoder_sparse_step}: expected a positive integer."
-            )
+        is_dense = dense_layers(self)
         arch = replace(super().architecture(), sliding=())
         count = self.get("num_local_experts", self.num_experts)
         if not count:
@@ -53,17 +50,23 @@ class Qwen3MoeConfig(Qwen3Config):
         aux_loss = self.router_aux_loss_coef if self.output_router_logits else 0.0
         experts = Experts(count, self.num_experts_per_tok, self.norm_topk_prob, aux_loss)
         arch = replace(arch, mlp_size=self.moe_intermediate_size, experts=experts)
-        if not any(map(self._is_dense, range(arch.layers))):
+        if not any(is_dense):
             return arch
         mlp = Mlp(self.intermediate_size, activation=self.hidden_act)
         blocks = tuple(
-            replace(block, feed_forward=mlp) if self._is_dense(layer) else block
+            replace(block, feed_forward=mlp) if is_dense[layer] else block
             for layer, block in enumerate(arch.blocks)
         )
         return replace(arch, blocks=blocks)
 
-    def _is_dense(self, layer: int) -> bool:
-        return layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step != 0
-
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"num_experts": self.get("num_local_experts", self.num_experts)}
+
+
+def dense_layers(config: PretrainedConfig) -> list[bool]:
+    """Returns, for each layer of a Qwen with experts, whether it has a plain MLP instead."""
+    step = config.decoder_sparse_step
+    if step < 1:
+        raise UserError(f"decoder_sparse_step is {step}: expected a positive integer.")
+    listed = config.mlp_only_layers or ()
+    return [n in listed or (n + 1) % step != 0 for n in range(config.num_hidden_layers)]

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from easydel_like.models.config import register_family
-from easydel_like.models.families.qwen3_5_moe_text import Qwen35MoeTextConfig
+from easydel_like.models.families.qwen3_5_moe_text import Qwen35MoeTextConfig, gated_mixture
 from easydel_like.models.feed_forward.mlp import Mlp
 from easydel_like.models.feed_forward.protocol import FeedForward
 from easydel_like.models.mixers.delta_net import FusedGatedDeltaNet
@@ -31,4 +31,4 @@ class Qwen3NextConfig(Qwen35MoeTextConfig):
         is_listed = layer in (self.mlp_only_layers or ())
         if is_listed or not self.num_experts or (layer + 1) % self.decoder_sparse_step:
             return Mlp(self.intermediate_size, activation=self.hidden_act)
-        return self.mixture(normalize=self.norm_topk_prob)
+        return gated_mixture(self, normalize=self.norm_topk_prob)
