@@ -15,7 +15,7 @@ class Lfm2Config(PretrainedConfig):
 
     model_type = "lfm2"
     torch_class = "Lfm2ForCausalLM"
-    defaults: ClassVar = {
+    defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 65536,
         "hidden_size": 2560,
         "intermediate_size": 12288,
@@ -54,7 +54,7 @@ class Lfm2Config(PretrainedConfig):
     def architecture(self) -> Architecture:
         flat = replace(
             super().architecture(),
-            mlp_size=self._mlp_size(),
+            mlp_size=self.mlp_size(),
             activation="silu",
             norm_eps=self.norm_eps,
             qk_norm="head",
@@ -75,7 +75,8 @@ class Lfm2Config(PretrainedConfig):
         kinds = self.layer_kinds(listed, known=blocks)
         return replace(flat, blocks=tuple(blocks[kind] for kind in kinds))
 
-    def _mlp_size(self) -> int:
+    def mlp_size(self) -> int:
+        """Returns the MLP's real width, which is not the one that the config states."""
         size: int = self.get("block_ff_dim", self.intermediate_size)
         if not self.block_auto_adjust_ff_dim:
             return size

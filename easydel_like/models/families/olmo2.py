@@ -1,7 +1,7 @@
 """OLMo 2: norms after each block instead of before, and across all heads of q and k."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from easydel_like.models.architecture import Architecture
 from easydel_like.models.config import PretrainedConfig, register_family
@@ -21,7 +21,7 @@ class Olmo2Config(PretrainedConfig):
 
     model_type = "olmo2"
     torch_class = "Olmo2ForCausalLM"
-    defaults: ClassVar = {
+    defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 50304,
         "intermediate_size": 11008,
         "pad_token_id": 1,
