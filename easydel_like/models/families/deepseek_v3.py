@@ -46,7 +46,7 @@ class SigmoidMixtureConfig(PretrainedConfig):
             self.moe_intermediate_size,
             Experts(count, self.num_experts_per_tok, bool(self.norm_topk_prob)),
             activation=self.hidden_act,
-            router=SigmoidRouter(self.n_group, self.topk_group, self.routed_scaling_factor),
+            router=self.router(),
             shared=SharedExpert(shared) if self.n_shared_experts else None,
         )
         blocks = tuple(
@@ -54,6 +54,9 @@ class SigmoidMixtureConfig(PretrainedConfig):
             for block, has_experts in zip(arch.blocks, self.sparse_layers(), strict=True)
         )
         return replace(arch, blocks=blocks)
+
+    def router(self) -> SigmoidRouter:
+        return SigmoidRouter(self.n_group, self.topk_group, self.routed_scaling_factor)
 
     def sparse_layers(self) -> list[bool]:
         """Returns, for each layer, whether it has experts."""

@@ -12,6 +12,7 @@ from easydel_like.models.families.gemma3 import Gemma3TextConfig
 from easydel_like.models.families.gemma4 import Gemma4TextConfig, Gemma4UnifiedTextConfig
 from easydel_like.models.families.ministral3 import Ministral3Config
 from easydel_like.models.families.mistral import MistralConfig
+from easydel_like.models.families.mistral4 import Mistral4Config
 from easydel_like.models.families.muse_glimmer import MuseGlimmerTextConfig
 from easydel_like.models.multimodal import MultimodalConfig
 from easydel_like.models.towers import gemma4, siglip
@@ -88,18 +89,26 @@ class Mistral3Config(MultimodalConfig, MistralConfig):
     @classmethod
     def _variant(cls, fields: Mapping[str, Any]) -> type[PretrainedConfig]:
         text_type = (fields.get("text_config") or {}).get("model_type")
-        return WrappedMinistral3Config if text_type == "ministral3" else cls
+        others = {"ministral3": WrappedMinistral3Config, "mistral4": WrappedMistral4Config}
+        return others.get(str(text_type), cls)
 
 
-class WrappedMinistral3Config(MultimodalConfig, Ministral3Config):
-    """Ministral 3, which is released under the same `model_type`."""
+class _InMistral3(MultimodalConfig):
+    """Another text model that is released under the same `model_type`."""
 
     model_type = "mistral3"
-    text_type = "ministral3"
     towers = LLAVA_TOWERS
 
     def as_given(self) -> dict[str, Any]:
         return super().as_given() | {"text_config": self.fields | {"model_type": self.text_type}}
+
+
+class WrappedMinistral3Config(_InMistral3, Ministral3Config):
+    text_type = "ministral3"
+
+
+class WrappedMistral4Config(_InMistral3, Mistral4Config):
+    text_type = "mistral4"
 
 
 @register_family
