@@ -5,14 +5,17 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from easydel_like.models.architecture import Architecture, with_each_attention
-from easydel_like.models.config import register_family
+from easydel_like.models.config import as_id_list, register_family
 from easydel_like.models.families.qwen2 import Qwen2Config
 from easydel_like.models.families.qwen3 import Qwen3Config
 from easydel_like.models.families.qwen3_5_moe_text import Qwen35MoeTextConfig
 from easydel_like.models.families.qwen3_5_text import Qwen35TextConfig
 from easydel_like.models.families.qwen3_moe import Qwen3MoeConfig
+from easydel_like.models.families.qwen4 import Qwen4TextConfig
+from easydel_like.models.families.qwen4_moe import Qwen4ExpTextConfig, Qwen4MoeTextConfig
 from easydel_like.models.mixers.attention import Attention
 from easydel_like.models.multimodal import MultimodalConfig
+from easydel_like.models.streams import StreamBlock
 from easydel_like.models.towers import qwen
 from easydel_like.models.towers.tower import TappedBlock, Tower
 from easydel_like.models.weight_mapping import WeightMapping, fused_experts
@@ -156,3 +159,46 @@ class Qwen35MoeConfig(_Qwen35, Qwen35MoeTextConfig):
 
     model_type = "qwen3_5_moe"
     text_type = "qwen3_5_moe_text"
+
+
+@register_family
+class Qwen4Config(_Qwen35, Qwen4TextConfig):
+    """Qwen4."""
+
+    model_type = "qwen4"
+    text_type = "qwen4_text"
+
+
+class _WithNgrams(_Qwen35):
+    def __init__(self, text_config: Mapping[str, Any] | None = None, **outer: Any) -> None:
+        """The hash reads the text model's own first end token, whatever the outer config's are."""
+        own = as_id_list((text_config or {}).get("eos_token_id"))[:1]
+        if own and "eos_token_id" in outer:
+            outer["eos_token_id"] = list(dict.fromkeys([*own, *as_id_list(outer["eos_token_id"])]))
+        super().__init__(text_config, **outer)
+
+    def with_tower(self, arch: Architecture) -> Architecture:
+        (token,) = self.image_fields()["token_ids"]
+        blocks = (
+            replace(block, ngrams=replace(block.ngrams, image_token=token))
+            if isinstance(block, StreamBlock) and block.ngrams
+            else block
+            for block in arch.blocks
+        )
+        return super().with_tower(replace(arch, blocks=tuple(blocks)))
+
+
+@register_family
+class Qwen4MoeConfig(_WithNgrams, Qwen4MoeTextConfig):
+    """Qwen4 with experts."""
+
+    model_type = "qwen4_moe"
+    text_type = "qwen4_moe_text"
+
+
+@register_family
+class Qwen4ExpConfig(_WithNgrams, Qwen4ExpTextConfig):
+    """Qwen3.8-Flash-Next."""
+
+    model_type = "qwen4_exp"
+    text_type = "qwen4_exp_text"
