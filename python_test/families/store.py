@@ -43,8 +43,10 @@ def _write(folder, keywords, layout):
     return folder
 
 
-def drawn(name, shape, mean):
+def drawn(name, shape, mean, integers=None):
     """Returns random values that follow from the name, so that leaving any tensor out shows."""
+    if integers is not None:
+        return np.array(integers, np.int64)
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     if name.endswith(".A_log"):  # a recurrence that remembers more than one token
         return rng.uniform(-4, 0, shape).astype(np.float32)
@@ -89,6 +91,7 @@ def layout_of(keywords, scratch):
     tensors = load_file(scratch / "model.safetensors")
     return {
         name: {"shape": tensor.shape, "mean": int((tensor == 1).all())}
+        | ({"integers": tensor.tolist()} if tensor.dtype == np.int64 else {})
         for name, tensor in tensors.items()
     }
 

@@ -7,8 +7,11 @@ import easydel_like
 from families.store import CASES, write_case
 from support import LORA, figures, job_keys, tensors_in, write_tokenizer
 
-# A text model's case trains the same layers as each of these.
-WRAPPERS = {"gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
+# Another case trains the same layers as each of these.
+REPEATS = {
+    *("gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"),
+    *("qwen4", "qwen4_text", "qwen4_moe", "qwen4_exp", "qwen4_exp_text", "deepseek_v32"),
+}
 
 
 def keys_for(folder, name):
@@ -19,7 +22,7 @@ def keys_for(folder, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(set(CASES) - WRAPPERS))
+@pytest.mark.parametrize("name", sorted(set(CASES) - REPEATS))
 def test_a_packed_qlora_run_learns(tmp_path, name):
     first, second, third = figures(easydel_like.train(keys_for(tmp_path, name)).history)
     assert third < second < first

@@ -50,6 +50,23 @@ DELTA = {
     "linear_value_head_dim": 8,
     "rope_parameters": ROPE["rope_parameters"] | {"partial_rotary_factor": 1.0},
 }
+# Its budget is less than an image's tokens, so the indexer chooses among them.
+QWEN4 = {
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+    "shared_expert_intermediate_size": 12,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 24,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 2,
+    "eos_token_id": EOS,
+}
 
 
 def qwen(processor, text, tower):
@@ -106,6 +123,11 @@ FAMILIES = {
     "qwen3_5_moe": qwen(
         "Qwen3VLProcessor",
         TEXT | DELTA | EXPERTS | {"shared_expert_intermediate_size": 12},
+        QWEN_TOWER | {"num_position_embeddings": 9},
+    ),
+    "qwen4_moe": qwen(
+        "Qwen3VLProcessor",
+        TEXT | DELTA | EXPERTS | QWEN4,
         QWEN_TOWER | {"num_position_embeddings": 9},
     ),
     "gemma3": {

@@ -18,7 +18,7 @@ from images.seeing import (
 from images.store import log_probs_in_transformers, stored_log_probs
 from support import LORA, figures, job_keys, tensors_in
 
-SHARE_A_TOWER = ("qwen3_vl_moe", "qwen3_5_moe", "smolvlm")
+SHARE_A_TOWER = ("qwen3_vl_moe", "qwen3_5_moe", "qwen4_moe", "smolvlm")
 NEW_TOKENS = 6
 
 
@@ -40,7 +40,7 @@ def test_packed_rows_have_the_log_probs_of_transformers(tmp_path, one_device, na
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe", "qwen4_moe", "gemma4"])
 def test_samples_have_the_log_probs_of_transformers(tmp_path, one_device, name):
     base = write_base(tmp_path / "base", name)
     model, processor = transformers_model(base), transformers_processor(base)

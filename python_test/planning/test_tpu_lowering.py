@@ -28,10 +28,12 @@ V4 = AbstractDevice("TPU v4", 2, "tpu")
 V5E = AbstractDevice("TPU v5 lite", 1, "tpu")
 FLASH = {"flash_attention_forward", "flash_attention_backward"}
 FROZEN_HEAD = {"cross_entropy_forward", "cross_entropy_dx"}
+DELTA_RULE = {"delta_rule_forward", "delta_rule_backward"}
+GROUPED_MATMUL = {"kernel"}  # megablox gives its own no name
 
 
 def job_of(model, **keys):
-    config = RunConfig(base_model="unread", sequence_len=256, bf16=True, **keys)
+    config = RunConfig(**{"base_model": "unread", "sequence_len": 256, "bf16": True} | keys)
     return job_maker(config, model=model)(config)
 
 
@@ -64,9 +66,37 @@ def test_pairs_lower_with_8_bit_matmuls():
 def test_recurrences_and_travelling_tokens_lower():
     model = config_from_dict(keywords_of("qwen3_next"))
     job = job_of(model, **LORA, expert_parallel=True, sharding_array=[4, 2, 1, 1])
-    delta_rule = {"delta_rule_forward", "delta_rule_backward"}
-    grouped_matmul = {"kernel"}  # megablox gives its own no name
-    assert kernels_of_step(V5E, job) == FLASH | FROZEN_HEAD | delta_rule | grouped_matmul
+    assert kernels_of_step(V5E, job) == FLASH | FROZEN_HEAD | DELTA_RULE | GROUPED_MATMUL
+
+
+NGRAMS = {"ple_layer_ids": [2], "eos_token_id": 248044}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "kernels"),
+    [
+        ("qwen4", {"text_config": {}}, DELTA_RULE),
+        ("qwen4_moe", {"text_config": NGRAMS}, DELTA_RULE | GROUPED_MATMUL),
+        ("qwen4_exp_text", NGRAMS | {"indexer_budget": 4096}, FLASH | DELTA_RULE | GROUPED_MATMUL),
+        ("lfm3", {}, FLASH),
+        ("lfm2_moe", {"full_attn_idxs": [2, 6, 10, 14, 18, 21]}, FLASH | GROUPED_MATMUL),
+        ("olmo_hybrid", {}, FLASH | DELTA_RULE),
+        ("minimax_m2", {}, FLASH | GROUPED_MATMUL),
+        ("mistral4", {}, FLASH | GROUPED_MATMUL),
+        ("glm_moe_dsa", {"index_topk_freq": 4}, GROUPED_MATMUL),
+        ("deepseek_v32", {"index_topk": 4096}, FLASH | GROUPED_MATMUL),
+        ("qwen2_moe", {}, FLASH | GROUPED_MATMUL),
+        ("glm4", {}, FLASH),
+        ("seed_oss", {}, FLASH),
+        ("cohere2", {}, FLASH),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_released_size_lowers(model_type, fields, kernels):
+    """A family's defaults are a release's sizes. An indexer's budget is 2,048 unless it is set."""
+    model = config_from_dict({"model_type": model_type} | fields)
+    job = job_of(model, **LORA, sequence_len=4096)
+    assert kernels_of_step(V5E, job) - FROZEN_HEAD == kernels
 
 
 def test_decoding_lowers():
