@@ -4,9 +4,11 @@ import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-# The last two shorten compilation, which is most of the tests' time.
+# A cached program may run independent collectives out of order and hang, and the second flag leaves
+# few of those. The last two shorten compilation, which is most of the tests' time.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=8 "
+    "--xla_cpu_enable_concurrency_optimized_scheduler=false "
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 )
 os.environ["WANDB_MODE"] = "offline"

@@ -49,12 +49,14 @@ def start_runtime() -> None:
       >>> easydel_like.start_runtime()
       >>> jax.device_count()  # of the whole pod
     """
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
     if _may_use_tpu() and _has_tpu():
         warn_of_old_libtpu()  # before the backend starts, which an old libtpu may prevent
     join_hosts()
+    # On CPUs, a program from the cache may run its collectives out of order, and hang.
+    is_cache_safe = jax.default_backend() != "cpu" or jax.device_count() == 1
+    if is_cache_safe and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "easydel-like" / "compiled"))
     if jax.process_index() > 0:
         log.setLevel(max(log.level, logging.ERROR))
         warnings.simplefilter("ignore")

@@ -46,6 +46,16 @@ def whole_logits(model, params, completions):
     ]
 
 
+@pytest.fixture
+def uncached():
+    """Read back from the cache, a program with this many collectives can hang the CPU's devices."""
+    before = jax.config.jax_persistent_cache_min_compile_time_secs
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
+    yield
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", before)
+
+
+@pytest.mark.usefixtures("uncached")
 @pytest.mark.parametrize(
     ("family", "sizes", "kernels"),
     [
