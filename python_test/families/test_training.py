@@ -24,7 +24,10 @@ def keys_for(folder, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(CASES) - REPEATS))
 def test_a_packed_qlora_run_learns(tmp_path, name):
-    first, second, third = figures(easydel_like.train(keys_for(tmp_path, name)).history)
+    keys = keys_for(tmp_path, name)
+    if name == "seed_oss":  # its dropout would hide so small a gain
+        keys["overrides_of_model_config"] = {"attention_dropout": 0.0, "residual_dropout": 0.0}
+    first, second, third = figures(easydel_like.train(keys).history)
     assert third < second < first
 
 

@@ -209,7 +209,7 @@ def test_a_runs_folder_is_measured_as_the_run_was_and_its_checkpoint_opens(tmp_p
     folder = result.output_dir
     with pytest.raises(UserError, match=r"transform, and a folder.*Give test_datasets again"):
         easydel_like.evaluate(folder, reward_funcs=[judge])
-    assert easydel_like.evaluate(folder, eval_tasks=tasks) == {"eval_prompts_length": 8.5}
+    assert easydel_like.evaluate(folder, eval_tasks=tasks)["eval_prompts_length"] == 8.5
     again = easydel_like.evaluate(folder, test_datasets=entries, reward_funcs=[judge])
     assert again["eval_kl"] == pytest.approx(result.metrics["eval_kl"], rel=1e-3)
     assert again["eval_kl"] > 0

@@ -41,7 +41,8 @@ def test_a_checkpoint_goes_on_in_its_folder_as_it_did(job):
     result = easydel_like.train(keys, output_dir=run, auto_resume_from_checkpoints=True)
     assert result.history[0]["step_time"] == metrics[0]["step_time"], "it did not resume"
     for name in ("loss", "grad_norm", "learning_rate"):
-        np.testing.assert_allclose(figures(result.history, name), figures(metrics, name), rtol=1e-4)
+        now, then = figures(result.history, name), figures(metrics, name)
+        np.testing.assert_allclose(now, then, rtol=1e-4, atol=1e-7)  # GRPO's loss may cancel to 0
     for old, new in zip(metrics, stored_metrics(run), strict=True):
         assert old.keys() <= new.keys()
         assert new.get("eval_loss", 0) == pytest.approx(old.get("eval_loss", 0), rel=1e-4)

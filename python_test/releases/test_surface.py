@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ PINNED = sorted(Path(__file__).parent.glob("*/surface.json"))
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
-def breaks(then, now):
+def breaks(then, now, is_explained):
     """Lists the ways in which a call that fitted the old signature can fail or change meaning."""
     found = []
     if now["positional"][: len(then["positional"])] != then["positional"]:
@@ -23,7 +24,8 @@ def breaks(then, now):
     found += [f"{name} is gone" for name in unnamed - passed_on]
     found += [f"{name} is now required" for name in set(now["required"]) - set(then["required"])]
     for name, default in then["defaults"].items():
-        if name not in passed_on and now["defaults"].get(name, "absent") != default:
+        has_changed = name not in passed_on and now["defaults"].get(name, "absent") != default
+        if has_changed and not is_explained(name):
             found.append(f"the default of {name} was {default!r}")
     return found
 
@@ -46,8 +48,14 @@ def test_only_a_name_in_code_explains_a_removal():
 def test_names_and_signatures_are_kept(pinned):
     then = json.loads(pinned.read_text())
     now = surface()
-    assert unexplained(then.keys() - now.keys(), CHANGELOG.read_text()) == []
-    broken = {name: breaks(then[name], now[name]) for name in then if then[name] and name in now}
+    changelog = CHANGELOG.read_text()
+    assert unexplained(then.keys() - now.keys(), changelog) == []
+
+    def explains_default(name, parameter):
+        return f"`{name.rpartition('.')[2]}.{parameter}`" in changelog
+
+    kept = [name for name in then if then[name] and name in now]
+    broken = {x: breaks(then[x], now[x], partial(explains_default, x)) for x in kept}
     assert {name: found for name, found in broken.items() if found} == {}
 
 

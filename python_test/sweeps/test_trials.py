@@ -78,7 +78,7 @@ def test_the_record_marks_a_diverged_trial_and_names_the_best(swept):
 def test_the_report_has_the_table_and_the_charts(swept):
     page = Path(swept.result.output_dir, "report.html").read_text()
     for html in (page, swept.result._repr_html_()):
-        assert "eval_loss by lora_r" in html and "trial-1: eval_loss" in html
+        assert "eval_loss by learning_rate" in html and "trial-1: eval_loss" in html
         assert "trial-3 diverged" in html
 
 

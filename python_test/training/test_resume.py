@@ -457,6 +457,7 @@ def test_the_stored_formats_stay_as_promised(runs):
         "chat_template_kwargs",
         "base_checksums",
         "reference",
+        "lineage",
     }
     assert manifest["format_version"] == run["format_version"] == usage["format_version"] == 1
 
