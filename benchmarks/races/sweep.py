@@ -1,6 +1,4 @@
-"""Times examples/demo_sweep.yaml against its eight runs in turn, from the repository's root.
-
-Usage: python benchmarks/sweep.py [ROUNDS]
+"""examples/demo_sweep.yaml against its eight runs in turn, from the repository's root.
 
 The eight runs share a compilation cache, which starts cold as the sweep's does.
 """
@@ -9,7 +7,6 @@ import subprocess
 import sys
 
 import numpy as np
-from racing import race
 from safetensors.numpy import load_file
 
 from easydel_like.config.yaml_file import read_yaml
@@ -32,7 +29,7 @@ def run_each(folder: str) -> None:
 
 def judge(folders: dict[str, str]) -> None:
     for number, settings in enumerate(TRIALS, start=1):
-        swept, alone = (
+        alone, swept = (
             load_file(f"{folder}/trial-{number}/adapter_model.safetensors")
             for folder in folders.values()
         )
@@ -40,5 +37,4 @@ def judge(folders: dict[str, str]) -> None:
         print(f"{settings}: the adapters differ by at most {largest:.1e}")
 
 
-if __name__ == "__main__":
-    race({"sweep": run_sweep, "runs": run_each}, judge)
+SIDES = {"runs": run_each, "sweep": run_sweep}

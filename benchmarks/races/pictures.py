@@ -1,19 +1,11 @@
-"""Races examples/pictures.py against the same job in TRL. It needs the `reference` extra.
-
-Usage: python benchmarks/pictures.py [ROUNDS]
-
-Each time is that of a whole process with a cold compilation cache. Both adapters are then tested in
-transformers, and ours here too.
-"""
+"""examples/pictures.py against the same job in TRL. Both adapters are tested in transformers."""
 
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from racing import race
-
-EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/pictures.py")))
+EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/pictures.py")))
 
 
 def processor() -> Any:
@@ -80,5 +72,4 @@ def judge(folders: dict[str, str]) -> None:
     print(f"{same} of {len(here)} answers are the same here and in transformers")
 
 
-if __name__ == "__main__":
-    race({"trl": run_trl, "ours": EXAMPLE.train}, judge)
+SIDES = {"trl": run_trl, "ours": EXAMPLE.train}

@@ -1,9 +1,4 @@
-"""Races examples/tools.py against the same job in TRL. It needs the `reference` extra.
-
-Usage: python benchmarks/tools.py [ROUNDS]
-
-It then counts the tokens that the sampler reads for a rollout of more and more turns.
-"""
+"""examples/tools.py against the same job in TRL, and the tokens read in more and more turns."""
 
 import runpy
 from pathlib import Path
@@ -11,9 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from racing import race
-
-EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/tools.py")))
+EXAMPLE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/tools.py")))
 PROMPT = list(range(100, 200))
 RESULT = list(range(200, 219))
 
@@ -105,5 +98,4 @@ def judge(folders: dict[str, str]) -> None:
         print(f"{turns} turn(s): {tokens_read(loaded, turns)} tokens read")
 
 
-if __name__ == "__main__":
-    race({"ours": EXAMPLE.train, "trl": run_trl}, judge)
+SIDES = {"trl": run_trl, "ours": EXAMPLE.train}
