@@ -19,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel_core.errors import UserError
 from easydel_core.mesh import round_up
 from easydel_like.console import log
+from easydel_like.runtime.allocator import compute_in_calling_thread
 from easydel_like.runtime.cluster import CLUSTER_VARIABLES, cluster_to_join
 from easydel_like.runtime.failures import is_joined_too_late, is_lost_host
 from easydel_like.runtime.libtpu import warn_of_old_libtpu
@@ -52,6 +53,7 @@ def start_runtime() -> None:
     if _may_use_tpu() and _has_tpu():
         warn_of_old_libtpu()  # before the backend starts, which an old libtpu may prevent
     join_hosts()
+    compute_in_calling_thread()
     # On CPUs, a program from the cache may run its collectives out of order, and hang.
     is_cache_safe = jax.default_backend() != "cpu" or jax.device_count() == 1
     if is_cache_safe and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

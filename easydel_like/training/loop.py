@@ -56,6 +56,7 @@ class _Pending(NamedTuple):
     step: int
     metrics: StepMetrics
     of_batch: Record
+    ended_at: float | None  # if its device had finished when the call returned, as a lone CPU has
 
 
 class Loop:
@@ -121,6 +122,7 @@ class Loop:
                     self._report_pending()
                 batch, of_batch = upcoming or self._next_batch()
                 metrics = yield batch
+                ended_at = time.monotonic() if _is_ready(metrics) else None
                 state.advance(step=self._step + 1)
                 self._run.step = self._step
                 self._is_evaluation_due = self._timeline.evaluates(self._step)
@@ -129,7 +131,7 @@ class Loop:
                         upcoming = self._next_batch()
                 finally:  # a stream that fails must not cost this update its metrics
                     self._report_pending()
-                    self._pending = _Pending(self._step, metrics, of_batch)
+                    self._pending = _Pending(self._step, metrics, of_batch, ended_at)
                 self._notify("on_step")
                 self._folder.poll()
                 stop = self._between_updates(interruption)
@@ -249,8 +251,8 @@ class Loop:
         step = self._pending.step
         metrics = jax.device_get(self._pending.metrics)
         of_batch = self._pending.of_batch
+        now = self._pending.ended_at or time.monotonic()
         self._pending = None
-        now = time.monotonic()
         record = self._position(step) | of_batch | self._recorder(metrics, now - self._timed_since)
         self._timed_since = now
 
@@ -296,3 +298,7 @@ class Loop:
                 f"{in_a_row} steps in a row had a non-finite gradient, first in {tensor}. "
                 "Checkpoints are intact. Lower learning_rate, or check the base model's weights."
             )
+
+
+def _is_ready(metrics: StepMetrics) -> bool:
+    return all(x.is_ready() for x in jax.tree.leaves(metrics))

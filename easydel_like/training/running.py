@@ -20,6 +20,7 @@ from easydel_like.reporting.callback import Callback, Run
 from easydel_like.reporting.dispatch import Callbacks
 from easydel_like.reporting.loggers import configured_loggers
 from easydel_like.runtime import hosts
+from easydel_like.runtime.allocator import keeping_freed_memory
 from easydel_like.runtime.interruption import Interruption, Stop
 from easydel_like.training.announcements import announce_stop
 from easydel_like.training.finishing import ends_in_export, finish, record_samples
@@ -84,7 +85,7 @@ def _attempt(
     )
     notify = Callbacks(steering.callbacks, for_callbacks)
     loop = Loop(run, attempt, for_callbacks, notify)
-    with steering.interruption:
+    with steering.interruption, keeping_freed_memory(attempt.temporary_bytes):
         notify("on_start")
         try:
             if run.progress.step == 0:

@@ -125,19 +125,21 @@ class Setup:
     def step(self) -> TrainStep:
         return TrainStep(self.job, (self.rollouts or self.offline).shape, self.total_steps)
 
-    def compile(self) -> None:
-        """Compiles the step, and any sampler beside it, since XLA leaves most cores idle."""
-        reused(("compiled", self.step.program_key), self._compile)
+    def compile(self) -> int:
+        """Compiles the step, and returns the bytes of its temporaries."""
+        memory = reused(("compiled", self.step.program_key), self._compile).memory_analysis()
+        return memory.temp_size_in_bytes if memory else 0
 
     @stage("Compiling the step")
-    def _compile(self) -> None:
+    def _compile(self) -> jax.stages.Compiled:
+        """Any sampler compiles beside it, since XLA leaves most cores idle."""
         if self.rollouts is None:
-            self.step.compile()
-            return
+            return self.step.compile()
         with ThreadPoolExecutor(1) as thread:
             sampler = thread.submit(self.rollouts.sampler.compile, merge(*self.job.spec.abstract))
-            self.step.compile()
+            compiled = self.step.compile()
             sampler.result()
+        return compiled
 
     def with_assembly(self, assembly: Assembly) -> Self:
         job = dataclasses.replace(self.job, config=assembly.config, spec=assembly.spec)

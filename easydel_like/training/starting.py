@@ -32,6 +32,7 @@ class Attempt(NamedTuple):
     source: Source
     facts: Manifest  # the part of a manifest that all its checkpoints share
     resumed_from: ResumePoint | None
+    temporary_bytes: int  # of its own step, if it has one
 
 
 def open_folder(run: RunState, config: RunConfig) -> RunFolder:
@@ -77,8 +78,8 @@ def start(run: RunState, folder: RunFolder, *, compiles: bool) -> Attempt:
         learner.drop()
         resumed = resume.resume(folder.candidates, setup.step.stored_state, facts)
     learner.check_kernels(decodes=run.config.decodes)
-    if compiles:  # before loading, so that a job too large fails early
-        setup.compile()
+    # This comes before loading, so that a job too large fails early.
+    temporary_bytes = setup.compile() if compiles else 0
     point = None
     if resumed:
         point = _go_on_from(run, resumed, folder, facts)
@@ -86,7 +87,7 @@ def start(run: RunState, folder: RunFolder, *, compiles: bool) -> Attempt:
         learner.start(setup.step.updater)
     source = _source(run, folder, resumed.manifest if resumed else {})
     folder.begin(header, setup.assembly.files, point)
-    return Attempt(folder, source, facts, point)
+    return Attempt(folder, source, facts, point, temporary_bytes)
 
 
 def _go_on_from(
