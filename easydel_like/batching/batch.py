@@ -29,6 +29,8 @@ class Batch(NamedTuple):
         A value per token stands at the position that predicts that token.
       shared_lengths: int32, if prompts are shared. An example leaves out so many of its first
         tokens, and sees those of the nearest earlier example that is whole.
+      prefix_lengths: int32, if a row holds the prompts' common prefix once. So many of the tokens
+        that an example leaves out are that prefix, and the rest are its own group's.
       mismatched: For an objective that asks for them, the same prompts with each other's answers.
       image: What each token needs of the images, if the batch has room for any.
       patches: Those images, as [micro_batches, data shards, patches].
@@ -39,6 +41,7 @@ class Batch(NamedTuple):
     segment_ids: np.ndarray
     extras: dict[str, np.ndarray]
     shared_lengths: np.ndarray | None = None
+    prefix_lengths: np.ndarray | None = None
     mismatched: "Batch | None" = None
     image: ImageTokens | None = None
     patches: Patches | None = None
@@ -54,6 +57,7 @@ class BatchShape:
     group_size: int = 1
     extra_names: tuple[str, ...] = ()
     shares_prompts: bool = False
+    shares_prefix: bool = False
     mismatched: "BatchShape | None" = None
     has_spare_rows: bool = False  # whether the last micro-batches are often empty
     images: ImageRoom | None = None
@@ -109,6 +113,7 @@ class BatchShape:
             segment_ids=array(jnp.int32),
             extras={name: array(jnp.float32) for name in self.extra_names},
             shared_lengths=array(jnp.int32) if self.shares_prompts else None,
+            prefix_lengths=array(jnp.int32) if self.shares_prefix else None,
             mismatched=self.mismatched.abstract(mesh) if self.mismatched else None,
             image=image if self.images else None,
             patches=self.abstract_patches(mesh) if self.images else None,

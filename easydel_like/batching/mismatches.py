@@ -20,6 +20,7 @@ class MismatchedBatches:
 
     has_spare_rows = False
     shares_prompts = False
+    common_prefix = 0
 
     def __init__(self, matched: Batches, sequence_len: int) -> None:
         self.examples = examples = matched.examples

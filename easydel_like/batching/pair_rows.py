@@ -16,8 +16,7 @@ from easydel_like.data.examples import Examples
 class PairRows(NamedTuple):
     """One way to lay pairs out.
 
-    With a `prefix`, every sequence after a row's first pair leaves out that many tokens. Both of
-    such a pair's sequences then hold the rest of its prompt, since a token can skip only one gap.
+    With a `prefix`, every pair after a row's first leaves out that many tokens.
     """
 
     lengths: np.ndarray  # of each pair, apart from the prefix
@@ -59,7 +58,7 @@ def cheapest_rows(
         by_prefix[0] = examples.lengths - (examples.layout.size - 1) * shared_lengths
         # The placeholders of different images are the same tokens.
         if not examples.has_images and (prefix := _common_prefix(examples, shared_lengths)):
-            by_prefix[prefix] = examples.lengths - examples.layout.size * prefix
+            by_prefix[prefix] = by_prefix[0] - prefix
     layouts = []
     for prefix, lengths in by_prefix.items():
         shortest = min(row_length_for(prefix + int(lengths.max())), limit)
@@ -72,7 +71,7 @@ def cheapest_rows(
 def _common_prefix(examples: Examples, shared_lengths: np.ndarray) -> int:
     """Counts the unscored tokens that all prompts start with, or gives 0 if they are too few."""
     prefix = examples[0].input_ids[: shared_lengths.min()]
-    # Below half a prompt, what a pair repeats outweighs what it leaves out.
+    # A template's few opening tokens are not worth a second gap in every mask.
     least = shared_lengths.mean() / 2
     for index in range(len(examples)):
         if len(prefix) <= least:

@@ -34,6 +34,7 @@ class _Slot(NamedTuple):
     extras: Mapping[str, float]
     start: int
     shared: int  # the first tokens, which it leaves out
+    prefix: int  # those of them that all the row's groups have in common
 
     @property
     def end(self) -> int:
@@ -70,6 +71,7 @@ def host_rows(update: Update, row_numbers: Sequence[int], shape: BatchShape) -> 
         segment_ids=np.zeros(size, np.int32),
         extras={name: np.zeros(size, np.float32) for name in shape.extra_names},
         shared_lengths=np.zeros(size, np.int32) if shape.shares_prompts else None,
+        prefix_lengths=np.zeros(size, np.int32) if shape.shares_prefix else None,
     )
     for row, number in enumerate(row_numbers):
         for segment_id, slot in enumerate(_slots(update, number, shape), start=1):
@@ -83,6 +85,8 @@ def host_rows(update: Update, row_numbers: Sequence[int], shape: BatchShape) -> 
             batch.segment_ids[span] = segment_id
             if batch.shared_lengths is not None:
                 batch.shared_lengths[span] = slot.shared
+            if batch.prefix_lengths is not None:
+                batch.prefix_lengths[span] = slot.prefix
             for name, array in batch.extras.items():
                 if name in slot.extras:
                     array[span] = slot.extras[name]
@@ -173,18 +177,18 @@ def by_example(
 def _slots(update: Update, number: int, shape: BatchShape) -> Iterator[_Slot]:
     """Yields the examples of a row in order."""
     position = 0
-    whole = None
+    holder = None  # of the last prompt that the row holds
     for place, index in enumerate(update.rows[number] if number < len(update.rows) else ()):
         group = update.group_at(index)
+        prefix = update.common_prefix if place else 0
+        if prefix:  # such a group holds the rest of its own prompt, even if it is a repeat
+            holder = None
         for example in group.examples:
-            if place and update.common_prefix:
-                shared = update.common_prefix
-            else:
-                shared = _shared_length(example, whole, shape.shares_prompts)
-            slot = _Slot(int(index), example, group.extras, position, shared)
+            shared = max(_shared_length(example, holder, shape.shares_prompts), prefix)
+            slot = _Slot(int(index), example, group.extras, position, shared, prefix)
             yield slot
             position = slot.end
-            whole = whole if shared else example
+            holder = holder if shared > prefix else example
 
 
 def positions_of(group: ExampleGroup, whole: Example | None, shares_prompts: bool) -> int:

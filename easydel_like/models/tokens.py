@@ -94,19 +94,29 @@ class Tokens(NamedTuple):
         last = lax.cummin(jnp.where(is_last, index, ids.shape[1] - 1), axis=1, reverse=True)
         return cls(ids, index, index - first, jnp.where(padding, 0, last - first + 1), seeds)
 
-    def sharing(self, lengths: PerToken) -> "Tokens":
+    def sharing(self, lengths: PerToken, prefix_lengths: PerToken | None = None) -> "Tokens":
         """Returns these tokens, with some examples going on from the start of an earlier one.
 
         Args:
             lengths: How many tokens each token's example has left out at its start. It sees those
                 of the nearest example before it that has left out none.
+            prefix_lengths: If given, it sees only so many there. The rest are those of the nearest
+                example that has left out no more than its prefix.
         """
         start = self.index - self.position
-        prompt_start = lax.cummax(jnp.where(lengths == 0, start, 0), axis=1)
+
+        def nearest_start(has_left_out: PerToken) -> PerToken:
+            return lax.cummax(jnp.where(has_left_out == 0, start, 0), axis=1)
+
+        of_prompt = lengths if prefix_lengths is None else lengths - prefix_lengths
+        prompt_start = nearest_start(of_prompt)
+        gap = Gap(prompt_start + of_prompt, start)
+        if prefix_lengths is not None:
+            gap = gap._replace(earlier=Gap(nearest_start(lengths) + prefix_lengths, prompt_start))
         return self._replace(
             position=self.position + lengths,
             example_length=self.example_length + lengths,
-            gap=Gap(prompt_start + lengths, start),
+            gap=gap,
         )
 
     def fold(self, value: jax.Array | int) -> "Tokens":

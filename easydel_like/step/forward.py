@@ -71,7 +71,7 @@ def token_batch(
         seeds = noise.fold(row_seeds[:, None], jnp.arange(length))
     tokens = Tokens.of(flat.input_ids, flat.segment_ids, seeds)._replace(image=flat.image)
     if flat.shared_lengths is not None:
-        tokens = tokens.sharing(flat.shared_lengths)
+        tokens = tokens.sharing(flat.shared_lengths, flat.prefix_lengths)
     targets, mask = next_token_targets(flat.labels, flat.segment_ids)
     rows = TokenBatch(tokens, targets, mask, flat.segment_ids, Numbers(flat.extras), group_size)
     is_ring = job.model.config.execution.attention_kernel().mechanism == "ring"

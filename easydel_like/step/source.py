@@ -67,6 +67,7 @@ class StoredSource:
             group_size=examples.layout.size,
             extra_names=extra_names(job, examples.layout, examples.has_weights),
             shares_prompts=batches.shares_prompts,
+            shares_prefix=bool(batches.common_prefix),
             mismatched=self._mismatched.shape if self._mismatched else None,
             has_spare_rows=batches.has_spare_rows,
         )

@@ -22,10 +22,12 @@ from easydel_core.kernels.blocks import (
     Queries,
     QueryArray,
     Sinks,
+    gaps_in,
 )
 from easydel_core.kernels.common import LANES
 from easydel_core.kernels.splash import ExampleIds
 from easydel_core.mesh import (
+    device_kind,
     layout,
     mesh_axes_in,
     on_tpu,
@@ -90,7 +92,9 @@ class AttentionKernel:
         multiple = LANES if self.pallas else 8
         if chosen:
             return min(chosen, round_up(length, multiple))
-        largest = 512 if self.pallas or length > 2048 else 128  # small blocks suit a CPU's cache
+        largest = 512 if self.pallas or length > 2048 else 128
+        if not self.pallas and length <= 2048 and device_kind() == "cpu":
+            largest = 64  # they suit its cache, and cover less that is masked
         if self.pallas:
             largest = min(largest, max(BLOCK_BYTES // head_bytes // LANES, 1) * LANES)
         blocks = math.ceil(length / largest)
@@ -248,8 +252,8 @@ def visible_range(
     if window is not None:
         reach = jnp.where(windowed, jnp.minimum(position, window - 1), position)
     first = index - reach
-    if gap is not None:
-        first = jnp.where(first < gap.end, first - (gap.end - gap.start), first)
+    for start, end, _ in gaps_in(gap):
+        first = jnp.where(first < end, first - (end - start), first)
     return Queries(
         first=first,
         last=index,

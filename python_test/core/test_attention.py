@@ -9,6 +9,7 @@ from easydel_core.kernels import flash
 from easydel_core.kernels.blocks import Queries, live_blocks, unmasked_blocks
 from easydel_core.kernels.ring import balanced_order
 from easydel_core.mesh import make_mesh
+from easydel_like.models.tokens import Tokens
 
 
 def packed(rows):
@@ -163,6 +164,42 @@ def test_answers_that_share_a_prompt_see_it_and_themselves(mechanism, pallas, si
         return attention(*qkv, index, position, kernel, window=window, gap=gap)
 
     with mesh_of(sizes):
+        got = with_gradients(together, *inputs)
+    for ours, theirs in zip(got, with_gradients(each_alone, *inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.parametrize(("pallas", "window"), [(False, None), (False, 150), (True, 150)])
+def test_pairs_that_share_a_prefix_see_it_their_prompt_and_themselves(pallas, window):
+    prefix, *parts, _ = np.split(np.arange(640), [130, 150, 290, 330, 370, 500, 560])
+    prompt, chosen, rejected, next_prompt, next_chosen, next_rejected = parts
+    sequences = [  # what each leaves out, and what it holds
+        ([], [*prefix, *prompt, *chosen]),
+        ([*prefix, *prompt], [*rejected]),
+        ([*prefix], [*next_prompt, *next_chosen]),
+        ([*prefix, *next_prompt], [*next_rejected]),
+    ]
+    segments, left_out, of_prefix = np.zeros((3, 1, 640), np.int32)
+    for number, (shared, own) in enumerate(sequences):
+        segments[0, own], left_out[0, own] = number + 1, len(shared)
+        of_prefix[0, own] = len(prefix) * (number > 1)
+    tokens = Tokens.of(segments, segments).sharing(left_out, of_prefix)
+    inputs = operands(segments.shape, 2, 1)
+
+    def each_alone(q, k, v):
+        def alone(shared, own):
+            whole = np.array(shared + own)
+            qkv = (x[:, whole] for x in (q, k, v))
+            return textbook(*qkv, np.arange(len(whole))[None], window, None)[:, len(shared) :]
+
+        padding = v[:, 560:].repeat(2, axis=2)  # each such token sees itself
+        return jnp.concatenate([*(alone(*each) for each in sequences), padding], axis=1)
+
+    def together(*qkv):
+        kernel = AttentionKernel("flash", pallas, 128, 128)
+        return attention(*qkv, tokens.index, tokens.position, kernel, window=window, gap=tokens.gap)
+
+    with mesh_of((1, 1, 1, 1)):
         got = with_gradients(together, *inputs)
     for ours, theirs in zip(got, with_gradients(each_alone, *inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)

@@ -24,11 +24,18 @@ class Gap(NamedTuple):
     """For each token, a half-open range of indices inside its example that it does not see.
 
     Answers that follow one shared prompt have the earlier answers as their gap. A token whose
-    `start` equals its `end` has none.
+    `start` equals its `end` has none. Where all of a row's prompts share their opening too, the
+    groups between that and the token's own prompt are an `earlier` gap.
     """
 
     start: Int[Array, "batch queries"]
     end: Int[Array, "batch queries"]
+    earlier: "Gap | None" = None
+
+
+def gaps_in(gap: Gap | None) -> list[Gap]:
+    """Returns a gap and those before it, the nearest first."""
+    return [] if gap is None else [gap, *gaps_in(gap.earlier)]
 
 
 class Queries(NamedTuple):
@@ -47,10 +54,10 @@ class Queries(NamedTuple):
 
     def see(self, keys: Int[Array, "..."]) -> Bool[Array, "..."]:
         """Returns the mask for key indices that broadcast against the fields."""
-        in_range = (self.first <= keys) & (keys <= self.last)
-        if self.gap is None:
-            return in_range
-        return in_range & ((keys < self.gap.start) | (self.gap.end <= keys))
+        visible = (self.first <= keys) & (keys <= self.last)
+        for gap in gaps_in(self.gap):
+            visible &= (keys < gap.start) | (gap.end <= keys)
+        return visible
 
     def map(self, function: Callable[[Array], Array]) -> "Queries":
         """Applies a function to each of its arrays."""
@@ -150,10 +157,14 @@ def live_blocks(
 ) -> Bool[Array, "batch query_blocks key_blocks"]:
     """Marks the pairs of blocks that need computing. In the others, no query sees any key."""
     blocks, lowest, highest = _in_blocks(queries, keys, block_q, block_k)
-    live = (lowest <= blocks.last.max(-1)) & (blocks.first.min(-1) <= highest)
     if blocks.gap is None:
-        return live
-    return live & ((lowest < blocks.gap.start.max(-1)) | (blocks.gap.end.min(-1) <= highest))
+        return (lowest <= blocks.last.max(-1)) & (blocks.first.min(-1) <= highest)
+    # Neighbours' gaps can lie far apart, so each query is asked by itself.
+    low = jnp.maximum(blocks.first, lowest[..., None])
+    high = jnp.minimum(blocks.last, highest[..., None])
+    for gap in gaps_in(blocks.gap):
+        high = jnp.where((gap.start <= high) & (high < gap.end), gap.start - 1, high)
+    return (low <= high).any(-1)
 
 
 def unmasked_blocks(
@@ -162,11 +173,10 @@ def unmasked_blocks(
     """Marks pairs of blocks in which every query sees every key."""
     blocks, lowest, highest = _in_blocks(queries, keys, block_q, block_k)
     unmasked = (blocks.first.max(-1) <= lowest) & (highest <= blocks.last.min(-1))
-    if blocks.gap is None:
-        return unmasked
-    start, end = blocks.gap
-    is_clear = (highest < start.min(-1)) | (end.max(-1) <= lowest)
-    return unmasked & (is_clear | (start == end).all(-1))
+    for start, end, _ in gaps_in(blocks.gap):
+        is_clear = (highest < start.min(-1)) | (end.max(-1) <= lowest)
+        unmasked &= is_clear | (start == end).all(-1)
+    return unmasked
 
 
 def _in_blocks(
