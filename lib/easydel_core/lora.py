@@ -15,6 +15,7 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from easydel_core.by_layer import ByLayer
 from easydel_core.quantization import Matrix, QuantizedWeight
 from easydel_core.token_rows import TrainableTokens
 
@@ -142,7 +143,7 @@ def as_array(weight: Weight, dtype: DTypeLike) -> jax.Array:
     """Returns a weight of any leaf type as a plain array."""
     return (
         weight.materialize(dtype)
-        if isinstance(weight, Adapter | QuantizedWeight)
+        if isinstance(weight, Adapter | QuantizedWeight | ByLayer)
         else weight.astype(dtype)
     )
 

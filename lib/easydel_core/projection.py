@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from easydel_core import noise
+from easydel_core.by_layer import ByLayer
 from easydel_core.int8 import Int8Weight, int8_matmul
 from easydel_core.lora import LoraWeight, Weight, as_array
 from easydel_core.mesh import (
@@ -134,6 +135,8 @@ def linears(
 def _matmul(
     x: Inputs, weight: jax.Array | QuantizedWeight | TrainableTokens, axes: Axes, stationary: bool
 ) -> Outputs:
+    if isinstance(weight, ByLayer):
+        return weight.applied_to(x)
     if stationary:
         matrix = weight if isinstance(weight, Int8Weight) else at_rest(weight, axes, x.dtype)
         return stationary_matmul(x, matrix, axes).astype(x.dtype)
