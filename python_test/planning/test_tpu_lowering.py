@@ -4,53 +4,39 @@ Pallas refuses here what interpret mode lets pass, such as a block of a wrong sh
 that Mosaic lacks. Layouts and fast memory are left to the compiler, in test_tpu_compiler.py.
 """
 
+import dataclasses
 import re
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from easydel_core.lora import merge
-from easydel_like.config import RunConfig
 from easydel_like.models.config import config_from_dict
-from easydel_like.planning.jobs import job_maker
 from easydel_like.planning.plan import step_of
 from easydel_like.sampling.choosing import Sampling
 from easydel_like.sampling.programs import Until, empty_rows
 from easydel_like.sampling.sampler import Sampler, SamplerSize
-from easydel_like.step.other_weights import abstract_others
 from families.store import keywords_of
+from planning.for_tpu import V4, V5E, job_of, mesh_of, traced, traced_step
 from support import LORA, model_config
 
 pytestmark = pytest.mark.slow
 
-V4 = AbstractDevice("TPU v4", 2, "tpu")
-V5E = AbstractDevice("TPU v5 lite", 1, "tpu")
 FLASH = {"flash_attention_forward", "flash_attention_backward"}
 FROZEN_HEAD = {"cross_entropy_forward", "cross_entropy_dx"}
 DELTA_RULE = {"delta_rule_forward", "delta_rule_backward"}
 GROUPED_MATMUL = {"kernel"}  # megablox gives its own no name
 
 
-def job_of(model, **keys):
-    config = RunConfig(**{"base_model": "unread", "sequence_len": 256, "bf16": True} | keys)
-    return job_maker(config, model=model)(config)
-
-
-def kernels_for(device, job, function, placed, *on_host):
-    """Names the kernels in a function that is lowered for a mesh of `device`."""
-    mesh = AbstractMesh(job.mesh.axis_sizes, job.mesh.axis_names, abstract_device=device)
-    placed = jax.tree.map(lambda x: x.update(sharding=NamedSharding(mesh, x.sharding.spec)), placed)
-    with jax.sharding.use_abstract_mesh(mesh):
-        lowered = jax.jit(function).trace(*placed, *on_host).lower(lowering_platforms=("tpu",))
+def kernels_in(program, device, job):
+    """Lowers a traced program, and names its kernels."""
+    with jax.sharding.use_abstract_mesh(mesh_of(device, job)):
+        lowered = program.lower(lowering_platforms=("tpu",))
     return set(re.findall(r'kernel_name = "(\w+)"', lowered.as_text()))
 
 
 def kernels_of_step(device, job):
-    step = step_of(job)
-    frozen = job.spec.abstract.frozen
-    placed = (step.abstract_state, frozen, abstract_others(job), step.shape.abstract(job.mesh))
-    return kernels_for(device, job, step.train_step, placed)
+    return kernels_in(traced_step(device, job), device, job)
 
 
 def test_a_ring_lowers():
@@ -61,6 +47,14 @@ def test_a_ring_lowers():
 def test_pairs_lower_with_8_bit_matmuls():
     job = job_of(model_config("llama"), **LORA, rl="dpo", int8_matmul=True)
     assert kernels_of_step(V5E, job) == FLASH | FROZEN_HEAD
+
+
+def test_pairs_that_share_a_prefix_lower():
+    job = job_of(model_config("llama"), **LORA, rl="dpo")
+    step = step_of(job)
+    step = dataclasses.replace(step, shape=dataclasses.replace(step.shape, shares_prefix=True))
+    program = traced(V4, job, step.train_step, step.abstract_inputs)
+    assert kernels_in(program, V4, job) == FLASH
 
 
 def test_recurrences_and_travelling_tokens_lower():
@@ -105,5 +99,5 @@ def test_decoding_lowers():
     with jax.set_mesh(job.mesh):
         placed = (merge(*job.spec.abstract), programs.abstract_cache)
     on_host = (empty_rows(programs.rows, programs.capacity), Until(1, 1))
-    kernels = kernels_for(V5E, job, programs._decode, placed, *on_host)
+    kernels = kernels_in(traced(V5E, job, programs._decode, placed, *on_host), V5E, job)
     assert kernels == {"cache_write", "decode_attention"}
