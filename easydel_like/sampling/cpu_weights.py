@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from easydel_core.by_layer import ByLayer
@@ -20,8 +21,10 @@ LEAST_ROWS = 8
 LEAST_STEPS = 32
 
 
-def gains_from_a_copy(module: CausalLM, rows: int, steps: int) -> bool:
+def gains_from_a_copy(module: CausalLM, mesh: Mesh, rows: int, steps: int) -> bool:
     """Whether a call that makes so many steps had better start with `by_layer`."""
+    if mesh.devices.flat[0].platform != "cpu":
+        return False
     size = 4 * sum(math.prod(parameter.shape) for parameter in declared_parameters(module.arch))
     is_plain = jnp.dtype(module.dtype) == jnp.float32 and not module.execution.pallas
     is_long = size >= LEAST_BYTES and rows >= LEAST_ROWS and steps >= LEAST_STEPS

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from easydel_core.kernels.common import capped
 from easydel_core.lora import LoraWeight, Tree
-from easydel_core.mesh import constrain, device_kind
+from easydel_core.mesh import constrain
 from easydel_core.precision import precision_for
 from easydel_core.stationary import stationary_matmul
 from easydel_like.models.cache import Cache
@@ -98,6 +98,7 @@ class Programs:
     capacity: int
     sampling: Sampling
     stop_ids: tuple[int, ...]
+    copies_weights: bool = False  # whether `decode` starts with `cpu_weights.by_layer`
 
     @cached_property
     def empty_cache(self) -> jax.stages.Compiled:
@@ -146,20 +147,11 @@ class Programs:
         def goes_on(state: _Decoding) -> Bool[Array, ""]:
             return (state.steps < until.steps) & ((~state.rows.alive).sum() < until.free_rows)
 
-        copies = self._copies_weights(rows)
-        if copies:
+        if self.copies_weights:
             params = cpu_weights.by_layer(self.module, params)
-        step = partial(self._step, _with_whole_adapters(params, self.module.dtype), copies)
+        step = partial(self._step, _with_whole_adapters(params, self.module.dtype))
         state = lax.while_loop(goes_on, step, _Decoding(cache, rows, self._seen(rows), 0))
         return state.cache, state.rows
-
-    def _copies_weights(self, rows: Rows[jax.Array]) -> bool:
-        """Calls are short with tools or stop strings, and each would make the copy again."""
-        is_interrupted = rows.given is not None or bool(self.sampling.stop)
-        steps = 0 if is_interrupted else self.sampling.max_new_tokens
-        return device_kind() == "cpu" and cpu_weights.gains_from_a_copy(
-            self.module, self.rows, steps
-        )
 
     def _seen(self, rows: Rows[jax.Array]) -> Bool[Array, "rows vocabulary"] | None:
         if self.sampling.repetition_penalty == 1:
@@ -170,7 +162,7 @@ class Programs:
         seen = seen.at[jnp.arange(self.rows)[:, None], ids].set(True, mode="drop")
         return constrain(seen, ("batch", None))
 
-    def _step(self, params: Tree, is_for_cpu: bool, state: _Decoding) -> _Decoding:
+    def _step(self, params: Tree, state: _Decoding) -> _Decoding:
         """Reads each row's last token, and chooses its next."""
         rows = state.rows
         position = rows.length[:, None] - 1
@@ -189,7 +181,7 @@ class Programs:
         output = run_module(self.module, params, tokens, cache)
         keys = jax.random.wrap_key_data(rows.keys, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(keys, rows.length)
-        choice = choose(self.sampling, self._logits(output, is_for_cpu), state.seen, keys)
+        choice = choose(self.sampling, self._logits(output), state.seen, keys)
         chosen, log_probs = (constrain(part, (None,)) for part in choice)
 
         is_next = (jnp.arange(self.capacity) == rows.length[:, None]) & rows.alive[:, None]
@@ -213,11 +205,11 @@ class Programs:
         assert output.cache is not None
         return _Decoding(output.cache, rows, seen, state.steps + 1)
 
-    def _logits(self, output: Output, is_for_cpu: bool) -> Logits:
+    def _logits(self, output: Output) -> Logits:
         arch = self.module.arch
         axes = ("table", None) if arch.tied else ("embed", "vocab")
         with precision_for(self.module.dtype):
-            if is_for_cpu and arch.tied:
+            if self.copies_weights and arch.tied:
                 logits = cpu_weights.tied_logits(output.hidden[:, 0], output.head)
             else:
                 head = output.head.T.astype(output.hidden.dtype)

@@ -18,6 +18,7 @@ from easydel_like.console import progress
 from easydel_like.data.example import Example, PromptIds, images_of
 from easydel_like.models.model import LanguageModel
 from easydel_like.sampling.choosing import Sampling
+from easydel_like.sampling.cpu_weights import gains_from_a_copy
 from easydel_like.sampling.programs import Programs, Prompts, Until, empty_rows, reused
 from easydel_like.sampling.scheduler import Completion, Decode, Ids, Replier, Scheduler
 
@@ -72,7 +73,10 @@ class Sampler:
         rows = round_up(rows, _data_shards(mesh))
         on_devices = dataclasses.replace(sampling, max_new_tokens=1, stop=())
         stops = tuple(sorted(stop_ids))
-        programs = reused(Programs(model.module, mesh, rows, capacity, on_devices, stops))
+        # Calls are short with tools or stop strings, and each would make the copy again.
+        steps = 0 if size.has_turns or sampling.stop else sampling.max_new_tokens
+        copies = gains_from_a_copy(model.module, mesh, rows, steps)
+        programs = reused(Programs(model.module, mesh, rows, capacity, on_devices, stops, copies))
         return cls(model, programs, sampling, size, decode_text)
 
     def __call__(
