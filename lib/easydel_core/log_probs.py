@@ -1,7 +1,7 @@
 """Each target token's log-probability, with a gradient, and without ever forming the logits."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,16 @@ class _Options(NamedTuple):
 
 
 class _Saved(NamedTuple):
+    """What the backward pass needs to project the tokens again, for a trained table."""
+
     x: Float[Array, "batch length width"]
-    trained_table: Float[Array, "vocabulary width"] | None
-    frozen_table: Float[Array, "vocabulary width"] | None
+    table: Float[Array, "vocabulary width"]
     targets: Int[Array, "batch length"]
     mask: Float[Array, "batch length"]
+
+
+# For a frozen table, the gradient of each token's cross-entropy is saved in their place.
+_TokenGradients: TypeAlias = Float[Array, "batch length width"]
 
 
 def log_probs_and_scores(
@@ -38,8 +43,8 @@ def log_probs_and_scores(
 ) -> tuple[Float[Array, "batch length"], TokenScores]:
     """Computes `log_softmax(x @ table.T)` at the targets, a chunk of tokens at a time.
 
-    The backward pass projects each chunk again, so it takes one more matmul than
-    `linear_cross_entropy` does. In return, the loss may be any function of the result.
+    The loss may be any function of the result. With a frozen table, that costs the same as
+    `linear_cross_entropy`. For a trained one, the backward pass projects each chunk again.
 
     Args:
       x: The final hidden states.
@@ -82,33 +87,32 @@ def _forward(
     targets: CustomVJPPrimal,
     mask: CustomVJPPrimal,
     options: _Options,
-) -> tuple[tuple[Array, TokenScores], _Saved]:
-    saved = _Saved(
-        x=x.value,
-        trained_table=table.value if table.perturbed else None,
-        frozen_table=None if table.perturbed else table.value,
-        targets=targets.value,
-        mask=mask.value,
-    )
-    return _log_probs(x.value, table.value, targets.value, mask.value, options), saved
+) -> tuple[tuple[Array, TokenScores], _Saved | _TokenGradients]:
+    inputs = _Saved(x.value, table.value, targets.value, mask.value)
+    if table.perturbed:
+        return _log_probs(*inputs, options), inputs
+    cross_entropy = partial(linear_cross_entropy, **options._asdict())
+    gradients, scores = jax.grad(cross_entropy, has_aux=True)(*inputs)
+    return (-scores.cross_entropy, scores), gradients
 
 
 def _backward(
-    options: _Options, saved: _Saved, cotangents: tuple[Array | SymbolicZero, TokenScores]
+    options: _Options,
+    saved: _Saved | _TokenGradients,
+    cotangents: tuple[Array | SymbolicZero, TokenScores],
 ) -> tuple[Array | None, Array | None, None, None]:
     """Differentiates the cross-entropy whose weights are the negated cotangent."""
     cotangent, _ = cotangents
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
+    if not isinstance(saved, _Saved):
+        # A skipped token's gradient is 0, whatever its cotangent.
+        d_x = jnp.where(saved == 0, 0, -cotangent[..., None] * saved)
+        return d_x.astype(saved.dtype), None, None, None
     weights = jnp.where(saved.mask == 0, 0, -cotangent)
-
-    def weighted_sum(x: Array, trained_table: Array | None) -> Array:
-        table = saved.frozen_table if trained_table is None else trained_table
-        assert table is not None
-        total, _ = linear_cross_entropy(x, table, saved.targets, weights, **options._asdict())
-        return total
-
-    d_x, d_table = jax.grad(weighted_sum, argnums=(0, 1))(saved.x, saved.trained_table)
+    cross_entropy = partial(linear_cross_entropy, **options._asdict())
+    gradient = jax.grad(cross_entropy, argnums=(0, 1), has_aux=True)
+    (d_x, d_table), _ = gradient(saved.x, saved.table, saved.targets, weights)
     return d_x, d_table, None, None
 
 

@@ -41,7 +41,7 @@ JOBS = {
     "lora": (LORA, FROZEN_PASSES + 2 * HEAD),
     "qlora": (LORA | {"adapter": "qlora"}, FROZEN_PASSES + 2 * HEAD),
     "lora, all kept": (LORA | {"gradient_checkpointing": False}, 2 * BODY + 3 * ADAPTER + 2 * HEAD),
-    "dpo": (LORA | {"rl": "dpo"}, FROZEN_PASSES + 3 * HEAD + (BODY + HEAD)),
+    "dpo": (LORA | {"rl": "dpo"}, FROZEN_PASSES + 2 * HEAD + (BODY + HEAD)),
 }
 
 
