@@ -19,6 +19,7 @@ from easydel_like.hub.loading import Form, load_weights, piece_checksum
 from easydel_like.hub.weights import WeightSource
 from easydel_like.models.declaration import Parameter
 from easydel_like.models.parameters import shardings_of
+from easydel_like.runtime.chips import compiler_options
 from easydel_like.runtime.reuse import reused
 
 Checksums = Mapping[str, int]  # of each frozen weight as its source has it, by path
@@ -158,7 +159,8 @@ def _fresh_adapters(spec: ModelSpec, weights: Mapping[str, Weight]) -> dict[str,
     def program() -> jax.stages.Wrapped:
         shapes = jax.eval_shape(spec.fresh_adapters, weights, values)
         shardings = shardings_of(shapes, spec.parameters, spec.mesh)
-        return jax.jit(spec.fresh_adapters, out_shardings=shardings)
+        options = compiler_options(spec.mesh)
+        return jax.jit(spec.fresh_adapters, out_shardings=shardings, compiler_options=options)
 
     settings = spec.adapter_keys.model_dump_json(exclude=VALUE_KEYS - {"lora_r"})
     held = (spec.model.param_dtype, repr(spec.room), jax.tree.structure(values))

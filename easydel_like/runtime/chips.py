@@ -18,6 +18,8 @@ FUSED_COLLECTIVES = ASYNC_COLLECTIVES | {
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
     "xla_tpu_overlap_compute_collective_tc": "true",
 }
+# LLVM's higher levels take up to five times as long to compile, and a step is no faster for it.
+CPU_FLAGS = {"xla_backend_optimization_level": 1}
 
 
 class Chip(NamedTuple):
@@ -98,17 +100,19 @@ def chip_of(mesh: Mesh) -> Chip | None:
     return CHIPS.get(mesh.devices.flat[0].device_kind)
 
 
-def compiler_options(mesh: Mesh) -> dict[str, str]:
+def compiler_options(mesh: Mesh) -> dict[str, str | int]:
     """Returns the XLA flags that suit the mesh's chips, but for those that the user has set.
 
     They are given to each compilation, and not through the environment, so that they also hold in
     `plan` and in a notebook whose TPU has started.
     """
-    chip = chip_of(mesh)
-    if chip is None:
-        return {}
+    flags: Mapping[str, str | int] = {}
+    if chip := chip_of(mesh):
+        flags = chip.flags
+    elif mesh.devices.flat[0].platform == "cpu":
+        flags = CPU_FLAGS
     users_flags = _flags_in("LIBTPU_INIT_ARGS") | _flags_in("XLA_FLAGS")
-    return {name: value for name, value in chip.flags.items() if name not in users_flags}
+    return {name: value for name, value in flags.items() if name not in users_flags}
 
 
 def _flags_in(variable: str) -> set[str]:
