@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from easydel_core import noise
+from easydel_core import cpu_adapters, noise
 from easydel_core.by_layer import ByLayer
 from easydel_core.int8 import Int8Weight, int8_matmul
 from easydel_core.lora import LoraWeight, Weight, as_array
@@ -113,6 +113,10 @@ def linears(
     groups = [[i] for i in adapters if dropped[i] is not x]
     if sharing := [i for i in adapters if dropped[i] is x]:
         groups.insert(0, sharing)
+    merged = []
+    if not stationary and all(cpu_adapters.gains_from_merging(x, adapters[i]) for i in sharing):
+        merged = sharing
+        dropped |= dict.fromkeys(merged, jax.lax.stop_gradient(x))
 
     low_rank: dict[int, jax.Array] = {}
     for group in groups:
@@ -125,7 +129,9 @@ def linears(
 
     results = []
     for i, weight in enumerate(weights):
-        if isinstance(weight, LoraWeight):
+        if i in merged:
+            results.append(cpu_adapters.merged_matmul(x, low_rank[i], adapters[i]))
+        elif isinstance(weight, LoraWeight):
             results.append(_adapted(x, dropped[i], low_rank[i], weight, axes[i], stationary))
         else:
             results.append(_matmul(x, weight, axes[i], stationary))
@@ -146,28 +152,7 @@ def _matmul(
 
 
 def _thin_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
-    return _cpu_matmul(x, factor) if device_kind() == "cpu" else x @ factor
-
-
-@jax.custom_vjp
-def _cpu_matmul(x: jax.Array, factor: jax.Array) -> jax.Array:
-    return x @ factor
-
-
-def _cpu_matmul_gradients(
-    saved: tuple[jax.Array, jax.Array], d_y: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Makes XLA's CPU backend transpose the thin operand in memory, and not the wide one."""
-    x, factor = saved
-    is_down = factor.shape[1] < factor.shape[0]
-    thin, wide = (d_y, x) if is_down else (x, d_y)
-    product = jax.lax.optimization_barrier(
-        jnp.tensordot(thin, wide, [tuple(range(x.ndim - 1))] * 2)
-    )
-    return d_y @ factor.T, product.T if is_down else product
-
-
-_cpu_matmul.defvjp(lambda x, factor: (x @ factor, (x, factor)), _cpu_matmul_gradients)
+    return cpu_adapters.thin_matmul(x, factor) if device_kind() == "cpu" else x @ factor
 
 
 def _adapted(
