@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from easydel_core.errors import UserError
-from easydel_core.mesh import pad_axis
+from easydel_core.mesh import device_kind, pad_axis
 from easydel_core.precision import precision_for
 from easydel_like.models.tokens import ImageTokens
 
@@ -80,18 +80,24 @@ def _partners(rotated: int, interleaved: bool) -> Int[np.ndarray, " rotated"]:
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def rotate(x: Heads, tables: RopeTables, scale: Scale, interleaved: bool) -> Heads:
-    """Turns the first features of each head in pairs, and multiplies the whole head by `scale`.
-
-    Partners are swapped by a matmul, which is exact and fuses. Slicing off halves would leave a
-    TPU's lanes half empty.
-    """
+    """Turns the first features of each head in pairs, and multiplies the whole head by `scale`."""
     depth = x.shape[-1]
-    rotated = tables.shape[-1]
     cos = pad_axis(tables[0], 3, depth, 1)
     sin = pad_axis(tables[1], 3, depth)
-    swap = np.pad(np.eye(rotated)[_partners(rotated, interleaved)], (0, depth - rotated))
+    return (scale * (x * cos + _swapped(x, tables.shape[-1], interleaved) * sin)).astype(x.dtype)
+
+
+def _swapped(x: Heads, rotated: int, interleaved: bool) -> Heads:
+    """Puts each turning feature's partner in its place.
+
+    A matmul does so exactly, and fuses. Slicing off halves would leave a TPU's lanes half empty.
+    """
+    if device_kind() == "cpu" and not interleaved:
+        first, second, rest = jnp.split(x, [rotated // 2, rotated], -1)
+        return jnp.concatenate([second, first, jnp.zeros_like(rest)], -1)
+    swap = np.pad(np.eye(rotated)[_partners(rotated, interleaved)], (0, x.shape[-1] - rotated))
     with precision_for(x.dtype):
-        return (scale * (x * cos + (x @ jnp.asarray(swap, x.dtype)) * sin)).astype(x.dtype)
+        return x @ jnp.asarray(swap, x.dtype)
 
 
 def _rotate_forward(

@@ -151,6 +151,19 @@ def test_the_gradient_of_an_interleaved_rotation_turns_back():
     np.testing.assert_allclose(jax.jit(jax.grad(squared_norm))(x), 18 * x, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["cpu", "TPU v4"])
+@pytest.mark.parametrize("depth", [6, 10])
+def test_each_device_turns_pairs_as_complex_numbers(monkeypatch, kind, depth):
+    monkeypatch.setattr("easydel_like.models.rope.device_kind", lambda: kind)
+    tokens, frequencies = whole_row(LENGTH), (1.0, 0.3, 0.1)
+    x = np.random.default_rng(0).normal(size=(1, LENGTH, HEADS, depth)).astype("float32")
+    angles = np.arange(LENGTH)[:, None, None] * np.array(frequencies)
+    turned = (x[..., :3] + 1j * x[..., 3:6]) * np.exp(1j * angles)
+    tables = Rope(frequencies).tables(tokens.position, tokens.example_length)
+    expected = 2 * np.concatenate([turned.real, turned.imag, x[..., 6:]], -1)
+    np.testing.assert_allclose(rotate(x, tables, 2.0, False), expected, atol=1e-4)
+
+
 def test_proportional_rope_takes_its_exponents_over_the_whole_head():
     fields = {"rope_type": "proportional", "rope_theta": 256.0, "partial_rotary_factor": 0.25}
     assert make_rope(fields, 16, 64).frequencies == (1.0, 0.5, 0, 0, 0, 0, 0, 0)
