@@ -60,8 +60,8 @@ class _OnlineSoftmax(NamedTuple):
 class _KeyValueGradients(NamedTuple):
     """Running sums, kept transposed, which spares a CPU from transposing each tile."""
 
-    k: Float[Array, "batch kv_heads depth keys"]
-    v: Float[Array, "batch kv_heads depth keys"]
+    k: Float[Array, "key_blocks batch kv_heads depth block_k"]
+    v: Float[Array, "key_blocks batch kv_heads depth block_k"]
 
 
 class _Visits(NamedTuple):
@@ -166,8 +166,13 @@ def backward(
     visits = _visits(queries, keys, options)
 
     def add_to_block(total: Array, j: BlockNumber, part: Array) -> Array:
-        updated = _block(total, j, block_k, axis=3) + part
-        return lax.dynamic_update_slice_in_dim(total, updated, j * block_k, axis=3)
+        return lax.dynamic_update_index_in_dim(total, total[j] + part, j, axis=0)
+
+    def zeros_for(x: KeyValueArray) -> Array:
+        return jnp.zeros((x.shape[2] // block_k, *x.shape[:2], x.shape[3], block_k))
+
+    def shaped_as(x: KeyValueArray, total: Array) -> KeyValueArray:
+        return jnp.moveaxis(total.mT, 0, 2).reshape(x.shape).astype(x.dtype)
 
     def query_block(
         d_kv: _KeyValueGradients, i: BlockNumber
@@ -199,9 +204,9 @@ def backward(
         d_q_i, d_kv = lax.fori_loop(0, visits.counts[i], key_block, (jnp.zeros(q_i.shape), d_kv))
         return d_kv, d_q_i.astype(q.dtype)
 
-    zeros = _KeyValueGradients(jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape))
+    zeros = _KeyValueGradients(zeros_for(k), zeros_for(v))
     d_kv, d_q = lax.scan(query_block, zeros, jnp.arange(len(visits.counts)))
-    return Gradients(_joined(d_q, q.shape), d_kv.k.mT.astype(k.dtype), d_kv.v.mT.astype(v.dtype))
+    return Gradients(_joined(d_q, q.shape), shaped_as(k, d_kv.k), shaped_as(v, d_kv.v))
 
 
 def _tiles_of(
