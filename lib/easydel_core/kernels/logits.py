@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from easydel_core.kernels.common import MASKED, capped, through_cap
+from easydel_core.mesh import device_kind
 
 TOKEN_MULTIPLE = 8
 ROW_MULTIPLE = 1
@@ -129,6 +130,8 @@ def statistics_of(
     max_logit = masked.max(-1, keepdims=True)
     exp = jnp.exp(masked - max_logit)
     exp_times_logit = exp * logits
+    if device_kind() == "cpu":  # a sum that is fused with its product takes four times as long
+        exp_times_logit = jnp.where(rows < valid, exp_times_logit, 0)
     only_target = jnp.where(rows == targets, logits, 0)
     rows_with_max = jnp.where(masked == max_logit, rows.astype(jnp.float32), NO_ROW)
     argmax = rows_with_max.min(-1, keepdims=True)
