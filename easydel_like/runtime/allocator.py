@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 # glibc's names and defaults for `mallopt`.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -49,6 +50,8 @@ def keeping_freed_memory(temporary_bytes: int) -> Iterator[None]:
     libc = ctypes.CDLL(None)
     for name, value in KEEPING.items():
         libc.mallopt(name, value)
+    # NumPy asks for huge pages, and the heap keeps that advice once the array is freed.
+    np.empty(2 * temporary_bytes, np.uint8)
     try:
         yield
     finally:
