@@ -31,7 +31,8 @@ def sequence_loss(log_probs):
     ("mesh", "options"),
     [((2, 2, 1, 2), {"chunk_tokens": 16}), ((1, 4, 2, 1), {"pallas": True, "soft_cap": 5.0})],
 )
-def test_values_and_gradients_equal_those_of_whole_logits(mesh, options):
+@pytest.mark.parametrize("trained", [(0,), (0, 1)], ids=["frozen table", "trained table"])
+def test_values_and_gradients_equal_those_of_whole_logits(mesh, options, trained):
     def ours(x, table):
         log_probs, _ = log_probs_and_scores(x, table, TARGETS, MASK, **options)
         return sequence_loss(log_probs), log_probs
@@ -41,10 +42,16 @@ def test_values_and_gradients_equal_those_of_whole_logits(mesh, options):
         return sequence_loss(log_probs), log_probs
 
     with jax.set_mesh(make_mesh(mesh)):
-        got = jax.jit(jax.grad(ours, (0, 1), has_aux=True))(X, TABLE)
-    wanted = jax.grad(expected, (0, 1), has_aux=True)(X, TABLE)
+        got = jax.jit(jax.grad(ours, trained, has_aux=True))(X, TABLE)
+    wanted = jax.grad(expected, trained, has_aux=True)(X, TABLE)
     for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5)
+
+
+def test_a_skipped_token_passes_no_infinite_cotangent_on():
+    _, pull_back = jax.vjp(lambda x: log_probs_and_scores(x, TABLE, TARGETS, MASK)[0], X)
+    [d_x] = pull_back(jnp.where(MASK == 0, jnp.inf, 1.0))
+    np.testing.assert_allclose(d_x, jax.grad(lambda x: plain(x, TABLE).sum())(X), atol=2e-5)
 
 
 def test_neither_the_logits_nor_a_frozen_tables_gradient_is_formed():
