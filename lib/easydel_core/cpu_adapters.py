@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from easydel_core.lora import LoraWeight
+from easydel_core.lora import LoraWeight, as_array
 from easydel_core.mesh import device_kind
 
 LEAST_MERGED_SIZE = 2**16  # the products of a smaller matrix stay in the cache
@@ -53,7 +53,7 @@ def merged_matmul(x: Inputs, low_rank: Float[Array, "*tokens rank"], weight: Lor
     `low_rank` is `stop_gradient(x) @ a`, through which `a` gets its gradient.
     """
     b = (weight.scale * weight.b).astype(x.dtype)
-    merged = weight.w + lax.stop_gradient(weight.a.astype(x.dtype) @ b)
+    merged = as_array(weight.w, x.dtype) + lax.stop_gradient(weight.a.astype(x.dtype) @ b)
     return _with_gradients_of_update(x @ merged, low_rank, b)
 
 
