@@ -38,6 +38,7 @@ def judge(folders: dict[str, str]) -> None:
             adapter="lora",
             lora_model_dir=folder,
             rl="dpo",
+            sequence_len=1024,  # a pair shares a row
             test_datasets=pairs("test", 8),
         )
         print(f"{side}: loss on unseen pairs {record['eval_loss']:.3f}", flush=True)
