@@ -163,6 +163,10 @@ def command(*arguments):
 
 def environment(devices=1, **more):
     flags = os.environ["XLA_FLAGS"].replace("device_count=8", f"device_count={devices}")
+    if "JAX_PROCESS_ID" in more:
+        # Hosts cache nothing. Under the other scheduler, a collective can overtake a loop's, and
+        # Gloo then pairs the wrong messages.
+        flags = flags.replace("optimized_scheduler=false", "optimized_scheduler=true")
     return os.environ | {"XLA_FLAGS": flags} | more
 
 
